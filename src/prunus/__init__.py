@@ -1,0 +1,6 @@
+"""Make any PyTorch model smaller and faster."""
+
+from prunus.errors import PrunusError
+from prunus.inputs import Inputs
+
+__all__ = ["Inputs", "PrunusError"]
