@@ -1,0 +1,167 @@
+"""From MODEL on the command line to a model in memory."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from prunus.cli.factories import call_factory, is_factory
+from prunus.cli.options import MODEL_FORMS
+from prunus.errors import PrunusError
+from prunus.inputs import Inputs
+from prunus.libraries import LIBRARIES, library_of
+from prunus.libraries.base import Library, Preprocessing, Recipe
+from prunus.libraries.empty import without_weights
+from prunus.libraries.files import Location, read_json
+
+Weights = Literal["stored", "random", "none"]
+"""``none`` builds a large model on the meta device, and gives a small one random weights."""
+
+SMALL_MODEL = 150_000_000
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass
+class Opened:
+    """A model in evaluation mode, and what came with it."""
+
+    name: str
+    model: nn.Module
+    own_example: Any = None
+    """What a factory returned beside the model."""
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        try:
+            return library_of(self.model).preprocessing(self.model)
+        except PrunusError:
+            raise
+        except Exception as error:
+            raise PrunusError(
+                f"Could not load the tokenizer or processor of {self.name}: {error}"
+            ) from error
+
+    def place(self, inputs: Inputs) -> Inputs:
+        """The inputs on the model's device and, where they are floats, in its dtype."""
+        floats = (p for p in self.model.parameters() if p.is_floating_point())
+        weight = next(floats, torch.empty(0))
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(weight) if tensor.is_floating_point() else tensor.to(weight.device)
+
+        return inputs.map(move)
+
+
+def open_model(
+    name: str,
+    *,
+    subfolder: str = "",
+    device: str = "cpu",
+    dtype: str | None = None,
+    weights: Weights = "stored",
+) -> Opened:
+    """Load MODEL. A factory's model always comes with its weights."""
+    target, precision = parse_device(device), parse_dtype(dtype) if dtype else None
+    if precision is not None and not precision.is_floating_point:
+        raise PrunusError(f"--dtype must be float32, bfloat16 or float16, not {dtype}.")
+    torch.manual_seed(0)
+    location, example = Location(os.path.expanduser(name), subfolder), None
+    if is_factory(name):
+        model, example = _from_factory(name)
+    else:
+        model = _from_library(name, location, weights)
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    # diffusers' own ``to`` only adds a warning.
+    nn.Module.to(model, device="meta" if on_meta else target, dtype=precision)
+    return Opened(name, model.eval(), example)
+
+
+def parse_device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text.lower()).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise PrunusError(f"Cannot use --device {text}: {error}") from error
+
+
+def parse_dtype(text: str) -> torch.dtype:
+    name = text.strip().lower().removeprefix("torch.")
+    dtype = vars(torch).get(DTYPES.get(name, name))
+    if not isinstance(dtype, torch.dtype):
+        raise PrunusError(f"{text!r} is no dtype. Use float32, bfloat16, float16, int64 or bool.")
+    return dtype
+
+
+def _from_factory(name: str) -> tuple[nn.Module, Any]:
+    made = call_factory(name)
+    model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, nn.Module):
+        raise PrunusError(
+            f"{name} returned a {type(model).__name__}. "
+            "It must return a torch.nn.Module, or a pair of a module and an example."
+        )
+    return model, example
+
+
+def _from_library(name: str, location: Location, weights: Weights) -> Any:
+    prefix, colon, rest = name.partition(":")
+    source: Location | None = None
+    if colon and prefix.lower() in ("torchvision", "timm"):
+        library = LIBRARIES[prefix.lower()]
+        recipe: Recipe = {"name": rest.lower(), "arguments": {}, "settings": {}}
+    else:
+        source = location
+        library, recipe = _identify(location)
+    try:
+        model = _instantiate(library, recipe, source, weights)
+    except PrunusError:
+        raise
+    except Exception as error:
+        raise PrunusError(
+            f"{library.name} could not load {name}: {type(error).__name__}: {error}"
+        ) from error
+    if source:
+        library.came_from(model, source)
+    return model
+
+
+def _instantiate(
+    library: Library, recipe: Recipe, source: Location | None, weights: Weights
+) -> Any:
+    if weights == "stored":
+        return library.pretrained(recipe, source)
+    if weights == "none":
+        with without_weights():
+            size = sum(parameter.numel() for parameter in library.build(recipe).parameters())
+        if size > SMALL_MODEL:
+            with torch.device("meta"):
+                return library.build(recipe)
+    return library.build(recipe)
+
+
+def _identify(location: Location) -> tuple[Library, Recipe]:
+    if path := location.file("config.json"):
+        config = read_json(path)
+        for library in LIBRARIES.values():
+            if recipe := library.recipe_from_config(config):
+                return library, recipe
+        raise PrunusError(
+            f"The config.json of {location} is not one of transformers, diffusers or timm. "
+            "Build the model in a Python file, and pass file.py:factory."
+        )
+    if index := Location(location.name).file("model_index.json"):
+        parts = (name for name in read_json(index) if not name.startswith("_"))
+        names = [name for name in parts if Location(location.name, name).has("config.json")]
+        raise PrunusError(
+            f"{location.name} is a pipeline. Pick a model with --subfolder: {', '.join(names)}."
+        )
+    if location.is_folder:
+        raise PrunusError(f"{location} holds no config.json. MODEL is: {MODEL_FORMS}")
+    raise PrunusError(
+        f"{location} is no folder, and no Hub model that can be reached from here (check the "
+        f"name, the connection and your access). MODEL is: {MODEL_FORMS}"
+    )

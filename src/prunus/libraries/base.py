@@ -1,0 +1,114 @@
+"""What prunus asks of a model library."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from prunus.errors import PrunusError
+from prunus.inputs import Inputs
+from prunus.libraries.files import Location
+
+Recipe = dict[str, Any]
+"""JSON from which a library builds a model. It may come from a file, so it is never trusted."""
+
+EXTRAS = {
+    "PIL": "vision",
+    "datasets": "data",
+    "diffusers": "diffusers",
+    "soundfile": "audio",
+    "soxr": "audio",
+    "timm": "vision",
+    "torchvision": "vision",
+    "transformers": "transformers",
+}
+
+
+def require(module: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise PrunusError(
+            f"This needs {error.name or package}, which is not installed. "
+            f"Run: pip install 'prunus[{EXTRAS[package]}]'"
+        ) from error
+
+
+@dataclass
+class Preprocessing:
+    """How a model's raw data becomes its arguments. What the model lacks is None."""
+
+    tokenizer: Any = None
+    images: Callable[[list[Any]], Inputs] | None = None
+    audio: Callable[[list[Any]], Inputs] | None = None
+    sampling_rate: int = 0
+    labels: dict[str, int] = field(default_factory=dict)
+    """Class names, in lower case, and their indices."""
+
+
+class Library:
+    """The answers for a model of no known library. Subclasses override what they know."""
+
+    name = "torch"
+
+    def owns(self, model: nn.Module) -> bool:
+        return False
+
+    def recipe(self, model: nn.Module) -> Recipe | None:
+        """How to build this model as it now describes itself, if the library can."""
+        return None
+
+    def recipe_from_config(self, config: dict[str, Any]) -> Recipe | None:
+        """The recipe in a ``config.json``, if this library wrote it."""
+        return None
+
+    def build(self, recipe: Recipe) -> Any:
+        """A model with fresh weights. This downloads nothing and runs only the library's code."""
+        raise NotImplementedError
+
+    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+        """A model with all of its weights loaded."""
+        raise NotImplementedError
+
+    def example(self, model: Any) -> Inputs | None:
+        """Arguments that the model should accept, if it says enough about itself."""
+        return None
+
+    def preprocessing(self, model: Any) -> Preprocessing:
+        return Preprocessing()
+
+    def came_from(self, model: Any, location: Location) -> None:
+        """Note where the files that go with this model are."""
+
+    def write_companions(self, model: Any, folder: Path) -> None:
+        """Write the tokenizer and its like."""
+
+    def write_plain(self, model: Any, folder: Path) -> bool:
+        """Write the files that the library loads without prunus. False if it has no such form."""
+        return False
+
+    def read_plain(self, recipe: Recipe, weights: dict[str, Tensor]) -> Any:
+        """The model that the library makes of the files that ``write_plain`` wrote."""
+        raise NotImplementedError
+
+
+def model_class(library: Any, name: Any, base: type) -> Any:
+    """The library's public model class of that name, else None."""
+    cls = getattr(library, name, None) if isinstance(name, str) and name[:1].isupper() else None
+    return cls if isinstance(cls, type) and issubclass(cls, base) else None
+
+
+def refuse_incomplete(info: dict[str, Any], source: object) -> None:
+    """``from_pretrained`` fills what it does not find with random values, and only logs that."""
+    if missing := sorted(info["missing_keys"]):
+        raise PrunusError(
+            f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
+            "Check that config.json belongs to these weights."
+        )

@@ -1,0 +1,172 @@
+"""transformers: building, loading and saving. Inputs are in ``transformers_inputs``."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from prunus.errors import PrunusError
+from prunus.inputs import Inputs
+from prunus.libraries import transformers_inputs
+from prunus.libraries.base import (
+    Library,
+    Preprocessing,
+    Recipe,
+    model_class,
+    refuse_incomplete,
+    require,
+)
+from prunus.libraries.files import Location
+from prunus.libraries.timm import check_timm_arguments, check_timm_name
+
+# Apart from the default and "eager", these import packages or fetch kernels by name.
+IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+# Settings that name code or files, or that redirect other settings.
+UNSAFE = {
+    *IMPLEMENTATIONS,
+    "attribute_map",
+    "auto_map",
+    "compile_config",
+    "custom_pipelines",
+    "extra_config_files",
+    "extra_files",
+    "fusion_config",
+    "kernel_config",
+    "name_or_path",
+    "sub_configs",
+    "sub_configs_defaults",
+    "transformers_weights",
+    "trust_remote_code",
+    "use_kernels",
+}
+DATA_KEYS = ("id2label", "label2id")
+
+
+class Transformers(Library):
+    name = "transformers"
+
+    def owns(self, model: nn.Module) -> bool:
+        return isinstance(model, require("transformers").PreTrainedModel)
+
+    def recipe(self, model: Any) -> Recipe | None:
+        if _model_class(type(model).__name__) is not type(model):
+            return None
+        recipe: Recipe = {
+            "class": type(model).__name__,
+            "config": _safe(json.loads(model.config.to_json_string(use_diff=False))),
+        }
+        eager = (k for k in IMPLEMENTATIONS if getattr(model.config, f"_{k}", None) == "eager")
+        recipe["eager"] = list(eager)
+        if generation := getattr(model, "generation_config", None):
+            recipe["generation"] = _safe(json.loads(generation.to_json_string()))
+        return recipe
+
+    def recipe_from_config(self, config: dict[str, Any]) -> Recipe | None:
+        if "model_type" not in config:
+            return None
+        bare = require("transformers.models.auto.modeling_auto").MODEL_MAPPING_NAMES
+        names = config.get("architectures") or [bare.get(config["model_type"])]
+        return {"class": names[0], "config": config}
+
+    def build(self, recipe: Recipe) -> Any:
+        cls, config = _class_and_config(recipe)
+        for key in IMPLEMENTATIONS:
+            if key in recipe.get("eager", ()):
+                setattr(config, f"_{key}", "eager")
+        model = cls._from_config(config)
+        if "generation" in recipe:
+            settings = _safe(recipe["generation"])
+            model.generation_config = require("transformers").GenerationConfig(**settings)
+        return model
+
+    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+        assert location is not None
+        cls, config = _class_and_config(recipe)
+        location.require_weights("model")
+        model, info = cls.from_pretrained(
+            location.name,
+            subfolder=location.subfolder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        refuse_incomplete(info, location)
+        return model
+
+    def example(self, model: Any) -> Inputs | None:
+        return transformers_inputs.example(model)
+
+    def preprocessing(self, model: Any) -> Preprocessing:
+        return transformers_inputs.preprocessing(model, _origin(model))
+
+    def came_from(self, model: Any, location: Location) -> None:
+        model.name_or_path = model.config.name_or_path = location.name
+        model._prunus_subfolder = location.subfolder
+
+    def write_companions(self, model: Any, folder: Path) -> None:
+        for companion in transformers_inputs.companions(_origin(model, download=False)):
+            companion.save_pretrained(folder)
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(folder / "generation_config.json")
+
+    def write_plain(self, model: Any, folder: Path) -> bool:
+        # save_pretrained writes these two into the model's config.
+        before = model.config.dtype, model.config.architectures
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.config.dtype, model.config.architectures = before
+        return True
+
+    def read_plain(self, recipe: Recipe, weights: dict[str, Tensor]) -> Any:
+        cls, config = _class_and_config(recipe)
+        model, info = cls.from_pretrained(
+            None, config=config, state_dict=weights, output_loading_info=True
+        )
+        refuse_incomplete(info, "The checkpoint")
+        return model
+
+
+def _origin(model: Any, download: bool = True) -> Location:
+    return Location(str(model.name_or_path), getattr(model, "_prunus_subfolder", ""), download)
+
+
+def _model_class(name: Any) -> Any:
+    transformers = require("transformers")
+    return model_class(transformers, name, transformers.PreTrainedModel)
+
+
+def _class_and_config(recipe: Recipe) -> tuple[Any, Any]:
+    cls = _model_class(recipe["class"])
+    if cls is None:
+        raise PrunusError(
+            f"transformers has no model class {recipe['class']!r}, and prunus runs no code that "
+            "comes with a model. Upgrade transformers, or build the model yourself."
+        )
+    if recipe["config"].get("quantization_config"):
+        raise PrunusError("This model's weights are quantised. Start from the unquantised model.")
+    return cls, cls.config_class.from_dict(_safe(recipe["config"]))
+
+
+def _safe(settings: Any) -> Any:
+    """A copy of a config without the settings that would make transformers fetch or run code."""
+    if isinstance(settings, list):
+        return [_safe(item) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    backbone = settings.get("backbone")
+    if isinstance(backbone, str) and settings.get("backbone_config") is None:
+        check_timm_name(backbone)
+    if isinstance(name := settings.get("architecture"), str) and ":" in name:
+        check_timm_name(name)
+    for key in ("backbone_kwargs", "model_args", "timm_kwargs"):
+        check_timm_arguments(settings.get(key))
+    return {
+        key: value if key in DATA_KEYS else _safe(value)
+        for key, value in settings.items()
+        if key not in UNSAFE and (key == "__float__" or not key.startswith("_"))
+    }
