@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from prunus.errors import PrunusError
 from prunus.inputs import Inputs
 from prunus.libraries.base import Preprocessing, require
 from prunus.libraries.files import Location, read_json
 
 EXAMPLE_TOKENS = 128
+ANSWER_TOKENS = 64
 LENGTH_LIMITS = ("max_position_embeddings", "max_target_positions")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 
@@ -56,7 +60,7 @@ def example(model: Any) -> Inputs | None:
     if has_decoder(model):
         inputs["decoder_input_ids"] = _tokens(model, EXAMPLE_TOKENS // 4)
     if model.device.type == "meta":
-        inputs |= _ready_made_masks(model, inputs)
+        inputs |= _ready_made_mask(model, inputs)
     return Inputs(**inputs)
 
 
@@ -83,14 +87,87 @@ def _pixels(config: Any) -> Tensor:
     return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *sides)
 
 
-def _ready_made_masks(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def _ready_made_mask(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers reads tensor values while it builds a mask, and meta tensors have none."""
-    ids, name = inputs.get("decoder_input_ids"), "decoder_attention_mask"
-    if ids is None and is_causal(model):
-        ids, name = inputs["input_ids"], "attention_mask"
-    if ids is None or not model._supports_sdpa or name not in _arguments(model):
+    prefix = "decoder_" if has_decoder(model) else ""
+    if (ids := inputs.get(f"{prefix}input_ids")) is None:
         return {}
-    return {name: torch.ones(1, 1, ids.shape[1], ids.shape[1], dtype=torch.bool).tril()}
+    length = ids.shape[1]
+    # Most models take a full mask as it is. Some derive positions from the short form.
+    for mask in (torch.ones(1, 1, length, length).tril().bool(), torch.ones_like(ids)):
+        extra = {f"{prefix}attention_mask": mask}
+        with suppress(RuntimeError, ValueError, TypeError), torch.no_grad():
+            Inputs(**inputs, **extra).map(lambda tensor: tensor.to("meta"))(model)
+            return extra
+    return {}
+
+
+def tokenize(model: Any, tokenizer: Any, length: int, texts: list[str]) -> Inputs:
+    if tokenizer.pad_token is None:
+        known = getattr(model.config, "pad_token_id", None)
+        tokenizer.pad_token_id = tokenizer.eos_token_id if known is None else known
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
+    return Inputs(**{key: value for key, value in batch.items() if key in _arguments(model)})
+
+
+def token_windows(tokenizer: Any, text: str, length: int) -> Tensor:
+    """The text in consecutive windows. Each starts as the tokenizer starts a text."""
+    ids = tokenizer(text, verbose=False).input_ids
+    start = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
+    body = torch.tensor(ids[len(start) :], dtype=torch.long)
+    step = max(min(length - len(start), len(body)), 1)
+    windows = body[: len(body) // step * step].view(-1, step)
+    return torch.cat([torch.tensor(start, dtype=torch.long).expand(len(windows), -1), windows], 1)
+
+
+@torch.no_grad()
+def sample_tokens(model: Any, count: int, length: int, progress: Callable[[int], None]) -> Tensor:
+    """Texts drawn from the model's own distribution, running on through end-of-text tokens."""
+    config = model.config.get_text_config()
+    marks = (getattr(config, f"{mark}_token_id", None) for mark in ("bos", "eos"))
+    start = next((x for x in marks if isinstance(x, int) and 0 <= x < config.vocab_size), 0)
+    ids = torch.full((count, 1), start, device=model.device)
+
+    def watch(so_far: Tensor, scores: Tensor) -> Tensor:
+        progress(so_far.shape[1] + 1)
+        if scores.isnan().any():
+            raise PrunusError("The model's output holds NaN. Check its weights and --dtype.")
+        return scores
+
+    neutral = {"top_k": 0, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
+    return torch.as_tensor(
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=length - 1,
+            do_sample=True,
+            num_beams=1,
+            eos_token_id=None,
+            use_cache=True,
+            return_dict_in_generate=False,
+            logits_processor=require("transformers").LogitsProcessorList([watch]),
+            **neutral,
+        )
+    )
+
+
+@torch.no_grad()
+def with_own_answers(model: Any, inputs: Inputs) -> Inputs:
+    """Add what the model answers as its decoder's input."""
+    if not model.can_generate():
+        if "input_ids" not in inputs.kwargs:
+            raise PrunusError("This decoder needs inputs of its own. Pass --data file.py:function.")
+        return Inputs(**inputs.kwargs, decoder_input_ids=inputs.kwargs["input_ids"])
+    length = max_tokens(model, 2 * ANSWER_TOKENS) // 2  # leave room for a forced prompt
+    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    ids = model.generate(**inputs.kwargs, max_new_tokens=length, **options)["sequences"]
+    answers = {"decoder_input_ids": ids}
+    padding = model.generation_config.pad_token_id
+    if padding is not None and "decoder_attention_mask" in _arguments(model):
+        # An answer may also start with the padding token.
+        answers["decoder_attention_mask"] = (ids != padding).long()
+        answers["decoder_attention_mask"][:, 0] = 1
+    return Inputs(**inputs.kwargs, **answers)
 
 
 def companions(location: Location) -> list[Any]:

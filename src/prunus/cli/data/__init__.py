@@ -1,0 +1,35 @@
+"""From --data to batches: ``sources`` finds the samples, ``batches`` prepares them for a model."""
+
+from __future__ import annotations
+
+from prunus.cli import output
+from prunus.cli.data import batches, sources
+from prunus.cli.data.batches import Batch
+from prunus.cli.data.sources import DataOptions
+from prunus.cli.factories import call_factory, is_factory
+from prunus.cli.models import Opened
+from prunus.inputs import Call
+from prunus.libraries.transformers_inputs import is_causal
+
+__all__ = ["Batch", "DataOptions", "calibration", "read_data"]
+
+
+def read_data(opened: Opened, example: Call, options: DataOptions) -> list[Batch]:
+    """The batches that ``options.path`` holds, ready for the model."""
+    assert options.path is not None
+    if is_factory(options.path):
+        return batches.from_factory(opened, call_factory(options.path), example, options)
+    samples = sources.read_samples(batches.media(opened, example), options)
+    return batches.prepare(opened, example, samples, options)
+
+
+def calibration(
+    opened: Opened, example: Call, options: DataOptions, progress: output.OnProgress
+) -> list[Call] | None:
+    """Batches to calibrate on. With no path, only a language model gets any: it writes them."""
+    if options.path is not None:
+        return [batch.call for batch in read_data(opened, example, options)]
+    if not is_causal(opened.model):
+        return None
+    output.note("No --data was given, so the model writes its own calibration text.")
+    return [batch.call for batch in batches.sampled_text(opened, options, progress)]

@@ -1,0 +1,170 @@
+"""Turn samples into the batches that a model takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunus.cli import output
+from prunus.cli.data.media import read_audio, read_image, standard_images
+from prunus.cli.data.sources import DataOptions, Medium, Samples
+from prunus.cli.models import Opened
+from prunus.errors import PrunusError
+from prunus.inputs import Call, Inputs, as_calls
+from prunus.libraries import transformers_inputs as hf
+
+WINDOWS = 32
+DEFAULT_SAMPLES = {"text": 256, "image": 256, "audio": 64}
+CHARACTERS_TO_TOKENIZE = 4_000_000
+FACTORY_BATCHES = 256
+SAMPLING_BATCH = 32
+USE_A_FACTORY = "Pass --data file.py:function, where the function returns the model's batches."
+
+
+@dataclass
+class Batch:
+    call: Call
+    labels: list[Any] | None = None
+    """One for each sample, as the data spells it."""
+
+
+def media(opened: Opened, example: Call) -> Medium:
+    """What the model's data consists of."""
+    tools, arguments = opened.preprocessing, getattr(example, "kwargs", {})
+    if hf.takes_text(opened.model) and "pixel_values" in arguments:
+        raise PrunusError(f"{opened.name} takes both text and images. {USE_A_FACTORY}")
+    if hf.takes_text(opened.model):
+        if tools.tokenizer is None:
+            raise PrunusError(f"{opened.name} has no tokenizer beside it. {USE_A_FACTORY}")
+        return "text"
+    if tools.audio:
+        return "audio"
+    if tools.images or _image_shape(example):
+        return "image"
+    raise PrunusError(f"{opened.name} does not say how its data is prepared. {USE_A_FACTORY}")
+
+
+def prepare(opened: Opened, example: Call, samples: Samples, options: DataOptions) -> list[Batch]:
+    medium, tools = media(opened, example), opened.preprocessing
+    if medium == "text" and hf.is_causal(opened.model):
+        return _windows(opened, samples, options)
+    filled = [i for i, item in enumerate(samples.items) if medium != "text" or item.strip()]
+    chosen = spread(filled, options.samples or DEFAULT_SAMPLES[medium])
+    if medium == "text":
+        chosen.sort(key=lambda index: len(samples.items[index]))  # less padding
+        length = hf.max_tokens(opened.model, options.length)
+        read: Any = str.strip
+        collate: Any = partial(hf.tokenize, opened.model, tools.tokenizer, length)
+    elif medium == "audio":
+        read, collate = partial(read_audio, rate=tools.sampling_rate), tools.audio
+    else:
+        read, collate = read_image, tools.images or _standard_transform(example)
+    labels = _indexed_folders(samples, opened) if samples.folder_labels else samples.labels
+    batches = []
+    for start in range(0, len(chosen), options.batch_size):
+        part = chosen[start : start + options.batch_size]
+        inputs = opened.place(collate([read(samples.items[index]) for index in part]))
+        if hf.has_decoder(opened.model):
+            inputs = hf.with_own_answers(opened.model, inputs)
+        batches.append(Batch(inputs, labels and [labels[index] for index in part]))
+    return batches
+
+
+def spread(items: Sequence[Any], count: int) -> list[Any]:
+    """At most ``count`` items, evenly spaced, because files are often sorted by class or topic."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def _image_shape(example: Call) -> list[int]:
+    values = [*example.args, *example.kwargs.values()] if isinstance(example, Inputs) else []
+    if len(values) != 1 or not isinstance(x := values[0], Tensor):
+        return []
+    return list(x.shape[1:]) if x.dim() == 4 and x.shape[1] in (1, 3) else []
+
+
+def _standard_transform(example: Call) -> Any:
+    channels, height, width = _image_shape(example)
+    output.note(
+        f"The model has no image transform, so images are cropped to {height}x{width} and "
+        + ("scaled to 0..1. " if channels == 1 else "normalised as for ImageNet. ")
+        + "For another, pass --data file.py:function."
+    )
+    return partial(standard_images, channels=channels, height=height, width=width)
+
+
+def _indexed_folders(samples: Samples, opened: Opened) -> list[Any]:
+    """Folders that the model has no names for count in sorted order, as in torchvision."""
+    labels = samples.labels or []
+    names = sorted(set(labels))
+    if all(name.lower() in opened.preprocessing.labels or name.isdecimal() for name in names):
+        return labels
+    places = {name: FolderClass(index, len(names)) for index, name in enumerate(names)}
+    return [places[name] for name in labels]
+
+
+@dataclass(frozen=True)
+class FolderClass:
+    """A class index that holds only if the model has as many classes as there are folders."""
+
+    index: int
+    folders: int
+
+
+def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[Batch]:
+    count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
+    text = ("\n" if samples.running_text else "\n\n").join(samples.items).strip()
+    # Of a long text, tokenize only some stretches that are far longer than a window.
+    stretch = max(CHARACTERS_TO_TOKENIZE // count, 32 * length)
+    parts = spread(range(0, len(text), stretch), count)
+    text = "".join(text[start : start + stretch] for start in parts)
+    ids = hf.token_windows(opened.preprocessing.tokenizer, text, length)
+    if ids.shape[1] < 2:
+        raise PrunusError(f"{samples.name} holds a single token. Give more text.")
+    return _token_batches(opened, torch.stack(spread(list(ids), count)), options)
+
+
+def sampled_text(opened: Opened, options: DataOptions, progress: output.OnProgress) -> list[Batch]:
+    count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
+    rounds, parts = math.ceil(count / SAMPLING_BATCH), []
+    torch.manual_seed(0)
+    for done in range(rounds):
+        size = min(SAMPLING_BATCH, count - done * SAMPLING_BATCH)
+
+        def report(tokens: int, before: int = done * length) -> None:
+            progress("Writing calibration text", before + tokens, rounds * length)
+
+        parts.append(hf.sample_tokens(opened.model, size, length, report))
+    return _token_batches(opened, torch.cat(parts), options)
+
+
+def _token_batches(opened: Opened, ids: Tensor, options: DataOptions) -> list[Batch]:
+    return [Batch(opened.place(Inputs(input_ids=part))) for part in ids.split(options.batch_size)]
+
+
+def from_factory(opened: Opened, made: Any, example: Call, options: DataOptions) -> list[Batch]:
+    """Batches as the user's function made them. An item past the model's arguments is the label."""
+    if not isinstance(made, Iterable) or isinstance(made, Tensor | Mapping | str):
+        raise PrunusError(f"{options.path} must return batches, such as a list or a DataLoader.")
+    limit = math.ceil(options.samples / options.batch_size) if options.samples else FACTORY_BATCHES
+    # Arguments by position suit an example that names them, too.
+    shape = Inputs(*example.args, *example.kwargs) if isinstance(example, Inputs) else example
+    batches = []
+    for raw in islice(made, limit):
+        call, labels = next(as_calls([raw], shape)), None
+        if isinstance(call, Inputs):
+            if isinstance(raw, tuple | list) and len(raw) > len(call.args):
+                last = raw[-1]
+                labels = last.tolist() if isinstance(last, Tensor) and last.dim() == 1 else None
+            call = opened.place(call)
+        batches.append(Batch(call, labels))
+    if not batches:
+        raise PrunusError(f"{options.path} is empty: it returned no batches.")
+    return batches

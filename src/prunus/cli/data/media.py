@@ -1,0 +1,65 @@
+"""Decode images and audio clips."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from prunus.errors import PrunusError
+from prunus.inputs import Inputs
+from prunus.libraries.base import require
+
+MAX_SECONDS = 30
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def read_image(source: Path | bytes) -> Any:
+    """An upright RGB image."""
+    pillow = require("PIL.Image")
+    try:
+        with pillow.open(_file(source)) as image:
+            upright = require("PIL.ImageOps").exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # converting would clip it to white
+                upright = pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright.convert("RGB")
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise _unreadable(source, "an image", error) from error
+
+
+def read_audio(source: Path | bytes, rate: int) -> Any:
+    """The start of a clip, in mono at ``rate`` samples a second."""
+    soundfile = require("soundfile")
+    try:
+        with soundfile.SoundFile(_file(source)) as file:
+            clip = file.read(MAX_SECONDS * file.samplerate, dtype="float32", always_2d=True)
+            if not len(clip):
+                raise ValueError("it is empty")
+            return require("soxr").resample(clip.mean(1), file.samplerate, rate)
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
+        raise _unreadable(source, "audio", error) from error
+
+
+def standard_images(images: list[Any], channels: int, height: int, width: int) -> Inputs:
+    """For a model that has no transform of its own: crop to size, then normalise as ImageNet."""
+    fitted = [require("PIL.ImageOps").fit(image, (width, height)) for image in images]
+    if channels == 1:
+        grey = np.stack([np.asarray(image.convert("L")) for image in fitted])
+        return Inputs(torch.from_numpy(grey).unsqueeze(1) / 255)
+    batch = torch.from_numpy(np.stack(fitted)) / 255
+    batch = (batch - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)
+    return Inputs(batch.permute(0, 3, 1, 2).contiguous())
+
+
+def _file(source: Path | bytes) -> Path | io.BytesIO:
+    if isinstance(source, Path) and not source.is_file():
+        raise PrunusError(f"The data lists {source}, which does not exist. Correct or remove it.")
+    return io.BytesIO(source) if isinstance(source, bytes) else source
+
+
+def _unreadable(source: Path | bytes, what: str, error: Exception) -> PrunusError:
+    name = source if isinstance(source, Path) else "a row of the data"
+    return PrunusError(f"Cannot read {name} as {what} ({error}). Replace or remove it.")

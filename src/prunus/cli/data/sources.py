@@ -1,0 +1,168 @@
+"""Find the texts, images or audio clips that --data names, with their labels if it has any."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from prunus.cli.data import tables
+from prunus.cli.data.tables import Table
+from prunus.errors import PrunusError
+
+Medium = Literal["text", "image", "audio"]
+
+SUFFIXES = {
+    "text": (".txt", ".md", ".rst", ".text"),
+    "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
+}
+FILE_COLUMNS = ("file", "file_name", "filename", "path")
+COLUMNS = {
+    "text": ("text", "sentence", "content", "document", "review"),
+    "image": ("image", "img", *FILE_COLUMNS),
+    "audio": ("audio", *FILE_COLUMNS),
+}
+LABEL_COLUMNS = ("label", "labels", "class_index", "class", "target")
+DELIMITED, JSON_ROWS = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+TABLES = (*DELIMITED, *JSON_ROWS, ".parquet")
+INDEX_FILES = ("labels.csv", "metadata.csv", "metadata.jsonl")
+MEDIA_ROWS = 2_000
+HUB_TEXT_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    path: str | None = None
+    column: str | None = None
+    label_column: str | None = None
+    samples: int | None = None
+    length: int = 256
+    batch_size: int = 8
+
+
+@dataclass
+class Samples:
+    name: str
+    items: list[Any]
+    """Strings of text, or the paths or bytes of media files."""
+    labels: list[Any] | None = None
+    running_text: bool = False
+    """The items are the lines of whole files."""
+    folder_labels: bool = False
+
+
+def read_samples(medium: Medium, options: DataOptions) -> Samples:
+    name = options.path or ""
+    path = Path(os.path.expanduser(name))
+    if name and path.is_dir():
+        samples = _from_folder(path, medium, options)
+    elif path.suffix.lower() in TABLES and path.exists():
+        samples = _from_table(_read_table(path, medium, options), path.parent, medium, options)
+    elif name and path.exists():
+        samples = _from_files(name, [path], medium, options)
+    elif _is_hub_id(name):
+        table = tables.read_hub(name, _row_limit(medium, options))
+        samples = _from_table(table, Path(), medium, options)
+    else:
+        raise PrunusError(f"There is no file or folder {name!r}. Check --data.")
+    if not any(item.strip() if isinstance(item, str) else item for item in samples.items):
+        raise PrunusError(f"{name} is empty: it holds no {medium}. Check --data.")
+    return samples
+
+
+def _is_hub_id(name: str) -> bool:
+    """A mistyped path must not become a request to the Hub."""
+    files = (*TABLES, *(suffix for suffixes in SUFFIXES.values() for suffix in suffixes))
+    local = name.lower().endswith(files) or ("/" in name and Path(name).parent.is_dir())
+    return bool(tables.HUB_ID.fullmatch(name)) and not local
+
+
+def _row_limit(medium: Medium, options: DataOptions) -> int:
+    return max(HUB_TEXT_ROWS if medium == "text" else MEDIA_ROWS, options.samples or 0)
+
+
+def _read_table(path: Path, medium: Medium, options: DataOptions) -> Table:
+    if path.suffix.lower() in DELIMITED:
+        return tables.read_delimited(path, [options.column] if options.column else COLUMNS[medium])
+    if path.suffix.lower() in JSON_ROWS:
+        return tables.read_json_rows(path)
+    return tables.read_parquet([path], _row_limit(medium, options))
+
+
+def _from_table(table: Table, folder: Path, medium: Medium, options: DataOptions) -> Samples:
+    if not table.rows:
+        return Samples(table.name, [])
+    column = table.column(options.column, COLUMNS[medium], "--column")
+    label = table.column(options.label_column, LABEL_COLUMNS, "--label-column")
+    if column is None:
+        raise table.no_column(f"does not say which column holds the {medium}", "--column")
+    rows = [row for row in table.rows if _filled(row.get(column))]
+    items = [_item(row[column], folder, medium) for row in rows]
+    if None in items:
+        raise table.no_column(f"has something other than {medium} in {column!r}", "--column")
+    return Samples(table.name, items, [row.get(label) for row in rows] if label else None)
+
+
+def _filled(value: Any) -> bool:
+    return value is not None and (not isinstance(value, str) or bool(value.strip()))
+
+
+def _item(value: Any, folder: Path, medium: Medium) -> Any:
+    if medium == "text":
+        return value.strip() if isinstance(value, str) else None
+    if isinstance(value, dict):  # how the datasets library stores a file
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str):
+        return folder / value.strip().replace("\\", "/")
+    return value if isinstance(value, bytes) else None
+
+
+def _from_folder(folder: Path, medium: Medium, options: DataOptions) -> Samples:
+    files = sorted(_visible_files(folder))
+    for file in files:
+        if medium != "text" and file.parent == folder and file.name.lower() in INDEX_FILES:
+            return _from_table(_read_table(file, medium, options), folder, medium, options)
+    wanted = [file for file in files if file.suffix.lower() in SUFFIXES[medium]]
+    shards = [file for file in files if file.suffix.lower() == ".parquet"]
+    if shards and not any(file.stem.lower() != "readme" for file in wanted):
+        table = tables.read_parquet(shards, _row_limit(medium, options))
+        return _from_table(table, folder, medium, options)
+    if not wanted:
+        raise PrunusError(
+            f"The model takes {medium}, and {folder} holds no such files "
+            f"({', '.join(SUFFIXES[medium])}). Check --data, and name a table by its file."
+        )
+    samples = _from_files(str(folder), wanted, medium, options)
+    if medium != "text" and all(file.parent != folder for file in wanted):
+        samples.labels = [file.relative_to(folder).parts[0] for file in wanted]
+        samples.folder_labels = True
+    return samples
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    found = []
+    for root, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        found += [Path(root, name) for name in files if not name.startswith(".")]
+    return found
+
+
+def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataOptions) -> Samples:
+    if options.column or options.label_column:
+        raise PrunusError(f"{name} has no columns. Those are read from: {', '.join(TABLES)}.")
+    other = [kind for kind in SUFFIXES if files[0].suffix.lower() in SUFFIXES[kind]]
+    if other and other != [medium]:
+        raise PrunusError(f"The model takes {medium}, and {name} is {other[0]}. Check --data.")
+    if medium != "text":
+        return Samples(name, list(files))
+    lines: list[str] = []
+    size = 0
+    for file in files:
+        text = tables.read_text(file)
+        lines += text.split("\n")
+        if (size := size + len(text)) >= tables.MAX_CHARACTERS:
+            break
+    return Samples(name, lines, running_text=True)

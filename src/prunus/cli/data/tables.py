@@ -1,0 +1,180 @@
+"""Rows of CSV, TSV, JSON Lines and Parquet files, and of data sets on the Hub."""
+
+from __future__ import annotations
+
+import csv
+import glob
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from prunus.errors import PrunusError
+from prunus.libraries.base import require
+
+MAX_CHARACTERS = 64 * 2**20
+MAX_ROWS = 100_000
+HEADER_LINES = 30
+SEPARATORS = ",\t;|"
+NO_SEPARATOR = "\x1f"  # in a single column, a comma is part of the text
+HUB_ID = re.compile(r"(?P<id>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
+
+
+@dataclass
+class Table:
+    name: str
+    columns: list[str]
+    rows: list[dict[str, Any]]
+
+    def column(self, wanted: str | None, usual: Sequence[str], option: str) -> str | None:
+        """The column that was asked for, which must exist, else the first of the usual ones."""
+        for name in [wanted] if wanted else usual:
+            matches = [column for column in self.columns if plain(column) == plain(name)]
+            if name in self.columns or len(matches) == 1:
+                return name if name in self.columns else matches[0]
+        if wanted:
+            raise self.no_column(f"has no column {wanted!r}", option)
+        return None
+
+    def no_column(self, problem: str, option: str) -> PrunusError:
+        found = ", ".join(repr(column[:60]) for column in self.columns[:50])
+        return PrunusError(
+            f"{self.name} {problem}. Name one of its columns with {option}: {found}."
+        )
+
+
+def plain(name: str) -> str:
+    """A column's name, less the differences that people do not mean."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def read_text(path: Path) -> str:
+    """The file's whole lines, up to the limit."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise PrunusError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise PrunusError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:
+        raise PrunusError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text if len(text) < MAX_CHARACTERS else text.rpartition("\n")[0] or text
+
+
+def read_delimited(path: Path, expected: Sequence[str]) -> Table:
+    """A CSV or TSV file. ``expected`` names columns by which to know the header."""
+    text = read_text(path)
+    csv.field_size_limit(MAX_CHARACTERS)
+    default = "\t" if path.suffix.lower() == ".tsv" else ","
+    separator, start = _find_header(text, default, {plain(name) for name in expected})
+    body = "".join(islice(io.StringIO(text), start, None))
+    records = [(line + start, cells) for line, cells in _records(path, body, separator)]
+    if not records:
+        return Table(str(path), [], [])
+    header = [cell.strip() for cell in records[0][1]]
+    if twice := [name for name, n in Counter(header).items() if name and n > 1]:
+        raise PrunusError(f"{path} has more than one column named {twice[0]!r}. Rename one.")
+    for line, cells in records:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise PrunusError(
+                f"Line {line} of {path} has {len(cells)} fields and its header has {len(header)}. "
+                f"Put quotes around text that contains {separator!r}."
+            )
+    rows = [dict(zip(header, cells, strict=False)) for _, cells in records[1:] if cells != ["```"]]
+    # A header comes again where exports were joined.
+    rows = [row for row in rows if any(key != cell.strip() for key, cell in row.items())]
+    return Table(str(path), [name for name in header if name], rows)
+
+
+def _find_header(text: str, default: str, expected: set[str]) -> tuple[str, int]:
+    """The separator, and the number of lines (titles, notes) above the header."""
+    lines = list(islice(io.StringIO(text), HEADER_LINES))
+    candidates = []
+    for separator in dict.fromkeys(default + SEPARATORS):
+        for index, line in enumerate(lines):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            names = [plain(cell) for cell in cells if cell.strip()]
+            named = not expected.isdisjoint(names)
+            # A known name decides. Failing that, take the first line that has several cells.
+            rank = not named, len(names) < 2 - named, not names, index, len(cells) < 2
+            candidates.append((rank, separator if len(cells) > 1 else NO_SEPARATOR))
+    if not candidates:
+        return default, 0
+    rank, separator = min(candidates, key=lambda pair: pair[0])
+    return separator, rank[3]
+
+
+def _records(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """The rows that hold something, each with its line."""
+
+    def read(**options: Any) -> list[tuple[int, list[str]]]:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, **options)
+        rows = ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+        return list(islice(rows, MAX_ROWS + 1))
+
+    try:
+        return read(strict=True, skipinitialspace=True)
+    except csv.Error as error:
+        if separator in ("\t", NO_SEPARATOR):  # in most TSV files a quote is just a character
+            return read(quoting=csv.QUOTE_NONE)
+        if "end of data" not in str(error) or len(text) > MAX_CHARACTERS // 2:
+            return read(skipinitialspace=True)
+        raise PrunusError(f"{path} opens a quote that it never closes. Close it.") from error
+
+
+def read_json_rows(path: Path) -> Table:
+    """JSON Lines, or one JSON array."""
+    text, decoder, values = read_text(path), json.JSONDecoder(), list[Any]()
+    content, position = re.compile(r"\S"), 0
+    try:
+        while len(values) < MAX_ROWS and (match := content.search(text, position)):
+            value, position = decoder.raw_decode(text, match.start())
+            values += value if isinstance(value, list) else [value]
+    except (ValueError, RecursionError) as error:
+        raise PrunusError(
+            f"{path} is not valid JSON: {error}. Correct or remove that line."
+        ) from error
+    rows = [row if isinstance(row, dict) else {"text": row} for row in values[:MAX_ROWS]]
+    return _table(str(path), rows)
+
+
+def read_parquet(paths: Sequence[Path], limit: int) -> Table:
+    files = [glob.escape(str(path.resolve())) for path in paths]
+    return _read_dataset(str(paths[0]), limit, None, path="parquet", data_files=files)
+
+
+def read_hub(name: str, limit: int) -> Table:
+    match = HUB_ID.fullmatch(name)
+    assert match
+    return _read_dataset(name, limit, match["split"], path=match["id"], name=match["config"])
+
+
+def _read_dataset(label: str, limit: int, split: str | None, **source: Any) -> Table:
+    datasets = require("datasets")
+    try:
+        splits = datasets.load_dataset(streaming=True, **source)
+        split = split or ("train" if "train" in splits else next(iter(splits)))
+        if split not in splits:
+            raise PrunusError(f"{label} has no such split. It has: {', '.join(splits)}.")
+        rows = splits[split]
+        features = rows.features or {}
+        for column, feature in features.items():
+            if isinstance(feature, datasets.Image | datasets.Audio):
+                rows = rows.cast_column(column, type(feature)(decode=False))
+        return _table(label, islice(rows, limit))
+    except PrunusError:
+        raise
+    except Exception as error:
+        what = "Parquet" if "data_files" in source else "a file, a folder or a data set on the Hub"
+        raise PrunusError(f"Could not read {label} as {what}: {error}") from error
+
+
+def _table(name: str, rows: Iterable[dict[str, Any]]) -> Table:
+    rows = list(rows)
+    return Table(name, list(dict.fromkeys(key for row in rows for key in row)), rows)
