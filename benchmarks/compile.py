@@ -1,0 +1,154 @@
+"""Time prunus.compile against eager PyTorch and four other ways to run a model fast.
+
+    pip install onnx onnxruntime onnxscript openvino
+    python benchmarks/compile.py --models resnet18 bert --threads 1 2 --batches 1 8
+
+Each row comes from one interleaved run. After it, every weight is changed in place and each
+contender's output is compared with the eager model's again.
+"""
+
+import argparse
+import copy
+import hashlib
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+# Both runtimes report usage unless they are told otherwise before they load.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+import torch
+from compile_models import MODELS, build
+
+import prunus
+from prunus.timing import compare
+
+
+def eager(model, inputs):
+    return lambda: model(*inputs)
+
+
+def torch_compile(model, inputs, freezing=False):
+    # Dynamo caches by code object, so each contender needs a function of its own.
+    call = (lambda *args: model(*args)) if freezing else (lambda *inputs: model(*inputs))
+    compiled = torch.compile(call, dynamic=False)
+    with torch._inductor.config.patch(freezing=freezing):
+        compiled(*inputs)
+    return lambda: compiled(*inputs)
+
+
+def freezing(model, inputs):
+    return torch_compile(model, inputs, freezing=True)
+
+
+def onnx_file(model, inputs):
+    described = repr(model) + repr([tuple(tensor.shape) for tensor in inputs]) + torch.__version__
+    name = hashlib.sha256(described.encode()).hexdigest()[:16]
+    path = Path(tempfile.gettempdir(), "prunus-benchmark", f"{name}.onnx")
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        torch.onnx.export(model, inputs, path, verbose=False)
+    return path
+
+
+def onnx_runtime(model, inputs):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(onnx_file(model, inputs), options)
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+def openvino(model, inputs):
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    compiled = openvino.Core().compile_model(onnx_file(model, inputs), "CPU", settings)
+    request, feed = compiled.create_infer_request(), [tensor.numpy() for tensor in inputs]
+    return lambda: torch.from_numpy(request.infer(feed, share_inputs=True)[0])
+
+
+def compiled(model, inputs):
+    return eager(prunus.compile(model), inputs)
+
+
+def pruned_and_compiled(model, inputs):
+    prunus.prune(model, tuple(tensor[:1] for tensor in inputs), ratio=0.3)
+    return compiled(model, inputs)
+
+
+CONTENDERS = {
+    "eager": eager,
+    "torch.compile": torch_compile,
+    "freezing": freezing,
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "prunus": compiled,
+    "pruned": pruned_and_compiled,
+}
+
+
+def agrees(calls, models, inputs):
+    wanted = {model: model(*inputs) for model in set(models.values())}
+    return {
+        name: bool((call() - (want := wanted[models[name]])).abs().max() <= 1e-3 * want.abs().max())
+        for name, call in calls.items()
+    }
+
+
+def measure(name, threads, batch, contenders, rounds, seconds):
+    torch.set_num_threads(threads)
+    torch.compiler.reset()
+    model, inputs = build(name, batch)
+    models = {key: copy.deepcopy(model) if key == "pruned" else model for key in contenders}
+    calls = {key: CONTENDERS[key](models[key], inputs) for key in contenders}
+    right = agrees(calls, models, inputs)
+    # A pause lets one runtime's worker threads stop spinning before the next runtime starts.
+    paced = {}
+    for key, call in calls.items():
+        paced |= {key: call, f"after {key}": lambda: time.sleep(0.01)}
+    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=1)
+    load = os.getloadavg()[0]
+    for weight in {weight for model in models.values() for weight in model.parameters()}:
+        weight.mul_(0.9)
+    return {
+        "model": name,
+        "threads": threads,
+        "batch": batch,
+        "load": round(load, 2),
+        "ms": {key: round(1000 * timings[key].median, 2) for key in calls},
+        "ratio": {key: round(timings[key].ratio, 3) for key in calls},
+        "right": right,
+        "follows": agrees(calls, models, inputs),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=5, help="fewest rounds for each row")
+    parser.add_argument("--seconds", type=float, default=10, help="least time for each row")
+    options = parser.parse_args()
+    with torch.no_grad():
+        for case in itertools.product(options.models, options.threads, options.batches):
+            row = measure(*case, options.contenders, options.rounds, options.seconds)
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""The ways to run a layer. Each packs the weight ahead of time, and then applies it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from prunus.compiler import native, private
+from prunus.compiler.graphs import Emit
+from prunus.compiler.layers import ACTIVATIONS, Geometry, Layer
+
+aten = torch.ops.aten
+
+_ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
+    "none": ("none", [], ""),
+    "relu": ("relu", [], ""),
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    "hardswish": ("hardswish", [], ""),
+    "silu": ("swish", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+}
+
+
+class Kernel(Protocol):
+    def pack(self, emit: Emit, layer: Layer) -> Any: ...
+
+    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Native:
+    """An algorithm of kernels.cpp."""
+
+    algorithm: str
+
+    def pack(self, emit: Emit, layer: Layer) -> Any:
+        code = native.ALGORITHMS.index(self.algorithm)
+        return emit(torch.ops.prunus.pack.default, layer.weight, code)
+
+    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+        geometry, activation = layer.geometry, native.ACTIVATIONS.index(layer.activation)
+        channels, _, *window = geometry.weight
+        bias = layer.bias if layer.bias is None else emit(aten.contiguous.default, layer.bias)
+        if geometry.is_linear:
+            operands = layer.x, packed, bias, layer.residual
+            return emit(torch.ops.prunus.linear.default, *operands, activation, channels)
+        x, residual = (
+            part if part is None else emit(aten.permute.default, part, [0, 2, 3, 1])
+            for part in (layer.x, layer.residual)
+        )
+        settings = [native.ALGORITHMS.index(self.algorithm), activation, channels, *window]
+        settings += geometry.stride + geometry.padding + geometry.dilation
+        result = emit(torch.ops.prunus.convolve.default, x, packed, bias, residual, settings)
+        return emit(aten.permute.default, result, [0, 3, 1, 2])
+
+
+@dataclass(frozen=True)
+class OneDnn:
+    """oneDNN, with the weight laid out for inputs like ``shape``."""
+
+    shape: tuple[int, ...]
+
+    def pack(self, emit: Emit, layer: Layer) -> Any:
+        weight = emit(aten.contiguous.default, layer.weight)
+        if layer.geometry.is_linear:
+            return emit(private.pack_onednn_linear.default, weight, math.prod(self.shape[:-1]))
+        window = self._window(layer.geometry)
+        return emit(private.pack_onednn_convolution.default, weight, *window, list(self.shape))
+
+    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+        geometry = layer.geometry
+        fused = _ONEDNN_ACTIVATIONS[layer.activation if layer.residual is None else "none"]
+        if geometry.is_linear:
+            result = emit(private.onednn_linear.default, layer.x, packed, layer.bias, *fused)
+            return result if layer.residual is None else _finish(emit, layer, result)
+        x, operands = _channels_last(emit, layer.x), (packed, layer.bias, *self._window(geometry))
+        if layer.residual is None:
+            return emit(private.onednn_convolution.default, x, *operands, *fused)
+        relu = "relu" if layer.activation == "relu" else None
+        residual, after = _channels_last(emit, layer.residual), ("add", 1.0, relu, [], None)
+        result = emit(private.onednn_convolution.binary, x, residual, *operands, *after)
+        return result if relu else _activate(emit, layer, result)
+
+    @staticmethod
+    def _window(geometry: Geometry) -> tuple[Any, ...]:
+        return [*geometry.padding], [*geometry.stride], [*geometry.dilation], geometry.groups
+
+
+@dataclass(frozen=True)
+class Plain:
+    """torch's own operators, channels-last for images, on any device and in any dtype."""
+
+    def pack(self, emit: Emit, layer: Layer) -> Any:
+        if len(layer.geometry.weight) == 4:
+            return _channels_last(emit, layer.weight)
+        return layer.weight
+
+    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+        geometry = layer.geometry
+        if geometry.is_linear:
+            return _finish(emit, layer, emit(aten.linear.default, layer.x, packed, layer.bias))
+        x = _channels_last(emit, layer.x) if len(geometry.weight) == 4 else layer.x
+        window = [*geometry.stride], [*geometry.padding], [*geometry.dilation]
+        settings = *window, False, [0] * len(geometry.stride), geometry.groups
+        return _finish(
+            emit, layer, emit(aten.convolution.default, x, packed, layer.bias, *settings)
+        )
+
+
+def candidates(geometry: Geometry, shape: list[int], *, use_native: bool) -> list[Kernel]:
+    """The kernels that can run a layer. Of equally fast ones, the earlier is preferred."""
+    on_x86 = geometry.device.type == "cpu" and native.is_x86()
+    if not on_x86 or len(geometry.weight) not in (2, 4):
+        return [Plain()]
+    found: list[Kernel] = []
+    if use_native and geometry.dtype == torch.float32 and native.available():
+        found += map(Native, _algorithms(geometry))
+    if private.onednn_supports(geometry.dtype) and len(shape) > 1:
+        found.append(OneDnn(tuple(shape)))
+    if geometry.is_linear and geometry.dtype == torch.float32 and not use_native:
+        return [Plain()]  # MKL, which oneDNN does not beat in float32
+    return found or [Plain()]
+
+
+def _algorithms(geometry: Geometry) -> list[str]:
+    outputs, inputs, *window = geometry.weight
+    if geometry.groups > 1:
+        return ["depthwise"] if inputs == 1 and outputs == geometry.groups else []
+    if window == [3, 3] and geometry.stride == geometry.dilation == (1, 1):
+        return ["direct", "winograd2", "winograd4"]
+    return ["direct"]
+
+
+def _channels_last(emit: Emit, tensor: Any) -> Any:
+    return emit(aten.contiguous.default, tensor, memory_format=torch.channels_last)
+
+
+def _finish(emit: Emit, layer: Layer, result: Any) -> Any:
+    if layer.residual is not None:
+        result = emit(aten.add.Tensor, result, layer.residual)
+    return _activate(emit, layer, result)
+
+
+def _activate(emit: Emit, layer: Layer, result: Any) -> Any:
+    if layer.activation == "none":
+        return result
+    target, settings = ACTIVATIONS[layer.activation]
+    return emit(target, result, **settings)

@@ -1,0 +1,192 @@
+"""Finds each convolution and linear layer, with the operators after it that it can take over."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from prunus.compiler import graphs, private
+from prunus.compiler.graphs import Emit, identity, value
+
+aten = torch.ops.aten
+
+ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "relu": (aten.relu.default, {}),
+    "relu6": (aten.hardtanh.default, {"min_val": 0, "max_val": 6}),
+    "hardswish": (aten.hardswish.default, {}),
+    "silu": (aten.silu.default, {}),
+    "gelu": (aten.gelu.default, {"approximate": "none"}),
+    "gelu_tanh": (aten.gelu.default, {"approximate": "tanh"}),
+}
+_CONVOLUTIONS = aten.conv1d.default, aten.conv2d.default, aten.conv3d.default
+_PRODUCTS = aten.mm.default, aten.matmul.default
+_SCALES = aten.mul.Tensor, aten.div.Tensor
+_SHIFTS = aten.add.Tensor, aten.sub.Tensor
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """All that decides how fast a kernel runs a layer. A linear layer has no strides."""
+
+    weight: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+
+    @property
+    def is_linear(self) -> bool:
+        return len(self.weight) == 2
+
+
+@dataclass
+class Layer:
+    """``activation(x * weight + bias + residual)``, whose operands are nodes or real tensors."""
+
+    geometry: Geometry
+    x: Any
+    weight: Any
+    bias: Any = None
+    residual: Any = None
+    activation: str = "none"
+    nodes: list[fx.Node] = field(default_factory=list)
+
+    def example_shape(self) -> list[int]:
+        return [private.example_size(size) or 1 for size in value(self.x).shape]
+
+
+def match(node: fx.Node) -> Layer | None:
+    """The layer that starts at this node, if its weights do not depend on the inputs."""
+    layer = _start(node)
+    if layer is None:
+        return None
+    while (user := _sole_user(layer)) and _fold(layer, user):
+        layer.nodes.append(user)
+    if (user := _sole_user(layer)) and _take_residual(layer, user):
+        layer.nodes.append(user)
+    if (user := _sole_user(layer)) and _take_activation(layer, user):
+        layer.nodes.append(user)
+    return layer
+
+
+def _start(node: fx.Node) -> Layer | None:
+    if node.target not in (*_CONVOLUTIONS, *_PRODUCTS, aten.linear.default, aten.addmm.default):
+        return None
+    given = graphs.arguments(node)
+    transposed = "weight" not in given
+    if node.target == aten.addmm.default:
+        bias, x, weight, *factors = given.values()
+        if factors != [1, 1]:
+            return None
+    else:
+        x, weight, bias = *list(given.values())[:2], given.get("bias")
+    if identity(x) or not identity(weight) or not value(weight).is_floating_point():
+        return None
+    shape, kind = tuple(value(weight).shape), (value(weight).dtype, value(weight).device)
+    shape = shape[::-1] if transposed else shape
+    if bias is not None and not (identity(bias) and _fits(bias, shape[0])):
+        return None
+    if node.target in _CONVOLUTIONS:
+        if value(x).ndim != len(shape):
+            return None
+        rank = len(shape) - 2
+        window = [(*given[name],) * rank for name in ("stride", "padding", "dilation")]
+        stride, padding, dilation = (sizes[:rank] for sizes in window)
+        geometry = Geometry(shape, *kind, stride, padding, dilation, given["groups"])
+    elif len(shape) == 2:
+        geometry = Geometry(shape, *kind)
+    else:
+        return None
+    if transposed:
+        with graphs.emitting_before(node) as emit:
+            weight = emit(aten.t.default, weight)
+    return Layer(geometry, x, weight, bias, nodes=[node]) if math.prod(shape) else None
+
+
+def _fits(bias: fx.Node, channels: int) -> bool:
+    return "val" not in bias.meta or tuple(value(bias).shape) == (channels,)
+
+
+def _sole_user(layer: Layer) -> fx.Node | None:
+    users = list(layer.nodes[-1].users)
+    return users[0] if len(users) == 1 else None
+
+
+def _other_operand(layer: Layer, user: fx.Node) -> Any:
+    """What a binary operator combines with the layer's result, where their order allows it."""
+    result = layer.nodes[-1]
+    if len(user.args) != 2 or user.kwargs.get("alpha", 1) != 1 or user.args[0] is user.args[1]:
+        return None
+    if user.args[0] is result:
+        return user.args[1]
+    return user.args[0] if user.target in (aten.mul.Tensor, aten.add.Tensor) else None
+
+
+def _fold(layer: Layer, user: fx.Node) -> bool:
+    """Move a scale or shift of each channel, or of all, into the weight and the bias."""
+    geometry = layer.geometry
+    if user.target == aten._to_copy.default:
+        # The end of a half-precision batch norm, which was computed in float32.
+        return user.kwargs == {"dtype": geometry.dtype}
+    operand = _other_operand(layer, user) if user.target in _SCALES + _SHIFTS else None
+    if not _is_per_channel(layer, operand) or value(user).dtype != geometry.dtype:
+        return False
+    with graphs.emitting_before(user) as emit:
+        if isinstance(operand, fx.Node):
+            operand = emit(aten.reshape.default, operand, [-1])
+        if user.target in _SHIFTS and layer.bias is None:
+            settings = {"dtype": geometry.dtype, "device": geometry.device}
+            layer.bias = emit(aten.zeros.default, [geometry.weight[0]], **settings)
+        if layer.bias is not None:
+            layer.bias = _combine(emit, user, layer.bias, operand, geometry)
+        if user.target in _SCALES:
+            if isinstance(operand, fx.Node):
+                operand = emit(aten.reshape.default, operand, [-1] + [1] * len(geometry.weight[1:]))
+            layer.weight = _combine(emit, user, layer.weight, operand, geometry)
+    return True
+
+
+def _combine(emit: Emit, user: fx.Node, left: fx.Node, right: Any, geometry: Geometry) -> Any:
+    return emit(aten.to.dtype, emit(user.target, left, right), geometry.dtype)
+
+
+def _is_per_channel(layer: Layer, operand: Any) -> bool:
+    if isinstance(operand, int | float):
+        return math.isfinite(operand)
+    if not identity(operand) or value(operand).device != layer.geometry.device:
+        return False
+    sizes, geometry = value(operand).shape[::-1], layer.geometry
+    channel = len(geometry.weight) - 2
+    return len(sizes) <= value(layer.nodes[-1]).ndim and all(
+        size == 1 or (dim == channel and size == geometry.weight[0])
+        for dim, size in enumerate(sizes)
+    )
+
+
+def _take_residual(layer: Layer, user: fx.Node) -> bool:
+    other = _other_operand(layer, user) if user.target == aten.add.Tensor else None
+    if not isinstance(other, fx.Node) or not isinstance(other.meta.get("val"), torch.Tensor):
+        return False
+    # Comparing as text asks nothing of symbolic sizes.
+    ours, theirs = (
+        (str(tensor.shape), tensor.dtype, tensor.device)
+        for tensor in (value(layer.nodes[-1]), value(other))
+    )
+    if ours == theirs:
+        layer.residual = other
+    return ours == theirs
+
+
+def _take_activation(layer: Layer, user: fx.Node) -> bool:
+    for name, (target, settings) in ACTIVATIONS.items():
+        plain = user.target == target and settings.items() <= graphs.arguments(user).items()
+        if plain or (name == "relu6" and user.target == aten.relu6.default):
+            layer.activation = name
+            return True
+    return False

@@ -1,0 +1,82 @@
+"""Turns a captured graph into something to run: rewrite it, prepare its weights, compile it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+
+from torch import Tensor, fx, nn
+
+from prunus.compiler import cuda, graphs, layers, native, prepare, private, rewrite, tuning
+from prunus.compiler.capture import Captured
+from prunus.compiler.options import Options
+from prunus.compiler.prepare import Store
+
+
+class Program:
+    """Serves the calls of one form, at the sizes that ``accepts`` allows."""
+
+    def __init__(self, captured: Captured, form: Hashable, store: Store, options: Options) -> None:
+        graph = captured.graph
+        self.form, self.template = form, captured.template
+        self._dynamic = bool(options.dynamic)
+        self._fakes = [graphs.value(node) for node in graph.nodes if graphs.is_input(node)]
+        self._on_gpu = any(fake.is_cuda for fake in self._fakes)
+        self._recordable = cuda.can_record(graph)
+        on_x86 = native.is_x86() and all(fake.is_cpu for fake in self._fakes)
+        self._codegen = options.codegen and (
+            self._on_gpu or (on_x86 and private.has_cpp_compiler())
+        )
+        rewrite.simplify(graph)
+        if self._on_gpu:
+            rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
+        _lower_layers(graph, store, use_native=self._codegen)
+        self._graph, self.recipes = prepare.split(graph)
+        self.keys = [recipe.key for recipe in self.recipes]
+
+    def finish(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Compile, now that the derived weights exist."""
+        self.run: private.Run = fx.GraphModule(nn.Module(), self._graph).forward
+        if self._codegen:
+            self._generate_code(weights)
+        if self._recordable:
+            self.run = cuda.Recording(self.run, inputs, weights)
+        shapes = [tensor.shape for tensor in inputs]
+        self.accepts: Callable[[Sequence[Tensor]], bool] = (
+            private.shape_guard(self._fakes)
+            if self._dynamic
+            else lambda tensors: [tensor.shape for tensor in tensors] == shapes
+        )
+
+    def _generate_code(self, weights: Sequence[Tensor]) -> None:
+        examples = self._fakes + [private.fake_like(weight, self._fakes[0]) for weight in weights]
+        try:
+            module = fx.GraphModule(nn.Module(), copy.deepcopy(self._graph))
+            self.run = private.inductor(module, examples)
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            warnings.warn(
+                f"prunus runs the rewritten graph uncompiled, because Inductor failed: {summary}",
+                stacklevel=2,
+            )
+
+
+def _lower_layers(graph: fx.Graph, store: Store, *, use_native: bool) -> None:
+    for node in list(graph.nodes):
+        layer = layers.match(node) if node.users else None
+        if layer is None:
+            continue
+        # A layer keeps its first kernel at every input size, so its weight is packed only once.
+        key = graphs.identity(layer.weight), layer.geometry, graphs.value(layer.x).ndim
+        if key not in store.kernels:
+            shape = layer.example_shape()
+            store.kernels[key] = tuning.choose(layer.geometry, shape, use_native=use_native)
+        kernel = store.kernels[key]
+        *absorbed, last = layer.nodes
+        with graphs.emitting_before(last) as emit:
+            result = kernel.apply(emit, layer, kernel.pack(emit, layer))
+        graphs.replace(last, result)
+        for old in reversed(absorbed):
+            graph.erase_node(old)
+    graph.eliminate_dead_code()

@@ -1,0 +1,83 @@
+"""Chooses each layer's kernel by timing them all on this machine, and remembers the choice."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import time
+from typing import Any
+
+import torch
+
+from prunus.compiler import kernels, native, private
+from prunus.compiler.kernels import Kernel
+from prunus.compiler.layers import Geometry, Layer
+
+ROUNDS = 5
+MARGIN = 1.05
+"""How much faster a kernel must be to displace one that needs less memory or less set-up."""
+MIN_MACS = 200_000
+"""Below this, the cost of a call decides, and the first candidate has the lowest."""
+MAX_PIXELS = 8192
+EVICTION_BYTES = 64 << 20
+
+
+def choose(geometry: Geometry, shape: list[int], *, use_native: bool) -> Kernel:
+    options = kernels.candidates(geometry, shape, use_native=use_native)
+    shape = _cropped(geometry, shape)
+    pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
+    if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
+        return options[0]
+    described = geometry, shape, len(options), torch.get_num_threads(), _machine()
+    note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    by_name = {str(index): option for index, option in enumerate(options)}
+    if note.exists() and (known := by_name.get(note.read_text())):
+        return known
+    best, *others = zip(_measure(options, geometry, shape), by_name, strict=True)
+    for other in others:
+        best = other if other[0] * MARGIN < best[0] else best
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.write_text(best[1])
+    return by_name[best[1]]
+
+
+def run(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `Emit` that computes at once."""
+    return target(*args, **kwargs)
+
+
+@functools.cache
+def _machine() -> str:
+    source = hashlib.sha256(native.source().encode()).hexdigest()
+    return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {source}"
+
+
+def _cropped(geometry: Geometry, shape: list[int]) -> list[int]:
+    """Beyond some size the ranking stays the same, and only the measuring takes longer."""
+    if geometry.is_linear:
+        return [min(math.prod(shape[:-1]), 256), shape[-1]]
+    batch, channels, *sizes = shape
+    if len(sizes) != 2:
+        return shape
+    reach = geometry.dilation[0] * geometry.weight[2]
+    height = min(sizes[0], max(MAX_PIXELS // sizes[1], 16, reach))
+    return [min(batch, max(MAX_PIXELS // (height * sizes[1]), 1)), channels, height, sizes[1]]
+
+
+def _measure(options: list[Kernel], geometry: Geometry, shape: list[int]) -> list[float]:
+    """The best time of each, with a fresh input and weights out of the cache, as in a model."""
+    x = torch.ones(shape, dtype=geometry.dtype)
+    x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
+    layer = Layer(geometry, x, torch.ones(geometry.weight, dtype=geometry.dtype))
+    packed = [option.pack(run, layer) for option in options]
+    filler = torch.ones(EVICTION_BYTES // 4)
+    best = [math.inf] * len(options)
+    for _ in range(ROUNDS):
+        for index, option in enumerate(options):
+            filler.sum()
+            x.fill_(1)
+            start = time.perf_counter()
+            option.apply(run, layer, packed[index])
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
