@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from prunus.compiler import graphs, trees
-from prunus.compiler.errors import Uncapturable
+from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
 from prunus.compiler.shadow import Shadow
 from prunus.compiler.structure import Structure
@@ -139,5 +139,4 @@ def _explain(error: Exception) -> str:
     where = f" at {frame.filename}:{frame.lineno}" if frame else ""
     if "DataDependent" in type(error).__name__:
         return f"its control flow depends on tensor values{where}"
-    summary = str(error).strip().partition("\n")[0]
-    return f"tracing failed{where} with {type(error).__name__}: {summary}"
+    return f"tracing failed{where} with {summary(error)}"

@@ -8,3 +8,8 @@ class Uncapturable(Exception):
 
     form: Hashable = None
     """Set where other calls of this form would fail too, and are not worth tracing."""
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

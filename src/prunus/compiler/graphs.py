@@ -85,6 +85,13 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     old.graph.erase_node(old)
 
 
+def replace_chain(chain: list[fx.Node], new: fx.Node) -> None:
+    """Put one node in the place of several, each of which only the next one reads."""
+    replace(chain[-1], new)
+    for old in reversed(chain[:-1]):
+        old.graph.erase_node(old)
+
+
 def _is_pure(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return True

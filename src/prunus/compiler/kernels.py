@@ -33,13 +33,13 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Native:
-    """An algorithm of kernels.cpp."""
+    """An algorithm of our own, from cpp/."""
 
     algorithm: str
 
     def pack(self, emit: Emit, layer: Layer) -> Any:
         code = native.ALGORITHMS.index(self.algorithm)
-        return emit(torch.ops.prunus.pack.default, layer.weight, code)
+        return emit(native.pack, layer.weight, code)
 
     def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
         geometry, activation = layer.geometry, native.ACTIVATIONS.index(layer.activation)
@@ -47,14 +47,14 @@ class Native:
         bias = layer.bias if layer.bias is None else emit(aten.contiguous.default, layer.bias)
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
-            return emit(torch.ops.prunus.linear.default, *operands, activation, channels)
+            return emit(native.linear, *operands, activation, channels)
         x, residual = (
             part if part is None else emit(aten.permute.default, part, [0, 2, 3, 1])
             for part in (layer.x, layer.residual)
         )
         settings = [native.ALGORITHMS.index(self.algorithm), activation, channels, *window]
         settings += geometry.stride + geometry.padding + geometry.dilation
-        result = emit(torch.ops.prunus.convolve.default, x, packed, bias, residual, settings)
+        result = emit(native.convolve, x, packed, bias, residual, settings)
         return emit(aten.permute.default, result, [0, 3, 1, 2])
 
 
@@ -76,14 +76,10 @@ class OneDnn:
         fused = _ONEDNN_ACTIVATIONS[layer.activation if layer.residual is None else "none"]
         if geometry.is_linear:
             result = emit(private.onednn_linear.default, layer.x, packed, layer.bias, *fused)
-            return result if layer.residual is None else _finish(emit, layer, result)
-        x, operands = _channels_last(emit, layer.x), (packed, layer.bias, *self._window(geometry))
-        if layer.residual is None:
-            return emit(private.onednn_convolution.default, x, *operands, *fused)
-        relu = "relu" if layer.activation == "relu" else None
-        residual, after = _channels_last(emit, layer.residual), ("add", 1.0, relu, [], None)
-        result = emit(private.onednn_convolution.binary, x, residual, *operands, *after)
-        return result if relu else _activate(emit, layer, result)
+        else:
+            operands = _channels_last(emit, layer.x), packed, layer.bias, *self._window(geometry)
+            result = emit(private.onednn_convolution.default, *operands, *fused)
+        return result if layer.residual is None else _finish(emit, layer, result)
 
     @staticmethod
     def _window(geometry: Geometry) -> tuple[Any, ...]:

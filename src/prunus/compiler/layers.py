@@ -70,7 +70,8 @@ def match(node: fx.Node) -> Layer | None:
         layer.nodes.append(user)
     if (user := _sole_user(layer)) and _take_residual(layer, user):
         layer.nodes.append(user)
-    if (user := _sole_user(layer)) and _take_activation(layer, user):
+    if (user := _sole_user(layer)) and activation_of(user) != "none":
+        layer.activation = activation_of(user)
         layer.nodes.append(user)
     return layer
 
@@ -183,10 +184,8 @@ def _take_residual(layer: Layer, user: fx.Node) -> bool:
     return ours == theirs
 
 
-def _take_activation(layer: Layer, user: fx.Node) -> bool:
+def activation_of(node: fx.Node) -> str:
     for name, (target, settings) in ACTIVATIONS.items():
-        plain = user.target == target and settings.items() <= graphs.arguments(user).items()
-        if plain or (name == "relu6" and user.target == aten.relu6.default):
-            layer.activation = name
-            return True
-    return False
+        if node.target == target and settings.items() <= graphs.arguments(node).items():
+            return name
+    return "relu6" if node.target == aten.relu6.default else "none"

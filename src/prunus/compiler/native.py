@@ -1,4 +1,4 @@
-"""Builds and declares the operators of kernels.cpp."""
+"""Builds and declares the float32 CPU operators whose source is in cpp/."""
 
 from __future__ import annotations
 
@@ -6,54 +6,70 @@ import functools
 import platform
 import warnings
 from importlib import resources
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from prunus.compiler import private
+from prunus.compiler.errors import summary
 
 ALGORITHMS = ("direct", "depthwise", "winograd2", "winograd4")
 ACTIVATIONS = ("none", "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
 
-torch.library.define("prunus::pack", "(Tensor weight, int algorithm) -> Tensor")
-torch.library.define(
-    "prunus::convolve",
-    "(Tensor x, Tensor packed, Tensor? bias, Tensor? residual, int[] settings) -> Tensor",
-    tags=[torch.Tag.needs_contiguous_strides],
+_FILES = (
+    "vectors",
+    "output",
+    "product",
+    "convolution",
+    "winograd",
+    "layers",
+    "attention",
+    "group_norm",
 )
-torch.library.define(
-    "prunus::linear",
-    "(Tensor x, Tensor packed, Tensor? bias, Tensor? residual, int activation, int features)"
-    " -> Tensor",
-    tags=[torch.Tag.needs_contiguous_strides],
-)
+_LAYER = "Tensor x, Tensor packed, Tensor? bias, Tensor? residual"
 
 
-@torch.library.register_fake("prunus::linear")
-def _linear(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: int,
-    features: int,
-) -> Tensor:
-    return x.new_empty(*x.shape[:-1], features)
+def _declare(name: str, arguments: str, result: Any = None, *, dense: bool = True) -> Any:
+    """Define an operator. ``result`` gives an empty tensor of its result's shape, for tracing."""
+    tag = torch.Tag.needs_contiguous_strides if dense else torch.Tag.flexible_layout
+    torch.library.define(f"prunus::{name}", f"({arguments}) -> Tensor", tags=[tag])
+    if result:
+        torch.library.register_fake(f"prunus::{name}", result)
+    return getattr(torch.ops.prunus, name).default
 
 
-@torch.library.register_fake("prunus::convolve")
-def _convolve(
-    x: Tensor, packed: Tensor, bias: Tensor | None, residual: Tensor | None, settings: list[int]
-) -> Tensor:
-    sizes = []
+def _convolved(x: Tensor, *operands: Any) -> Tensor:
+    sizes, settings = [], operands[-1]
     for axis in range(2):
         window, stride, padding, dilation = settings[3 + axis :: 2]
         sizes.append((x.shape[1 + axis] + 2 * padding - dilation * (window - 1) - 1) // stride + 1)
     return x.new_empty(x.shape[0], *sizes, settings[2])
 
 
+pack = _declare("pack", "Tensor weight, int algorithm")
+convolve = _declare("convolve", f"{_LAYER}, int[] settings", _convolved)
+linear = _declare(
+    "linear",
+    f"{_LAYER}, int activation, int features",
+    lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-1]),
+)
+attend = _declare(
+    "attend",
+    "Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale",
+    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]),
+    dense=False,
+)
+group_norm = _declare(
+    "group_norm",
+    "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, int activation",
+    lambda x, *_: x.new_empty(x.shape),
+)
+
+
 def source() -> str:
-    return resources.files(__package__).joinpath("kernels.cpp").read_text()
+    folder = resources.files(__package__) / "cpp"
+    return "\n".join((folder / f"{name}.cpp").read_text() for name in _FILES)
 
 
 def is_x86() -> bool:
@@ -68,9 +84,6 @@ def available() -> bool:
     try:
         private.load_cpp(source())
     except (RuntimeError, OSError) as error:
-        summary = str(error).strip().partition("\n")[0]
-        warnings.warn(
-            f"prunus could not build its kernels and uses torch's: {summary}", stacklevel=2
-        )
+        warnings.warn(f"prunus could not build its kernels: {summary(error)}", stacklevel=2)
         return False
     return True

@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor, fx, nn
 
-from prunus.compiler import cuda, graphs, layers, native, prepare, private, rewrite, tuning
+from prunus.compiler import cuda, graphs, lowering, native, prepare, private, rewrite
 from prunus.compiler.capture import Captured
+from prunus.compiler.errors import summary
 from prunus.compiler.options import Options
 from prunus.compiler.prepare import Store
 
@@ -31,7 +32,7 @@ class Program:
         rewrite.simplify(graph)
         if self._on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
-        _lower_layers(graph, store, use_native=self._codegen)
+        lowering.lower(graph, store.kernels, use_native=self._codegen and on_x86)
         self._graph, self.recipes = prepare.split(graph)
         self.keys = [recipe.key for recipe in self.recipes]
 
@@ -55,28 +56,7 @@ class Program:
             module = fx.GraphModule(nn.Module(), copy.deepcopy(self._graph))
             self.run = private.inductor(module, examples)
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
             warnings.warn(
-                f"prunus runs the rewritten graph uncompiled, because Inductor failed: {summary}",
+                f"prunus runs the rewritten graph uncompiled, because Inductor failed with {summary(error)}",
                 stacklevel=2,
             )
-
-
-def _lower_layers(graph: fx.Graph, store: Store, *, use_native: bool) -> None:
-    for node in list(graph.nodes):
-        layer = layers.match(node) if node.users else None
-        if layer is None:
-            continue
-        # A layer keeps its first kernel at every input size, so its weight is packed only once.
-        key = graphs.identity(layer.weight), layer.geometry, graphs.value(layer.x).ndim
-        if key not in store.kernels:
-            shape = layer.example_shape()
-            store.kernels[key] = tuning.choose(layer.geometry, shape, use_native=use_native)
-        kernel = store.kernels[key]
-        *absorbed, last = layer.nodes
-        with graphs.emitting_before(last) as emit:
-            result = kernel.apply(emit, layer, kernel.pack(emit, layer))
-        graphs.replace(last, result)
-        for old in reversed(absorbed):
-            graph.erase_node(old)
-    graph.eliminate_dead_code()

@@ -23,18 +23,20 @@ MAX_PIXELS = 8192
 EVICTION_BYTES = 64 << 20
 
 
-def choose(geometry: Geometry, shape: list[int], *, use_native: bool) -> Kernel:
+def choose(layer: Layer, *, use_native: bool) -> Kernel:
+    geometry, shape = layer.geometry, layer.example_shape()
     options = kernels.candidates(geometry, shape, use_native=use_native)
     shape = _cropped(geometry, shape)
     pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
     if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
         return options[0]
-    described = geometry, shape, len(options), torch.get_num_threads(), _machine()
+    after = layer.activation, layer.residual is not None
+    described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
     note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
     by_name = {str(index): option for index, option in enumerate(options)}
     if note.exists() and (known := by_name.get(note.read_text())):
         return known
-    best, *others = zip(_measure(options, geometry, shape), by_name, strict=True)
+    best, *others = zip(_measure(options, geometry, shape, *after), by_name, strict=True)
     for other in others:
         best = other if other[0] * MARGIN < best[0] else best
     note.parent.mkdir(parents=True, exist_ok=True)
@@ -65,12 +67,16 @@ def _cropped(geometry: Geometry, shape: list[int]) -> list[int]:
     return [min(batch, max(MAX_PIXELS // (height * sizes[1]), 1)), channels, height, sizes[1]]
 
 
-def _measure(options: list[Kernel], geometry: Geometry, shape: list[int]) -> list[float]:
+def _measure(
+    options: list[Kernel], geometry: Geometry, shape: list[int], activation: str, residual: bool
+) -> list[float]:
     """The best time of each, with a fresh input and weights out of the cache, as in a model."""
     x = torch.ones(shape, dtype=geometry.dtype)
     x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
     layer = Layer(geometry, x, torch.ones(geometry.weight, dtype=geometry.dtype))
     packed = [option.pack(run, layer) for option in options]
+    layer.bias, layer.activation = torch.ones(geometry.weight[0], dtype=geometry.dtype), activation
+    layer.residual = options[0].apply(run, layer, packed[0]) if residual else None
     filler = torch.ones(EVICTION_BYTES // 4)
     best = [math.inf] * len(options)
     for _ in range(ROUNDS):

@@ -1,0 +1,132 @@
+// Scaled dot-product attention, a block of queries at a time, so that scores stay in the cache.
+
+namespace {
+
+// One head's [position, feature] matrix.
+struct Head {
+  const float* data;
+  Int stride;
+
+  Head(const Tensor& all, Int batch, Int head)
+      : data(all.const_data_ptr<float>() + batch * all.stride(0) + head * all.stride(1)),
+        stride(all.stride(2)) {}
+  const float* operator[](Int position) const { return data + position * stride; }
+};
+
+// Keys become [panel of positions, feature, PANEL].
+void pack_keys(Head keys, Int length, Int depth, float* to) {
+  if (length % PANEL) std::fill_n(to + length / PANEL * PANEL * depth, PANEL * depth, 0.f);
+  for (Int at = 0; at < length; ++at) {
+    float* column = to + at / PANEL * PANEL * depth + at % PANEL;
+    for (Int k = 0; k < depth; ++k) column[k * PANEL] = keys[at][k];
+  }
+}
+
+// Values become [panel of features, position, PANEL].
+void pack_values(Head values, Int length, Int width, float* to) {
+  for (Int first = 0; first < width; first += PANEL)
+    for (Int at = 0; at < length; ++at)
+      for (Int c = first; c < first + PANEL; c += LANES, to += LANES)
+        (c < width ? load(values[at] + c, width - c) : Vec(0.f)).store(to);
+}
+
+template <class Combine>
+INLINE float reduce(Vec vector, const Combine& combine) {
+  float lanes[LANES];
+  vector.store(lanes);
+  UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  return lanes[0];
+}
+
+// Turns `width` scores, of which the first `seen` count, into weights. Returns 1 over their sum.
+float soften(float* scores, Int seen, Int width, float scale, const float* mask) {
+  Vec top(-INFINITY), sum(0.f), poison(0.f);
+  by_vectors(seen, [&](Int at, Int left) __attribute__((always_inline)) {
+    Vec score = Vec::loadu(scores + at) * Vec(scale);
+    poison = at::vec::fmadd(score, Vec(0.f), poison);  // the fast exponential drops NaN
+    if (mask) score += load(mask + at, left);
+    if (left < LANES) score = Vec::set(Vec(-INFINITY), score, left);
+    score.store(scores + at);
+    top = at::vec::clamp_min(score, top);
+  });
+  const float highest = reduce(top, [](float a, float b) { return std::max(a, b); });
+  const Int done = highest == -INFINITY ? 0 : whole_vectors(seen);
+  for (Int at = 0; at < done; at += LANES) {
+    const Vec weight = (Vec::loadu(scores + at) - Vec(highest)).exp_u20();
+    weight.store(scores + at);
+    sum += weight;
+  }
+  std::fill(scores + done, scores + width, 0.f);
+  const float total = reduce(sum + poison, std::plus<float>());
+  return total == 0 ? 0 : 1 / total;  // a row that is wholly masked gives zeros, as in torch
+}
+
+Tensor with_dense_rows(const Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
+// Takes [batch, head, position, feature], and gives [batch, position, head, feature].
+Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& bias,
+              bool causal, double scale) {
+  constexpr Int BLOCK = 8 * ROWS;
+  const Tensor query = with_dense_rows(q), key = with_dense_rows(k), value = with_dense_rows(v);
+  const Int batch = q.size(0), heads = q.size(1), queries = q.size(2), depth = q.size(3);
+  const Int length = k.size(2), width = v.size(3), shared = heads / k.size(1);
+  const Int columns = ceil_div(length, PANEL) * PANEL, line = columns + 16;
+  const Int blocks = ceil_div(queries, BLOCK), features = ceil_div(width, PANEL) * PANEL;
+  Tensor mask, result = at::empty({batch, queries, heads, width}, q.options());
+  if (bias) {
+    at::DimVector rows(bias->sizes());
+    rows.back() = length;
+    mask = with_dense_rows(bias->expand(rows)).expand({batch, heads, queries, length});
+  }
+  float* out = result.mutable_data_ptr<float>();
+
+  at::parallel_for(0, batch * heads * blocks, 1, [&](Int begin, Int end) {
+    float* keys = scratch<0>(columns * depth + length * features + BLOCK * (line + PANEL));
+    float *values = keys + columns * depth, *scores = values + length * features;
+    float* sums = scores + BLOCK * line;
+    for (Int task = begin; task < end; ++task) {
+      const Int n = task / blocks / heads, head = task / blocks % heads, block = task % blocks;
+      if (task == begin || block == 0) {
+        pack_keys(Head(key, n, head / shared), length, depth, keys);
+        pack_values(Head(value, n, head / shared), length, width, values);
+      }
+      const Int first = queries * block / blocks, count = queries * (block + 1) / blocks - first;
+      const Int reach = causal ? std::min(length, first + count) : length;
+      const Stage by_feature = {{{0, depth}}, 0, depth}, by_position = {{{0, reach}}, 0, reach};
+      const Head own(query, n, head);
+      std::array<const float*, BLOCK> rows;
+      std::array<float, BLOCK> inverse;
+      for (Int row = 0; row < count; ++row) rows[row] = own[first + row];
+      for (Int at = 0; at < reach; at += PANEL) {
+        const float* panel = keys + at * depth;
+        const Tile tile = {rows.data(), &by_feature, panel, panel + PANEL * depth, 0, scores + at, line};
+        multiply_rows(tile, count, [](auto...) {});
+      }
+      for (Int row = 0; row < count; ++row) {
+        const Int seen = causal ? std::min(length, first + row + 1) : length;
+        const float* offsets = bias ? Head(mask, n, head)[first + row] : nullptr;
+        inverse[row] = soften(scores + row * line, seen, whole_vectors(reach), scale, offsets);
+        rows[row] = scores + row * line;
+      }
+      for (Int c = 0; c < width; c += PANEL) {
+        const float* panel = values + c * length;
+        const Tile tile = {rows.data(), &by_position, panel, panel, 0, sums, PANEL};
+        multiply_rows(tile, count, [](auto...) {});
+        for (Int row = 0; row < count; ++row) {
+          float* to = out + ((n * queries + first + row) * heads + head) * width + c;
+          by_vectors(std::min(PANEL, width - c), [&](Int at, Int left) {
+            store(Vec::loadu(sums + row * PANEL + at) * Vec(inverse[row]), to + at, left);
+          });
+        }
+      }
+    }
+  });
+  return result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(prunus, CPU, library) { library.impl("attend", attend); }

@@ -1,0 +1,77 @@
+"""Replaces layers, attention and group norms in a graph by the kernels that run them fastest."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import fx
+
+from prunus.compiler import graphs, layers, native, tuning
+from prunus.compiler.graphs import value
+from prunus.compiler.kernels import Kernel
+
+aten = torch.ops.aten
+
+
+def lower(graph: fx.Graph, chosen: dict[object, Kernel], *, use_native: bool) -> None:
+    """``chosen`` holds each layer's kernel for all input sizes, so that it is packed only once."""
+    for node in list(graph.nodes):
+        if not node.users or graphs.identity(node):
+            continue
+        if layer := layers.match(node):
+            _lower_layer(layer, chosen, use_native)
+        elif node.target == aten.scaled_dot_product_attention.default and use_native:
+            _lower_attention(node)
+        elif node.target == aten.group_norm.default and use_native:
+            _lower_group_norm(node)
+    graph.eliminate_dead_code()
+
+
+def _lower_layer(layer: layers.Layer, chosen: dict[object, Kernel], use_native: bool) -> None:
+    key = graphs.identity(layer.weight), layer.geometry, value(layer.x).ndim
+    if key not in chosen:
+        chosen[key] = tuning.choose(layer, use_native=use_native)
+    with graphs.emitting_before(layer.nodes[-1]) as emit:
+        result = chosen[key].apply(emit, layer, chosen[key].pack(emit, layer))
+    graphs.replace_chain(layer.nodes, result)
+
+
+def _lower_attention(node: fx.Node) -> None:
+    query, key, values, mask, dropout, causal, scale, _ = graphs.arguments(node).values()
+    q, k, v = value(query), value(key), value(values)
+    plain = all(map(_is_native_image, (q, k, v))) and isinstance(q.shape[3], int) and not dropout
+    if not plain or str(k.shape[:3]) != str(v.shape[:3]) or str(q.shape[0]) != str(k.shape[0]):
+        return
+    if isinstance(scale, fx.Node) or isinstance(causal, fx.Node):
+        return
+    with graphs.emitting_before(node) as emit:
+        if mask is not None and value(mask).dtype == torch.bool:
+            mask = emit(aten.where.Scalar, mask, 0.0, -math.inf)
+        if mask is not None:
+            mask = emit(aten.to.dtype, mask, torch.float32)
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        result = emit(native.attend, query, key, values, mask, causal, scale)
+        result = emit(aten.transpose.int, result, 1, 2)
+    graphs.replace(node, result)
+
+
+def _lower_group_norm(node: fx.Node) -> None:
+    x, groups, weight, bias, eps, _ = graphs.arguments(node).values()
+    if not _is_native_image(value(x)):
+        return
+    user, *others = node.users
+    activation = "none" if others else layers.activation_of(user)
+    nodes = [node] if activation == "none" else [node, user]
+    with graphs.emitting_before(nodes[-1]) as emit:
+        weight, bias = (part and emit(aten.contiguous.default, part) for part in (weight, bias))
+        x = emit(aten.permute.default, x, [0, 2, 3, 1])
+        code = native.ACTIVATIONS.index(activation)
+        result = emit(native.group_norm, x, weight, bias, groups, eps, code)
+        result = emit(aten.permute.default, result, [0, 3, 1, 2])
+    graphs.replace_chain(nodes, result)
+
+
+def _is_native_image(tensor: torch.Tensor) -> bool:
+    filled = not any(isinstance(size, int) and size == 0 for size in tensor.shape)
+    return tensor.ndim == 4 and tensor.dtype == torch.float32 and filled and native.available()
