@@ -1,7 +1,26 @@
 """Make any PyTorch model smaller and faster."""
 
+from prunus.analyzing import Analysis, analyze
 from prunus.compiler import compile
 from prunus.errors import PrunusError
 from prunus.inputs import Inputs
+from prunus.planning.plan import Plan
+from prunus.pruning import prune
+from prunus.report import Report
+from prunus.structure import Frozen, Group, Member
+from prunus.tracing.rules.custom import register_rule
 
-__all__ = ["Inputs", "PrunusError", "compile"]
+__all__ = [
+    "Analysis",
+    "Frozen",
+    "Group",
+    "Inputs",
+    "Member",
+    "Plan",
+    "PrunusError",
+    "Report",
+    "analyze",
+    "compile",
+    "prune",
+    "register_rule",
+]

@@ -1,0 +1,1 @@
+"""The mathematics of widths: axes, their layouts in memory, and equations between counts."""

@@ -1,0 +1,219 @@
+"""Polynomials over numbered variables, and conditions on them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+Monomial = tuple[tuple[int, int], ...]  # (variable, power), by variable; powers may be negative
+Number = int | Fraction
+
+
+class Polynomial:
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Iterable[tuple[Monomial, Number]] = ()) -> None:
+        total: dict[Monomial, Number] = {}
+        for monomial, factor in terms:
+            total[monomial] = total.get(monomial, 0) + factor
+        self.terms = {m: int(f) if f.denominator == 1 else f for m, f in total.items() if f}
+
+    @staticmethod
+    def constant(value: Number) -> Polynomial:
+        return Polynomial([((), value)])
+
+    @staticmethod
+    def variable(number: int) -> Polynomial:
+        return Polynomial([(((number, 1),), 1)])
+
+    @staticmethod
+    def sum(parts: Iterable[Polynomial]) -> Polynomial:
+        return Polynomial(term for part in parts for term in part.terms.items())
+
+    @staticmethod
+    def product(parts: Iterable[Polynomial]) -> Polynomial:
+        return math.prod(parts, start=Polynomial.constant(1))  # type: ignore[call-overload,no-any-return]
+
+    @property
+    def variables(self) -> list[int]:
+        return sorted({variable for monomial in self.terms for variable, _ in monomial})
+
+    def __add__(self, other: Polynomial) -> Polynomial:
+        return Polynomial.sum([self, other])
+
+    def __neg__(self) -> Polynomial:
+        return Polynomial((monomial, -factor) for monomial, factor in self.terms.items())
+
+    def __sub__(self, other: Polynomial) -> Polynomial:
+        return self + -other
+
+    def __mul__(self, other: Polynomial) -> Polynomial:
+        return Polynomial(
+            (_times(m, n), f * g) for m, f in self.terms.items() for n, g in other.terms.items()
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __repr__(self) -> str:
+        terms = (
+            " ".join([str(factor), *(f"x{v}^{power}" for v, power in monomial)])
+            for monomial, factor in self.terms.items()
+        )
+        return " + ".join(terms) or "0"
+
+    def inverse(self) -> Polynomial:
+        """Only a single term has one."""
+        ((monomial, factor),) = self.terms.items()
+        return Polynomial([(tuple((v, -power) for v, power in monomial), 1 / Fraction(factor))])
+
+    def substitute(self, replace: Callable[[int, int], Polynomial]) -> Polynomial:
+        """Put ``replace(variable, power)`` in the place of each variable."""
+        terms = []
+        for monomial, factor in self.terms.items():
+            term = Polynomial.constant(factor)
+            for variable, power in monomial:
+                base = replace(variable, power)
+                for _ in range(abs(power)):
+                    term *= base if power > 0 else base.inverse()
+            terms.append(term)
+        return Polynomial.sum(terms)
+
+    def given(self, values: Mapping[int, int]) -> Polynomial:
+        """The polynomial in the variables that ``values`` leaves open."""
+        return Polynomial(
+            (
+                tuple((v, power) for v, power in monomial if v not in values),
+                factor
+                * math.prod(_power(values[v], power) for v, power in monomial if v in values),
+            )
+            for monomial, factor in self.terms.items()
+        )
+
+    def __call__(self, values: Mapping[int, Any]) -> Any:
+        """The value. Whole coefficients and positive powers also work on arrays."""
+        return sum(
+            factor * math.prod(_power(values[v], power) for v, power in monomial)
+            for monomial, factor in self.terms.items()
+        )
+
+    def denominator(self) -> Polynomial:
+        """The smallest term whose product with this one has no fraction and no negative power."""
+        powers: dict[int, int] = {}
+        for monomial in self.terms:
+            for variable, power in monomial:
+                if power < 0:
+                    powers[variable] = max(powers.get(variable, 0), -power)
+        scale = math.lcm(*(factor.denominator for factor in self.terms.values()))
+        return Polynomial([(tuple(sorted(powers.items())), scale)])
+
+    def to_json(self) -> list[Any]:
+        return [[monomial, f.numerator, f.denominator] for monomial, f in self.terms.items()]
+
+    @staticmethod
+    def from_json(terms: list[Any]) -> Polynomial:
+        if any(abs(power) > 16 for monomial, _, _ in terms for _, power in monomial):
+            raise ValueError("a size is raised to a power above 16")
+        return Polynomial(
+            (tuple((int(v), int(power)) for v, power in monomial), Fraction(top, bottom))
+            for monomial, top, bottom in terms
+        )
+
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+WHOLE = "whole"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """``value`` compares with zero as ``relation`` says, or is a whole number."""
+
+    value: Polynomial
+    relation: str
+    place: str = ""
+
+    def holds(self, counts: Mapping[int, Any]) -> Any:
+        below = self.value.denominator()
+        above = (self.value * below)(counts)
+        if self.relation == WHOLE:
+            return above % below(counts) == 0
+        return COMPARISONS[self.relation](above, 0)
+
+    def is_rigid(self) -> bool:
+        """Whether lowering any variable breaks the equation, whatever else is lowered."""
+        if self.relation != "==":
+            return False
+        terms = (self.value * self.value.denominator()).terms
+        return len({factor > 0 for monomial, factor in terms.items() if monomial}) == 1
+
+
+def _times(a: Monomial, b: Monomial) -> Monomial:
+    if not a or not b:
+        return a or b
+    powers = dict(a)
+    for variable, power in b:
+        powers[variable] = powers.get(variable, 0) + power
+    return tuple(sorted(item for item in powers.items() if item[1]))
+
+
+def _power(base: Any, power: int) -> Any:
+    return base**power if power > 0 else Fraction(1, base**-power)
+
+
+def settle(
+    conditions: Iterable[Condition], sizes: Mapping[int, int], fixed: Iterable[int]
+) -> tuple[list[Condition], dict[int, tuple[Condition, int | None]]]:
+    """Follow the consequences of ``fixed`` variables keeping their sizes.
+
+    Returns the conditions that are still open, and each variable that turned out to be held, with
+    the equation that holds it and a fixed variable in that equation, if it has one.
+    """
+    known = {variable: sizes[variable] for variable in fixed}
+    distinct: dict[tuple[Polynomial, str], Condition] = {}
+    for condition in conditions:
+        distinct.setdefault((condition.value, condition.relation), condition)
+    uses: dict[int, list[Condition]] = {}
+    for condition in distinct.values():
+        for variable in condition.value.variables:
+            uses.setdefault(variable, []).append(condition)
+
+    def reduced(condition: Condition) -> Condition:
+        value = condition.value.given(known)
+        if condition.relation == "==":
+            value = _without_common_factor(value)
+        return Condition(value, condition.relation, condition.place)
+
+    held: dict[int, tuple[Condition, int | None]] = {}
+    pending = list(distinct.values())
+    for condition in pending:
+        if (rest := reduced(condition)).is_rigid():
+            cause = next((v for v in condition.value.variables if v in known), None)
+            for variable in rest.value.variables:
+                known[variable], held[variable] = sizes[variable], (condition, cause)
+                pending += uses[variable]
+    left = {(c.value, c.relation): c for c in map(reduced, distinct.values()) if _is_open(c)}
+    return list(left.values()), held
+
+
+def _without_common_factor(value: Polynomial) -> Polynomial:
+    powers = [dict(monomial) for monomial in value.terms]
+    lowest = ((v, -min(each.get(v, 0) for each in powers)) for v in value.variables)
+    return value * Polynomial([(tuple(item for item in lowest if item[1]), 1)])
+
+
+def _is_open(condition: Condition) -> bool:
+    if condition.relation == WHOLE and condition.value.denominator() == Polynomial.constant(1):
+        return False
+    return bool(condition.value.variables)

@@ -1,0 +1,111 @@
+"""What a model holds, and how to put all of it back."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunus import attributes
+
+
+def join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for store in (module._parameters, module._buffers, vars(module)):
+        yield from ((key, value) for key, value in store.items() if isinstance(value, Tensor))
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes by dotted name, shared ones once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, module in model.named_modules():
+        for key, tensor in own_tensors(module):
+            found.setdefault(id(tensor), (join(name, key), tensor))
+    return dict(found.values())
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike ``data_ptr``, this tells meta tensors apart and does not count as a write."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def point_at(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor other storage and keep its identity, so that ties and optimizers hold.
+
+    Assigning ``.data`` would break the next backward pass while an old loss is alive.
+    """
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if (tensor.dtype, tensor.device) == (values.dtype, values.device):
+            tensor.set_(values)  # type: ignore[call-overload]
+        else:
+            tensor.data = values
+
+
+class Snapshot:
+    """Every module's class and fields, and which storage each tensor has. No values are copied."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self.attributes = list(attributes.walk(model))
+        self.tensors = named_tensors(model)
+        self._classes = [(module, type(module)) for module in modules]
+        self._storage = [
+            (t, t.detach(), t.grad if t.is_leaf else None) for t in self.tensors.values()
+        ]
+        containers: list[Any] = [vars(module) for module in modules]
+        containers += [
+            value
+            for module in modules
+            for value in vars(module).values()
+            if isinstance(value, dict | set | list)
+        ]
+        for _, holder in self.attributes:
+            containers += [holder, getattr(holder, "__dict__", None)]
+        self._contents = {
+            id(item): (item, _contents(item))
+            for item in containers
+            if isinstance(item, dict | set | list)
+        }
+
+    def restore(self) -> None:
+        for container, contents in self._contents.values():
+            if container or contents:
+                _refill(container, contents)
+        for module, cls in self._classes:
+            if type(module) is not cls:
+                module.__class__ = cls
+        for tensor, alias, grad in self._storage:
+            if storage_id(tensor) != storage_id(alias) and tensor.layout == torch.strided:
+                point_at(tensor, alias)
+            if tensor.is_leaf and tensor.grad is not grad:
+                tensor.grad = grad
+
+
+def _contents(container: dict[Any, Any] | set[Any] | list[Any]) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    # Base-class methods, because frozen configs forbid their own.
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)
+        for key, value in contents:
+            base.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        container.clear()
+        container.update(contents)
+    else:
+        list.__setitem__(container, slice(None), contents)

@@ -1,0 +1,16 @@
+"""The one way in which prunus changes a model: a list of edits, applied as a transaction."""
+
+from prunus.surgery.edits import Edit, Restructure, SetAttribute, SetValue, Slice
+from prunus.surgery.history import History, history
+from prunus.surgery.transaction import Surgery
+
+__all__ = [
+    "Edit",
+    "History",
+    "Restructure",
+    "SetAttribute",
+    "SetValue",
+    "Slice",
+    "Surgery",
+    "history",
+]

@@ -1,0 +1,91 @@
+"""The edits that take a model from its structure to the units that are kept."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from prunus.attention import fits_stock
+from prunus.attributes import Attribute
+from prunus.errors import PrunusError
+from prunus.state import named_tensors
+from prunus.structure import Counts, Structure
+from prunus.surgery.edits import Edit, Restructure, SetAttribute, Slice
+from prunus.surgery.transaction import Surgery
+
+# torch's fused transformer kernels read attention's weights directly. These switch them off.
+_FUSED = {
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+    nn.TransformerEncoder: "use_nested_tensor",
+}
+
+
+def require_same_model(model: nn.Module, structure: Structure) -> None:
+    found = {name: tuple(tensor.shape) for name, tensor in named_tensors(model).items()}
+    for name in (*structure.shapes, *dict(model.named_parameters())):
+        want, got = structure.shapes.get(name, "absent"), found.get(name, "absent")
+        if want != got and name not in structure.optional:
+            raise PrunusError(
+                f"The plan was made for another model: {name} is {got} here and {want} in the plan. "
+                "A model that was pruned since needs a new analysis."
+            )
+
+
+def cut(surgery: Surgery, structure: Structure, keep: Mapping[str, list[int]]) -> list[str]:
+    """Apply the edits, and return what the user should know about them."""
+    counts = structure.counts(keep)
+    _keep_attention_scale(surgery, structure, counts)
+    missing = set(structure.optional).difference(named_tensors(surgery.model))
+    surgery.apply(
+        Slice(name, dim, structure.shapes[name][dim], tuple(kept.tolist()))
+        for (name, dim), kept in structure.kept_positions(keep).items()
+        if name not in missing
+    )
+    stale = []
+    for binding in structure.bindings:
+        values = {formula(counts) for formula in binding.formulas}
+        if binding.value in values:
+            continue
+        if binding.evidence != "equal" and len(values) == 1:
+            surgery.apply([SetAttribute(binding.attribute, binding.value, int(values.pop()))])
+        elif len(binding.attribute.path) == 1:
+            stale.append(f"{binding.attribute} = {binding.value}")
+    surgery.apply(_free_heads(surgery.model))
+    if not stale:
+        return []
+    note = (
+        f"Left as they were, although each equals a width that changed: {', '.join(stale[:6])}"
+        f"{f' and {len(stale) - 6} more' * (len(stale) > 6)}. No example made the model read them. "
+        "If other inputs do, add one to more_examples."
+    )
+    warnings.warn(note, stacklevel=2)
+    return [note]
+
+
+def _keep_attention_scale(surgery: Surgery, structure: Structure, counts: Counts) -> None:
+    for rescale in structure.rescales:
+        factor = (rescale.width(counts) / rescale.width(structure.full)) ** 0.5
+        if factor != 1:
+            value = surgery.tensor(rescale.tensor).clone()
+            index = torch.tensor(rescale.positions, device=value.device)
+            value.index_copy_(rescale.dim, index, value.index_select(rescale.dim, index) * factor)
+            surgery.set_value(rescale.tensor, value)
+
+
+def _free_heads(model: nn.Module) -> Iterator[Edit]:
+    freed = [
+        name
+        for name, module in model.named_modules()
+        if type(module) is nn.MultiheadAttention and not fits_stock(module)
+    ]
+    yield from (Restructure(name, "free_heads") for name in freed)
+    for name, module in model.named_modules() if freed else ():
+        for cls, switch in _FUSED.items():
+            inside = isinstance(module, cls) and any(
+                not name or f.startswith(f"{name}.") for f in freed
+            )
+            if inside and (old := getattr(module, switch, False)):
+                yield SetAttribute(Attribute(name, (switch,)), old, type(old)(0))

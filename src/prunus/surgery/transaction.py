@@ -1,0 +1,201 @@
+"""Apply edits to a model, and take all of them back if anything goes wrong."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from prunus import attributes
+from prunus.errors import PrunusError
+from prunus.running import drop_caches
+from prunus.state import Snapshot, own_tensors, point_at
+from prunus.support import wrappers
+from prunus.surgery.edits import RESTRUCTURINGS, Edit, Restructure, SetAttribute, SetValue, Slice
+
+
+class Surgery:
+    """A context in which edits apply at once, and which any exception or interrupt rolls back.
+
+    Each module keeps a record of the edits to it, in its original indices. So the record follows
+    a deep copy, adds up over several prunings, and holds when only a part of a model is pruned.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        *self._wrappers, self.model = wrappers(model)
+        self.edits: list[Edit] = []
+        self._has_own_settings = False
+
+    def __enter__(self) -> Surgery:
+        self._snapshot = Snapshot(self.model)
+        self._modes = ExitStack()
+        self._modes.enter_context(torch.inference_mode(False))
+        self._modes.enter_context(torch.no_grad())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        with self._modes:
+            done = False
+            try:
+                if kind is None:
+                    self._finish()
+                    done = True
+            finally:
+                if not done:
+                    self._snapshot.restore()
+                del self._snapshot
+
+    def apply(self, edits: Iterable[Edit]) -> None:
+        for edit in edits:
+            try:
+                match edit:
+                    case Slice():
+                        self._slice(edit)
+                    case SetValue():
+                        self._set_value(edit)
+                    case SetAttribute():
+                        self._set_attribute(edit)
+                    case Restructure():
+                        self._restructure(edit)
+            except (LookupError, ValueError, AttributeError) as error:
+                raise PrunusError(f"This was made for another model: {error}") from error
+            self.edits.append(edit)
+
+    def set_value(self, name: str, value: Tensor) -> None:
+        self.apply([SetValue(name, value)])
+
+    def tensor(self, name: str) -> Tensor:
+        module, key = self._owner(name)
+        found = dict(own_tensors(module)).get(key)
+        if found is None:
+            raise ValueError(f"it has no tensor {name}")
+        return found
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        module, _, key = name.rpartition(".")
+        return self.model.get_submodule(module), key
+
+    def _slice(self, edit: Slice) -> None:
+        tensor = self.tensor(edit.tensor)
+        if tensor.shape[edit.dim : edit.dim + 1] != (edit.size,):
+            found = tuple(tensor.shape)
+            raise ValueError(
+                f"{edit.tensor} is {found}, not {edit.size} long in dimension {edit.dim}"
+            )
+        module, key = self._owner(edit.tensor)
+        grad = tensor.grad if tensor.is_leaf else None
+        if tensor.is_leaf:
+            point_at(tensor, select(tensor, edit.dim, edit.keep))
+        else:
+            vars(module)[key] = select(tensor, edit.dim, edit.keep)
+        if grad is not None:
+            tensor.grad = select(grad, edit.dim, edit.keep)
+        size, earlier = _record(module, "slices").get(
+            (key, edit.dim), (edit.size, range(edit.size))
+        )
+        _note(module, "slices", (key, edit.dim), (size, tuple(earlier[i] for i in edit.keep)))
+
+    def _set_value(self, edit: SetValue) -> None:
+        tensor = self.tensor(edit.tensor)
+        if tensor.shape != edit.value.shape:
+            raise ValueError(
+                f"{edit.tensor} is {tuple(tensor.shape)}, not {tuple(edit.value.shape)}"
+            )
+        point_at(tensor, torch.empty_like(tensor).copy_(edit.value))
+
+    def _set_attribute(self, edit: SetAttribute) -> None:
+        module, path = self.model.get_submodule(edit.attribute.module), edit.attribute.path
+        if len(path) > 1 and not self._has_own_settings:
+            self._copy_settings()
+        found = attributes.read(module, path)
+        if found != edit.old:
+            raise ValueError(f"{edit.attribute} is {found!r}, not {edit.old!r}")
+        attributes.write(module, path, edit.new)
+        original, _ = _record(module, "attributes").get(path, (edit.old, None))
+        _note(module, "attributes", path, (original, edit.new))
+
+    def _restructure(self, edit: Restructure) -> None:
+        module = self.model.get_submodule(edit.module)
+        RESTRUCTURINGS[edit.how](module, **edit.options)
+        _note(
+            module,
+            "restructurings",
+            len(_record(module, "restructurings")),
+            (edit.how, edit.options),
+        )
+
+    def _copy_settings(self) -> None:
+        """Another model may have been built from the same config, and must not change with ours."""
+        holders = {id(value): value for _, value in attributes.walk(self.model)}
+        copies: dict[int, Any] = {}
+
+        def own(value: Any) -> Any:
+            if id(value) not in holders or type(value) is int:
+                return value
+            if id(value) not in copies:
+                result = copies[id(value)] = _shallow_copy(value)
+                for key, item in attributes.entries(value):
+                    if (new := own(item)) is not item:
+                        result = copies[id(value)] = attributes.write(result, (key,), new)
+            return copies[id(value)]
+
+        for module in self.model.modules():
+            for key, value in attributes.entries(module):
+                vars(module)[str(key)] = own(value)
+        self._has_own_settings = True
+
+    def _finish(self) -> None:
+        if not self.edits:
+            return
+        drop_caches(self.model)
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, DistributedDataParallel):
+                rebuild_buckets(wrapper)
+
+
+def select(tensor: Tensor, dim: int, keep: tuple[int, ...]) -> Tensor:
+    """A slice in new storage, in the tensor's own memory format."""
+    result = tensor.detach().index_select(dim, torch.tensor(keep, device=tensor.device))
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    if layout and tensor.stride(1) == 1 and tensor.stride(-1) != 1:
+        return torch.empty_like(result, memory_format=layout).copy_(result)
+    return result.contiguous()
+
+
+def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
+    """DDP's gradient buckets have the old sizes. It builds new ones when it is unpickled."""
+    wrapper._remove_autograd_hooks()
+    wrapper.__setstate__(wrapper.__getstate__())
+
+
+def _shallow_copy(holder: Any) -> Any:
+    if type(holder) in (list, dict) or not hasattr(holder, "__dict__"):
+        return copy.copy(holder)
+    clone = type(holder).__new__(type(holder))
+    for key, item in holder.items() if isinstance(holder, dict) else ():
+        attributes.write(clone, (key,), item)
+    if isinstance(holder, list):
+        clone.extend(holder)
+    vars(clone).update(vars(holder))
+    return clone
+
+
+def _record(module: nn.Module, part: str) -> dict[Any, Any]:
+    return dict(vars(module).get(attributes.RECORD, {}).get(part, {}))
+
+
+def _note(module: nn.Module, part: str, key: Any, entry: Any) -> None:
+    # Always a new dict, so that the snapshot still holds the old one.
+    record = vars(module).get(attributes.RECORD, {})
+    vars(module)[attributes.RECORD] = {**record, part: {**_record(module, part), key: entry}}

@@ -1,0 +1,1 @@
+"""Run a model and record its operators, with the axes that they couple."""

@@ -1,0 +1,88 @@
+"""Watch torch functions as Python calls them, where sizes are still formulas."""
+
+from __future__ import annotations
+
+import math
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from prunus.algebra.axes import Reason
+from prunus.tracing.recorder import Recorder
+from prunus.tracing.sizes import Spelling
+from prunus.tracing.tape import Role
+
+_SHAPE, _DATA, _SET_DATA = Tensor.shape.__get__, Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_COUNTS = (Tensor.numel, Tensor.nelement, torch.numel)
+_EXITS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+
+
+def _opened(function: Any) -> Any:
+    """A copy of a Python torch function that runs its own body under a function mode."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+# Long enough to compute sizes of their own, which must be followed.
+_OPENED = {F.multi_head_attention_forward: _opened(F.multi_head_attention_forward)}
+
+
+class CallWatcher(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.ledger = recorder, recorder.tape.ledger
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.ledger.listening:
+            return func(*args, **kwargs)
+        if func in _OPENED:
+            with self:
+                return _OPENED[func](*args, **kwargs)
+        if func == _SHAPE or func is Tensor.size:
+            return self._shape(func, args, kwargs)
+        if func in _COUNTS:
+            return math.prod(self._shape(_SHAPE, args, {}))
+        if func == _DATA:
+            func = Tensor.detach
+        elif func in _EXITS or func == _SET_DATA:
+            reason = Reason("the code takes its values out of torch", self.ledger.locate())
+            for tensor in args[: 2 if func == _SET_DATA else 1]:
+                self.recorder.escape(tensor, reason)
+        return self._call(func, args, kwargs)
+
+    def _shape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        axes = self.recorder.axes_of(args[0])
+        if axes is None:
+            return result
+        if isinstance(result, int):
+            return self.ledger.size_of(axes[args[1] if len(args) > 1 else kwargs["dim"]])
+        return torch.Size([self.ledger.size_of(axis) for axis in axes])
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, ledger = self.recorder, self.ledger
+        spelling = recorder.spelling = Spelling(args, kwargs)
+        if func in _INDEXING and isinstance(args[1], Tensor) and args[1].dim() == 0:
+            spelling.index = recorder.value(args[1])
+        start = len(recorder.run.nodes)
+        ledger.listening = False
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            ledger.listening, recorder.spelling = True, Spelling()
+        if unused := spelling.unused():
+            roles = {node.role for node in recorder.run.nodes[start:]}
+            as_number = Role.POINTWISE in roles and roles <= {Role.POINTWISE, Role.MOVEMENT}
+            for size in unused:
+                if as_number or func in (torch.tensor, torch.as_tensor, torch.scalar_tensor):
+                    ledger.scale(size)
+                else:
+                    name = getattr(func, "__name__", "a function")
+                    ledger.pin(size, f"the code passes this size to {name}")
+        return result

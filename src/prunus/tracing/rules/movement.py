@@ -1,0 +1,284 @@
+"""Operators that rearrange values: views, copies, splits and joins."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+
+from prunus.algebra.axes import ONE, Axis, concat, product
+from prunus.algebra.polynomial import Polynomial
+from prunus.tracing.rules.table import freeze_all, rule
+from prunus.tracing.sizes import Size, plain
+from prunus.tracing.step import Step, replaced
+from prunus.tracing.tape import Role
+
+
+@rule(
+    Role.MOVEMENT,
+    """alias detach clone contiguous to _to_copy type_as lift_fresh lift_fresh_copy resolve_conj
+    resolve_neg _conj conj pin_memory requires_grad _autocast_to_reduced_precision
+    _autocast_to_full_precision""",
+)
+def same(op: Step) -> None:
+    op.out.axes = op.x.axes
+
+
+def regroup(op: Step, before: Sequence[Axis], shape: Sequence[int]) -> tuple[Axis, ...]:
+    """The axes of the same elements under another shape."""
+    before, sizes = list(before), list(shape)
+    left: list[Axis] = []
+    right: list[Axis] = []
+    while before and sizes and before[-1].size == sizes[-1]:
+        right.insert(0, before.pop())
+        sizes.pop()
+    while before and sizes and before[0].size == sizes[0]:
+        left.append(before.pop(0))
+        sizes.pop(0)
+    rest = product(before)
+    if rest.size == 0 or rest.size != math.prod(sizes):
+        op.freeze(before, "it is reshaped in an empty tensor")
+        return (*left, *map(op.fixed, sizes), *right)
+    for size in reversed(sizes):
+        rest, axis = op.split(rest, size)
+        right.insert(0, axis)
+    return (*left, *right)
+
+
+@rule(Role.MOVEMENT, "view reshape _unsafe_view")
+def reshape(op: Step) -> None:
+    op.out.axes = regroup(op, op.x.axes, op.out.shape)
+    for axis, size in zip(op.out.axes, op.sizes("size" if op["shape"] is None else "shape")):  # noqa: B905
+        op.require(axis, size)
+
+
+rule(Role.OPAQUE, "view.dtype")(freeze_all)
+
+
+@rule(Role.MOVEMENT, "view_as reshape_as")
+def reshape_as(op: Step) -> None:
+    op.out.axes = regroup(op, op.x.axes, op.out.shape)
+    for axis, other in zip(op.out.axes, op["other"].axes, strict=True):
+        op.ledger.note(op.width(axis) - op.width(other), "==")
+
+
+@rule(Role.MOVEMENT, "flatten ravel unsqueeze")
+def flatten(op: Step) -> None:
+    op.out.axes = regroup(op, op.x.axes, op.out.shape)
+
+
+@rule(Role.MOVEMENT, "squeeze")
+def squeeze(op: Step) -> None:
+    flatten(op)
+    for dim in op.dims():
+        if op.x.shape[dim] > 1:  # at a count of 1 it would vanish too
+            op.ledger.note(op.width(op.x.axes[dim]) - Polynomial.constant(1), ">")
+
+
+@rule(Role.MOVEMENT, "unflatten")
+def unflatten(op: Step) -> None:
+    dim, sizes = op.dim(), op.sizes("sizes")
+    parts = regroup(op, [op.x.axes[dim]], op.out.shape[dim : dim + len(sizes)])
+    op.out.axes = replaced(op.x.axes, dim, *map(op.require, parts, sizes))
+
+
+@rule(Role.MOVEMENT, "permute")
+def permute(op: Step) -> None:
+    op.out.axes = tuple(op.x.axes[dim] for dim in op["dims"])
+
+
+@rule(Role.MOVEMENT, "transpose")
+def transpose(op: Step) -> None:
+    order = list(op.x.axes)
+    if order:
+        first, second = op["dim0"], op["dim1"]
+        order[first], order[second] = order[second], order[first]
+    op.out.axes = tuple(order)
+
+
+@rule(Role.MOVEMENT, "t numpy_T")
+def reverse(op: Step) -> None:
+    op.out.axes = op.x.axes[::-1]
+
+
+@rule(Role.MOVEMENT, "expand broadcast_to")
+def expand(op: Step) -> None:
+    op.out.axes = tuple(
+        op.new_axis(size) if axis.size == 1 and plain(size) != -1 else op.require(axis, size)
+        for axis, size in zip(_padded(op), op.sizes("size"), strict=True)
+    )
+
+
+@rule(Role.MOVEMENT, "expand_as")
+def expand_as(op: Step) -> None:
+    result = []
+    for axis, other in zip(_padded(op), op["other"].axes, strict=True):
+        result.append(Axis(other.size) if axis.size == 1 else axis)
+        op.ledger.note(op.width(result[-1]) - op.width(other), "==")
+    op.out.axes = tuple(result)
+
+
+@rule(Role.MOVEMENT, "broadcast_tensors")
+def broadcast(op: Step) -> None:
+    labels = [range(-len(value.shape), 0) for value in op.node.inputs]
+    whole = range(-len(op.out.shape), 0)
+    op.couple(zip(op.node.inputs, labels, strict=True), *[whole] * len(labels))
+
+
+@rule(Role.MOVEMENT, "repeat tile")
+def repeat(op: Step) -> None:
+    counts = op.sizes("dims" if op["repeats"] is None else "repeats")
+    counts = [1] * (len(op.out.shape) - len(counts)) + counts
+    pairs = zip(counts, _padded(op), strict=True)
+    op.out.axes = tuple(product([op.new_axis(count), axis]) for count, axis in pairs)
+
+
+@rule(Role.MOVEMENT, "repeat_interleave.self_int")
+def repeat_interleave(op: Step) -> None:
+    before, dim = ((product(op.x.axes),), 0) if op["dim"] is None else (op.x.axes, op.dim())
+    axis = product([before[dim], op.new_axis(op.size("repeats"))])
+    if op["output_size"] is not None:
+        op.require(axis, op.size("output_size"))
+    op.out.axes = replaced(before, dim, axis)
+
+
+def _padded(op: Step) -> tuple[Axis, ...]:
+    return (ONE,) * (len(op.out.shape) - len(op.x.shape)) + op.x.axes
+
+
+@rule(Role.MOVEMENT, "cat concat concatenate")
+def cat(op: Step) -> None:
+    parts = [value.axes for value in op["tensors"] if value.shape != (0,)] or [op.x.axes]
+    dim = op.dim(of=op.out)
+    op.out.axes = tuple(
+        concat(column) if index == dim else op.unify(*column)
+        for index, column in enumerate(zip(*parts, strict=True))
+    )
+
+
+@rule(Role.MOVEMENT, "stack")
+def stack(op: Step) -> None:
+    parts, dim = [value.axes for value in op["tensors"]], op.dim(of=op.out)
+    shared = [op.unify(*column) for column in zip(*parts, strict=True)]
+    op.out.axes = (*shared[:dim], op.fixed(len(parts), "it counts stacked tensors"), *shared[dim:])
+
+
+@rule(Role.MOVEMENT, "unbind")
+def unbind(op: Step) -> None:
+    op.freeze([op.x.axes[op.dim()]], "the code takes it apart one index at a time", routine=True)
+    for value in op.node.outputs:
+        value.axes = replaced(op.x.axes, op.dim())
+
+
+def _pieces(op: Step) -> list[Axis]:
+    dim = op.dim()
+    pieces = op.cut(op.x.axes[dim], [value.shape[dim] for value in op.node.outputs])
+    for value, piece in zip(op.node.outputs, pieces, strict=True):
+        value.axes = replaced(op.x.axes, dim, piece)
+    return pieces
+
+
+@rule(Role.MOVEMENT, "chunk unsafe_chunk tensor_split.sections")
+def chunk(op: Step) -> None:
+    first, *others = _pieces(op)
+    if first.size * (op["chunks"] or op["sections"]) != op.x.shape[op.dim()]:
+        op.freeze([first, *others], "it is chunked into unequal pieces")
+    for other in others:
+        op.ledger.note(op.width(first) - op.width(other), "==")
+
+
+@rule(Role.MOVEMENT, "split.Tensor unsafe_split")
+def split_evenly(op: Step) -> None:
+    size = op.size("split_size")
+    for piece in _pieces(op):
+        if piece.size == plain(size):
+            op.require(piece, size)
+        else:
+            op.ledger.note(op.ledger.formula(size) - op.width(piece), ">=")
+
+
+@rule(Role.MOVEMENT, "split.sizes split_with_sizes unsafe_split_with_sizes")
+def split_by_sizes(op: Step) -> None:
+    sizes = op.sizes("split_size" if op["split_sizes"] is None else "split_sizes")
+    for piece, size in zip(_pieces(op), sizes, strict=True):
+        op.require(piece, size)
+
+
+@rule(Role.MOVEMENT, "slice")
+def slice_(op: Step) -> None:
+    dim, step = op.dim(), op["step"]
+    axis = op.x.axes[dim]
+    bounds = op["start"] or 0, sys.maxsize if op["end"] is None else op["end"]
+    start, stop, _ = slice(*bounds).indices(axis.size)
+    if step == 1 and start <= stop:
+        before, axis, after = op.cut(axis, [start, stop - start, axis.size - stop])
+        first, last = op.spelling.bounds(*bounds)
+        _require_bound(op, first, [before], [axis, after])
+        _require_bound(op, last, [before, axis], [after])
+    elif start < step and stop == axis.size and stop % step == 0 and bounds[0] >= 0 < stop:
+        axis, phase = op.split(axis, step)
+        op.freeze([phase], "the code slices it with a step", routine=True)
+    else:
+        op.freeze([axis])
+        axis = op.fixed(op.out.shape[dim])
+    op.out.axes = replaced(op.x.axes, dim, axis)
+
+
+def _require_bound(op: Step, bound: int, before: list[Axis], after: list[Axis]) -> None:
+    sign, parts = (1, before) if plain(bound) >= 0 else (-1, after)
+    excess = sign * plain(bound) - sum(part.size for part in parts)
+    at_end = not any(part.size for part in (after if sign > 0 else before))
+    if isinstance(bound, Size) or not at_end:  # a literal past the end stays past it
+        gap = op.ledger.formula(bound) * Polynomial.constant(sign) - op.width(*parts)
+        op.ledger.note(gap, ">=" if excess else "==")
+
+
+@rule(Role.MOVEMENT, "narrow.default")
+def narrow(op: Step) -> None:
+    dim, length = op.dim(), op["length"]
+    axis = op.x.axes[dim]
+    start = op["start"] + axis.size * (op["start"] < 0)
+    before, axis, after = op.cut(axis, [start, length, axis.size - start - length])
+    _require_bound(op, op.size("start"), [before], [axis, after])
+    op.out.axes = replaced(op.x.axes, dim, op.require(axis, op.size("length")))
+
+
+@rule(Role.MOVEMENT, "unfold")
+def unfold(op: Step) -> None:
+    dim = op.dim("dimension")
+    op.freeze([op.x.axes[dim]])
+    windows = replaced(op.x.axes, dim, op.fixed(op.out.shape[dim]))
+    op.out.axes = (*windows, op.fixed(op.out.shape[-1]))
+
+
+@rule(Role.MOVEMENT, "pixel_shuffle")
+def pixel_shuffle(op: Step) -> None:
+    *batch, channels, height, width = op.x.axes
+    channels, pixels = op.split(channels, op["upscale_factor"] ** 2)
+    op.freeze([pixels, height, width], routine=True)
+    op.out.axes = (*batch, channels, *map(op.fixed, op.out.shape[-2:]))
+
+
+@rule(Role.MOVEMENT, "pixel_unshuffle")
+def pixel_unshuffle(op: Step) -> None:
+    *batch, channels, height, width = op.x.axes
+    op.freeze([height, width])
+    channels = product([channels, op.fixed(op["downscale_factor"] ** 2)])
+    op.out.axes = (*batch, channels, *map(op.fixed, op.out.shape[-2:]))
+
+
+@rule(Role.MOVEMENT, "channel_shuffle native_channel_shuffle")
+def channel_shuffle(op: Step) -> None:
+    groups, inner = op.split(op.x.axes[1], op.x.shape[1] // op["groups"])
+    op.out.axes = replaced(op.x.axes, 1, product([inner, op.require(groups, op.size("groups"))]))
+
+
+@rule(Role.MOVEMENT, "view_as_real")
+def as_real(op: Step) -> None:
+    op.out.axes = (*op.x.axes, op.fixed(2))
+
+
+@rule(Role.MOVEMENT, "view_as_complex")
+def as_complex(op: Step) -> None:
+    op.freeze(op.x.axes[-1:], routine=True)
+    op.out.axes = op.x.axes[:-1]

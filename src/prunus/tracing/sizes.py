@@ -1,0 +1,242 @@
+"""Integers that remember which widths and attributes they were computed from."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from prunus.algebra.axes import Axis, Reason, find, frozen
+from prunus.algebra.polynomial import WHOLE, Condition, Polynomial
+from prunus.attributes import Attribute
+
+if TYPE_CHECKING:
+    from prunus.tracing.tape import Value
+
+
+class Ledger:
+    """What the model's Python code does with sizes. Variables number its ``symbols``."""
+
+    def __init__(self, locate: Callable[[], str]) -> None:
+        self.locate = locate
+        self.listening = False
+        self.symbols: list[Axis | Attribute] = []
+        self.values: dict[Attribute, int] = {}
+        self.read: set[int] = set()  # symbols that the code computed with or passed on
+        self.conditions: list[Condition] = []
+        self.pinned: dict[int, Reason] = {}
+        self.scales: dict[int, None] = {}  # symbols used as numbers, as in size ** -0.5
+        self._numbers: dict[Axis | Attribute, int] = {}
+
+    def variable(self, symbol: Axis | Attribute) -> Polynomial:
+        if symbol not in self._numbers:
+            self._numbers[symbol] = len(self.symbols)
+            self.symbols.append(symbol)
+        return Polynomial.variable(self._numbers[symbol])
+
+    def size_of(self, axis: Axis) -> int:
+        return axis.size if frozen(axis) else Size(axis.size, self.variable(find(axis)), self)
+
+    def attribute(self, attribute: Attribute, value: int) -> Size:
+        self.values[attribute] = value
+        return Size(value, self.variable(attribute), self)
+
+    def formula(self, number: int) -> Polynomial:
+        if isinstance(number, Size) and number.ledger is self:
+            self.read.update(number.formula.variables)
+            return number.formula
+        return Polynomial.constant(plain(number))
+
+    def require(self, left: int, relation: str, right: int) -> None:
+        self.note(self.formula(left) - self.formula(right), relation)
+
+    def note(self, value: Polynomial, relation: str) -> None:
+        if value.variables:
+            self.conditions.append(Condition(value, relation, self.locate()))
+
+    def pin(self, number: int, text: str) -> None:
+        for variable in self.formula(number).variables:
+            if variable not in self.pinned:
+                self.pinned[variable] = Reason(text, self.locate())
+
+    def scale(self, number: int) -> None:
+        self.scales.update(dict.fromkeys(self.formula(number).variables))
+
+
+def plain(number: int) -> int:
+    return int.__add__(number, 0)
+
+
+def _arithmetic(name: str, combine: Callable[[Ledger, int, int], Polynomial | None]) -> Any:
+    """The method ``__name__`` and its reflection, given what they do to formulas."""
+
+    def method(reflected: bool) -> Callable[[Size, Any], Any]:
+        compute = getattr(int, f"__r{name}__" if reflected else f"__{name}__")
+
+        def apply(self: Size, other: Any) -> Any:
+            result, ledger = compute(self, other), self.ledger
+            if not ledger.listening:
+                return result
+            if isinstance(other, float):
+                ledger.scale(self)
+            if result is NotImplemented:
+                return result
+            formula = combine(ledger, *((other, self) if reflected else (self, other)))
+            return Size(result, formula, ledger) if formula and formula.variables else result
+
+        return apply
+
+    return method(False), method(True)
+
+
+def _quotient(ledger: Ledger, left: int, right: int) -> Polynomial | None:
+    if plain(left) % plain(right):
+        return _opaque(ledger, left, right)
+    divisor = ledger.formula(right)
+    if len(divisor.terms) > 1:
+        ledger.pin(right, "the code divides by a sum of sizes")
+        divisor = Polynomial.constant(plain(right))
+    quotient = ledger.formula(left) * divisor.inverse()
+    ledger.note(quotient, WHOLE)
+    return quotient
+
+
+def _remainder(ledger: Ledger, left: int, right: int) -> None:
+    _quotient(ledger, left, right)
+
+
+def _opaque(ledger: Ledger, *numbers: int) -> Polynomial | None:
+    for number in numbers:
+        ledger.pin(number, "the code rounds a size or takes it apart")
+    return None
+
+
+def _scaled(ledger: Ledger, *numbers: int) -> None:
+    for number in numbers:
+        ledger.scale(number)
+
+
+def _power(ledger: Ledger, base: int, exponent: int) -> Polynomial | None:
+    if type(exponent) is int and 0 <= exponent <= 4:
+        return Polynomial.product([ledger.formula(base)] * exponent)
+    return _opaque(ledger, base, exponent)
+
+
+def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any], Any]:
+    compare = getattr(int, f"__{name}__")
+
+    def apply(self: Size, other: Any) -> Any:
+        result = compare(self, other)
+        if self.ledger.listening and result is not NotImplemented:
+            relation = if_true if result else if_false
+            # A test against 1 guards a shortcut for the trivial case, which pruning may reach.
+            if relation == "==" or type(other) is not int or other > 1:
+                left, right = (other, self) if relation[0] == "<" else (self, other)
+                self.ledger.require(left, relation.replace("<", ">"), right)
+        return result
+
+    return apply
+
+
+class Size(int):
+    """Acts as a plain integer, and is nothing more once its ledger stops listening."""
+
+    formula: Polynomial
+    ledger: Ledger
+
+    def __new__(cls, value: int, formula: Polynomial, ledger: Ledger) -> Size:
+        size = super().__new__(cls, value)
+        size.formula, size.ledger = formula, ledger
+        return size
+
+    __add__, __radd__ = _arithmetic("add", lambda book, a, b: book.formula(a) + book.formula(b))
+    __sub__, __rsub__ = _arithmetic("sub", lambda book, a, b: book.formula(a) - book.formula(b))
+    __mul__, __rmul__ = _arithmetic("mul", lambda book, a, b: book.formula(a) * book.formula(b))
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _quotient)
+    __mod__, __rmod__ = _arithmetic("mod", _remainder)
+    __truediv__, __rtruediv__ = _arithmetic("truediv", _scaled)
+    __pow__, __rpow__ = _arithmetic("pow", _power)
+    __divmod__, __rdivmod__ = _arithmetic("divmod", _opaque)
+    __and__, __rand__ = _arithmetic("and", _opaque)
+    __rshift__, __rrshift__ = _arithmetic("rshift", _opaque)
+
+    __eq__, __ne__ = _comparison("eq", "==", "!="), _comparison("ne", "!=", "==")
+    __lt__, __ge__ = _comparison("lt", "<", ">="), _comparison("ge", ">=", "<")
+    __gt__, __le__ = _comparison("gt", ">", "<="), _comparison("le", "<=", ">")
+
+    def __neg__(self) -> int:
+        return 0 - self
+
+    def __float__(self) -> float:
+        if self.ledger.listening:
+            self.ledger.scale(self)
+        return float(plain(self))
+
+    def __hash__(self) -> int:
+        # einops caches on sizes, which would hand back another call's formulas. It skips its
+        # cache for sizes that cannot be hashed. Other caches compare keys, which ties them.
+        if self.ledger.listening and sys._getframe(1).f_globals.get("__package__") == "einops":
+            raise TypeError("a traced size is not hashable")
+        return int.__hash__(self)
+
+    def __deepcopy__(self, memo: Any) -> Size:
+        return self
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (plain(self),)
+
+
+class Spelling:
+    """The integers that Python passed to one torch function, to be matched to its operators'.
+
+    By the time an operator runs its arguments are plain, so they are found again by value. One
+    that is not found counts as a literal.
+    """
+
+    def __init__(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
+        named = [value for key, value in (kwargs or {}).items() if key not in ("dim", "axis")]
+        self._given = [*args, *named]
+        self._everything = [*args, *(kwargs or {}).values()]
+        self._used: set[int] = set()
+        self._slices: list[slice] | None = None
+        self.index: Value | None = None  # in x[i], a tensor i that torch reads as an integer
+
+    def sizes(self, values: list[int]) -> list[int]:
+        loose = [item for item in self._given if isinstance(item, int)]
+        for items in (*(item for item in self._given if isinstance(item, list | tuple)), loose):
+            if [plain(item) if isinstance(item, int) else None for item in items] == values:
+                return self._use(list(items))
+        return values
+
+    def size(self, value: int) -> int:
+        same = [item for item in self._given if isinstance(item, Size) and plain(item) == value]
+        return self._use(same[:1])[0] if same else value
+
+    def bounds(self, start: int, stop: int) -> tuple[int, int]:
+        """The ends of the next slice in an index expression that has these values."""
+        if self._slices is None:
+            self._slices = [item for item in _flat(self._given) if isinstance(item, slice)]
+        for index, item in enumerate(self._slices):
+            ends = [0 if item.start is None else item.start, item.stop]
+            ends[1] = sys.maxsize if item.stop is None else item.stop
+            if [plain(end) if isinstance(end, int) else None for end in ends] == [start, stop]:
+                del self._slices[: index + 1]
+                self._use(ends)
+                return ends[0], ends[1]
+        return start, stop
+
+    def unused(self) -> list[Size]:
+        found = []
+        for item in _flat(self._everything):
+            ends = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+            found += [end for end in ends if isinstance(end, Size) and id(end) not in self._used]
+        return found
+
+    def _use(self, numbers: list[int]) -> list[int]:
+        self._used.update(map(id, numbers))
+        return numbers
+
+
+def _flat(items: list[Any] | tuple[Any, ...]) -> list[Any]:
+    nested = (_flat(item) if isinstance(item, list | tuple) else [item] for item in items)
+    return [item for part in nested for item in part]

@@ -1,0 +1,173 @@
+"""The record of a model's runs. Groups, costs, blocks and calibration are all queries on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from prunus.algebra.axes import Axis
+from prunus.inputs import Call
+from prunus.tracing.sizes import Ledger
+
+
+class Role(Enum):
+    CONTRACTION = "contraction"  # sums of products: linear, convolution, matmul, embedding
+    ATTENTION = "attention"  # the fused operator; written out, it is contractions and a norm
+    RECURRENCE = "recurrence"
+    POINTWISE = "pointwise"
+    NORM = "norm"  # also softmax
+    REDUCTION = "reduction"
+    WINDOW = "window"  # pooling, resampling and the like, channel by channel
+    MOVEMENT = "movement"  # views, copies, casts, joins and lookups
+    SOURCE = "source"  # zeros, arange and other new tensors
+    OPAQUE = "opaque"  # no rule
+
+
+class Origin(IntEnum):
+    CONSTANT = 0
+    WEIGHT = 1  # the model's tensors, and what is computed from them without a contraction
+    ACTIVATION = 2
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor at one moment: writing into it makes a new value."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    axes: tuple[Axis, ...] = ()
+    origin: Origin = Origin.CONSTANT
+    source: Node | None = None
+    weight: str | None = None  # the model's tensor that this is, or is a view or cast of
+    refers: Axis | None = None  # for indices: the axis whose units they name
+    sample: Tensor | None = None  # small integer and boolean tensors, kept for replay
+
+    def __repr__(self) -> str:
+        return f"{self.weight or ''}{list(self.axes)}"
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call of an operator. In ``args`` and ``kwargs``, values stand for the tensors."""
+
+    func: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    scope: Scope
+    line: tuple[str, int]
+    role: Role = Role.OPAQUE
+    # A layer: a contraction of one activation with a weight.
+    activation: Value | None = None
+    weight: Value | None = None
+    bias: Value | None = None
+    made: tuple[Axis, ...] = ()  # output features that the weight defines
+    batched: tuple[Axis, ...] = ()  # shared by both operands and the output of a contraction
+    summed: tuple[Axis, ...] = ()  # a unit that is zero adds nothing
+    mixed: tuple[Axis, ...] = ()  # units affect each other in another way (mean, softmax, max)
+    scaled: tuple[Axis, ...] = ()  # the operator divides by the root of this width
+    chosen: tuple[Axis, ...] = ()  # looked up by indices that the model computed, as experts are
+    macs: tuple[tuple[Axis, ...], ...] = ()  # a sum of products
+
+    @property
+    def name(self) -> str:
+        """The operator, without its overload or the underscore of its in-place form."""
+        return operator_name(self.func)
+
+    @property
+    def place(self) -> str:
+        return describe_place(self.scope.name, self.line)
+
+    def arguments(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of the call, with ``replace(value)`` for each tensor."""
+        args = map_leaves(self.args, Value, replace)
+        return args, {key: map_leaves(item, Value, replace) for key, item in self.kwargs.items()}
+
+    def __repr__(self) -> str:
+        return f"{self.outputs} = {self.name}{self.inputs} in {self.place}"
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """One call of a module. Its operators, its children's included, are ``nodes[start:stop]``."""
+
+    name: str
+    parent: Scope | None
+    start: int = 0
+    stop: int = 0
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def outward(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One call of the model."""
+
+    call: Call
+    training: bool = False
+    nodes: list[Node] = field(default_factory=list)
+    scopes: list[Scope] = field(default_factory=list)  # the first one holds the whole run
+    outputs: list[Value] = field(default_factory=list)
+    finished: bool = False
+    finite: bool = True
+    has_nan: bool = False
+    data_dependent: bool = False  # some shape depends on values, as a detector's boxes do
+
+
+@dataclass(eq=False, slots=True)
+class Tape:
+    """The first run is the user's example in eval mode. All runs share the weights' values."""
+
+    ledger: Ledger
+    runs: list[Run] = field(default_factory=list)
+    weights: dict[str, Value] = field(default_factory=dict)  # the tensors that were reached
+
+    @property
+    def nodes(self) -> Iterator[Node]:
+        return (node for run in self.runs for node in run.nodes)
+
+
+def ancestors(values: list[Value]) -> set[Node]:
+    """The operators that these values depend on."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().source
+        if node is not None and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
+
+
+def operator_name(func: OpOverload) -> str:
+    namespace, _, name = func._schema.name.partition("::")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return name if namespace == "aten" else f"{namespace}::{name}"
+
+
+def describe_place(module: str, line: tuple[str, int]) -> str:
+    return ", ".join(filter(None, [module, line[0] and f"{line[0]}:{line[1]}"]))
+
+
+def map_leaves(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Operators nest their arguments in lists and tuples only."""
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, list | tuple):
+        items = [map_leaves(each, kind, change) for each in item]
+        return items if isinstance(item, list) else tuple(items)
+    return item

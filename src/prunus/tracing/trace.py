@@ -1,0 +1,145 @@
+"""Trace a model on its examples, and on the variants that reach more of its code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from prunus import attributes
+from prunus.algebra.axes import Reason, freeze, unify
+from prunus.attention import MultiheadAttention
+from prunus.errors import PrunusError
+from prunus.inputs import Call, tensors_in
+from prunus.running import all_finite, borrowed, dry_run, watching
+from prunus.state import Snapshot, named_tensors
+from prunus.tracing.calls import CallWatcher
+from prunus.tracing.recorder import Recorder, source_line
+from prunus.tracing.sizes import Ledger
+from prunus.tracing.tape import Run, Scope, Tape, Value, describe_place
+from prunus.tracing.variants import outputs_of, variants
+
+_OUTPUT = Reason("it is part of the model's output")
+
+
+def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
+    tape = Tape(Ledger(lambda: ""))
+    for number, example in enumerate(examples):
+        try:
+            _record(model, tape, Run(example))
+        except PrunusError:
+            raise
+        except Exception as error:
+            raise _explain(model, example, number, error) from error
+    extra = [Run(call) for call in variants(model, examples[0])]
+    for run in extra + [Run(example, training=True) for example in examples]:
+        reached = set(tape.weights)
+        try:
+            _record(model, tape, run)
+        except Exception as error:
+            # Such a run is no promise of the model's, but nobody saw where its values were going.
+            reason = Reason(f"only a run that failed reaches it ({type(error).__name__})")
+            for name, weight in tape.weights.items():
+                for axis in weight.axes if name not in reached else ():
+                    freeze(axis, reason)
+    return tape
+
+
+def _record(model: nn.Module, tape: Tape, run: Run) -> None:
+    tape.runs.append(run)
+    recorder = Recorder(tape, run)
+    tape.ledger.locate = lambda: describe_place(recorder.scope.name, source_line())
+    with borrowed(model, recorder, run.training) as snapshot:
+        recorder.names = {id(tensor): name for name, tensor in snapshot.tensors.items()}
+        _instrument(model, recorder, snapshot)
+        try:
+            with watching(recorder), CallWatcher(recorder):
+                tape.ledger.listening = True
+                result = _run_traced(model, run)
+        finally:
+            tape.ledger.listening = False
+            run.scopes[0].stop = len(run.nodes)
+        tensors = outputs_of(result)
+        run.outputs = [recorder.escape(tensor, _OUTPUT) for tensor in tensors]
+        run.finite = all_finite(tensors)
+        run.has_nan = not run.finite and any(t.isnan().any() for t in tensors)
+        run.scopes[0].outputs, run.finished = run.outputs, True
+        _follow_replaced_tensors(model, recorder, snapshot)
+
+
+def _run_traced(model: nn.Module, run: Run) -> Any:
+    """``source_line`` looks no further out than this frame."""
+    return run.call(model)
+
+
+def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> None:
+    """Add hooks and tracked integers, all of which the snapshot takes away again."""
+    modules = dict(model.named_modules())
+    for attribute, value in snapshot.attributes:
+        if type(value) is int and value > 1:
+            size = recorder.tape.ledger.attribute(attribute, value)
+            attributes.write(modules[attribute.module], attribute.path, size)
+    for name, module in modules.items():
+        if type(module) is nn.MultiheadAttention:
+            module.__class__ = MultiheadAttention
+        _watch_calls(name, module, recorder)
+
+
+def _watch_calls(name: str, module: nn.Module, recorder: Recorder) -> None:
+    run, ledger = recorder.run, recorder.tape.ledger
+
+    def values(item: Any) -> list[Value]:
+        listening, ledger.listening = ledger.listening, False
+        found = [recorder.value(t) for t in tensors_in(item, _is_object) if t in recorder.values]
+        ledger.listening = listening
+        return found
+
+    def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = values((args, kwargs))
+        recorder.scope = Scope(name, recorder.scope, start=len(run.nodes), inputs=inputs)
+        run.scopes.append(recorder.scope)
+
+    def leave(_: nn.Module, args: Any, result: Any) -> None:
+        scope = recorder.scope
+        scope.outputs = values(result)
+        scope.stop, recorder.scope = len(run.nodes), scope.parent or scope
+
+    module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+    module.register_forward_hook(leave, always_call=True)
+
+
+def _is_object(item: Any) -> bool:
+    """Searching a cache at each module would take time quadratic in the depth."""
+    return not isinstance(item, list | tuple | dict)
+
+
+def _follow_replaced_tensors(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> None:
+    """A tensor that the model recomputes on each call shrinks as its replacement does."""
+    for name, tensor in named_tensors(model).items():
+        old: Tensor | None = snapshot.tensors.get(name)
+        if old is not None and old is not tensor and old.dim() == tensor.dim():
+            for ours, theirs in zip(recorder.value(old).axes, recorder.value(tensor).axes):  # noqa: B905
+                reason = Reason(f"the model replaces {name} with a tensor of another size")
+                if ours.size == theirs.size:
+                    unify(ours, theirs, reason)
+                else:
+                    freeze(ours, reason)
+
+
+def _explain(model: nn.Module, example: Call, number: int, error: Exception) -> PrunusError:
+    which = f"more_examples[{number - 1}]" if number else "the example"
+    try:
+        with dry_run(model):
+            example(model)
+    except Exception as own:
+        hint = "Pass inputs of the shape, dtype and device that it takes."
+        if "meta" in str(own):
+            hint = (
+                "On the meta device no value can be read: pass ready-made masks, or real weights."
+            )
+        return PrunusError(f"The model rejects {which}: {type(own).__name__}: {own}\n{hint}")
+    return PrunusError(
+        f"The model runs on {which}, but not while its sizes are followed: "
+        f"{type(error).__name__}: {error}\nPass a function that calls only the part to be pruned."
+    )
