@@ -26,7 +26,7 @@ def compile(
         dynamic: Input dimensions that one graph should serve at any size, such as ``[0, 1]`` for
             batch and sequence, or True for all. Otherwise each input shape has its own graph.
         max_graphs: How many graphs are kept. The one used longest ago goes first.
-        codegen: False runs the rewritten graph as it is, which is ready sooner and runs slower.
+        codegen: False leaves out Inductor, so a graph is ready sooner and runs a little slower.
     """
     from prunus.compiler.frontends import CompiledModule, compile_pipeline
 

@@ -25,20 +25,19 @@ class Program:
         self._fakes = [graphs.value(node) for node in graph.nodes if graphs.is_input(node)]
         self._on_gpu = any(fake.is_cuda for fake in self._fakes)
         self._recordable = cuda.can_record(graph)
-        on_x86 = native.is_x86() and all(fake.is_cpu for fake in self._fakes)
-        self._codegen = options.codegen and (
-            self._on_gpu or (on_x86 and private.has_cpp_compiler())
-        )
+        on_cpu = all(fake.is_cpu for fake in self._fakes)
+        builds_cpp = on_cpu and native.is_x86() and private.has_cpp_compiler()
+        self._codegen = options.codegen and (self._on_gpu or builds_cpp)
         rewrite.simplify(graph)
         if self._on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
-        lowering.lower(graph, store.kernels, use_native=self._codegen and on_x86)
-        self._graph, self.recipes = prepare.split(graph)
+        lowering.lower(graph, store.kernels, use_native=builds_cpp)
+        self.graph, self.recipes = prepare.split(graph)
         self.keys = [recipe.key for recipe in self.recipes]
 
     def finish(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         """Compile, now that the derived weights exist."""
-        self.run: private.Run = fx.GraphModule(nn.Module(), self._graph).forward
+        self.run: private.Run = fx.GraphModule(nn.Module(), self.graph).forward
         if self._codegen:
             self._generate_code(weights)
         if self._recordable:
@@ -53,7 +52,7 @@ class Program:
     def _generate_code(self, weights: Sequence[Tensor]) -> None:
         examples = self._fakes + [private.fake_like(weight, self._fakes[0]) for weight in weights]
         try:
-            module = fx.GraphModule(nn.Module(), copy.deepcopy(self._graph))
+            module = fx.GraphModule(nn.Module(), copy.deepcopy(self.graph))
             self.run = private.inductor(module, examples)
         except Exception as error:
             warnings.warn(

@@ -30,6 +30,8 @@ def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
         return kind, *[(key, flatten(item, tensors, depth + 1)) for key, item in value.items()]
     if isinstance(value, SCALARS):
         return kind, value
+    if kind is torch.Generator:
+        return kind
     raise Uncapturable(f"an argument is a {kind.__name__}, and not a tensor or a plain value")
 
 
@@ -44,7 +46,11 @@ def refill(value: Any, tensors: Iterator[Tensor]) -> Any:
         for key, item in value.items():
             result[key] = refill(item, tensors)
         return result
-    return value
+    return _Unusable() if isinstance(value, torch.Generator) else value
+
+
+class _Unusable:
+    """Pipelines hand a generator to models that ignore it. One that draws from it fails to trace."""
 
 
 def sequence_like(original: Any, items: list[Any]) -> Any:

@@ -1,0 +1,237 @@
+"""A compiled model is called as the model is, or says why it runs eagerly."""
+
+import os
+import subprocess
+import sys
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from compiler_support import Function, Net, assert_close, assert_follows, images, operators
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import prunus
+from prunus.compiler import native, private
+
+Pair = namedtuple("Pair", "left right")
+
+
+def test_nested_arguments_and_results_keep_their_types():
+    def forward(m, pair, *, extras):
+        y = m.layer(pair.left) * extras["gain"] + pair.right
+        return {"pair": Pair(y, None), "again": [y, extras["name"]], "weight": m.layer.weight}
+
+    model = Function(forward, layer=nn.Linear(3, 3))
+    fast, x = prunus.compile(model, codegen=False), torch.randn(2, 3)
+    got = assert_follows(fast, model, Pair(x, x), extras={"gain": 2, "name": "n"})
+    assert isinstance(got["pair"], Pair) and got["again"][1] == "n"
+    got["weight"].zero_()
+    assert_follows(fast, model, Pair(x, -x), extras={"gain": 2, "name": "n"})
+    assert fast.compilations == 1
+    assert_follows(fast, model, Pair(x, x), extras={"gain": 3, "name": "n"})
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_inputs_may_have_any_layout_and_results_have_the_eager_one(codegen):
+    model = nn.Conv2d(3, 4, 3).eval()
+    fast, x = prunus.compile(model, codegen=codegen), images()
+    assert assert_follows(fast, model, x).is_contiguous()
+    assert_follows(fast, model, x.transpose(2, 3))
+    assert fast.compilations == 1
+
+
+def test_the_compiled_module_stands_for_the_model():
+    model = Net()
+    fast = prunus.compile(model)
+    assert isinstance(fast, nn.Module) and fast.head is model.head
+    assert list(fast.state_dict()) == list(model.state_dict())
+    assert list(map(id, fast.parameters())) == list(map(id, model.parameters()))
+    fast.gain = 3.0
+    assert model.gain == 3.0 and fast.train().training and model.training
+
+
+def test_compiling_leaves_no_mark_on_a_model_that_caches():
+    def forward(m, x):
+        if m.cache.get("ramp") is None:
+            m.cache["ramp"] = torch.arange(x.shape[-1]) * m.slope
+        return x + m.cache["ramp"]
+
+    model = Function(forward, cache={}, slope=nn.Parameter(torch.tensor(2.0)))
+    fast, state = prunus.compile(model, codegen=False), torch.get_rng_state()
+    assert fast(torch.zeros(3)).tolist() == [0, 2, 4] and fast.compilations == 1
+    assert model.cache == {} and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_graph_cache_is_bounded_and_drops_the_least_recently_used():
+    model = nn.Linear(3, 2).eval()
+    fast = prunus.compile(model, max_graphs=2, codegen=False)
+    for batch in 1, 2, 1:
+        assert_follows(fast, model, torch.randn(batch, 3))
+    with pytest.warns(UserWarning, match="max_graphs"):
+        fast(torch.randn(3, 3))
+    fast(torch.randn(1, 3))
+    assert fast.compilations == 3
+    fast(torch.randn(2, 3))
+    assert fast.compilations == 4
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_one_dynamic_graph_serves_all_batches_and_lengths(codegen):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = Function(lambda m, x: m.layer(x), layer=layer)
+    fast = prunus.compile(model, dynamic=[0, 1], codegen=codegen)
+    for batch, length in (2, 5), (3, 3), (7, 11):
+        assert_follows(fast, model, torch.randn(batch, length, 8))
+    assert fast.compilations == 1
+
+
+def test_a_dynamic_graph_keeps_to_the_branch_that_it_traced():
+    model = Function(lambda m, x: x * 2 if x.shape[0] > 4 else x * 3)
+    fast = prunus.compile(model, dynamic=True, codegen=False)
+    for size in 5, 9, 3, 4, 1:
+        assert_follows(fast, model, torch.randn(size))
+    assert fast.compilations == 3
+
+
+def test_threads_may_call_while_others_compile_and_refresh():
+    model = Net()
+    fast = prunus.compile(model, codegen=False)
+    inputs = [images(1 + index % 3) for index in range(120)]
+    wanted = [model(x) for x in inputs]
+
+    def call(index):
+        if index % 10 == 0:
+            fast.refresh()
+        return fast(inputs[index])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(call, range(len(inputs)))), wanted)
+    assert fast.compilations == 3
+
+
+def test_another_process_finds_the_compiled_code_on_disk():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh()).eval()
+    prunus.compile(model)(torch.ones(2, 3))
+    script = """
+import sys, torch, prunus
+assert not any(name.startswith(("torch._inductor", "torch._dynamo")) for name in sys.modules)
+model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh()).eval()
+torch.testing.assert_close(prunus.compile(model)(torch.ones(2, 3)), model(torch.ones(2, 3)))
+counts = torch._dynamo.utils.counters["inductor"]
+assert counts["fxgraph_cache_hit"] == 1 and not counts["fxgraph_cache_miss"], counts
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+@pytest.mark.parametrize("missing", [(private, "has_cpp_compiler"), (native, "is_x86")])
+def test_without_a_compiler_or_off_x86_the_rewritten_graph_runs(monkeypatch, missing):
+    monkeypatch.setattr(*missing, lambda: False)
+    monkeypatch.setattr(private, "inductor", None)
+    model = Net()
+    fast = prunus.compile(model)
+    assert_follows(fast, model, images())
+    assert not any("batch_norm" in name or "prunus" in name for name in operators(fast))
+
+
+def test_a_failure_of_inductor_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(private, "inductor", lambda *_: 1 / 0)
+    model, x = Net(), images()
+    with pytest.warns(UserWarning, match="uncompiled.*ZeroDivisionError"):
+        assert_close(prunus.compile(model)(x), model(x))
+
+
+def count_calls(m, x):
+    m.calls += 1
+    return x
+
+
+def keep_result(m, x):
+    m.last = x * 2
+    return x
+
+
+def advance(m, x):
+    m.total = m.total + 1
+    return x
+
+
+def hooked():
+    model = Function(lambda m, x: m.layer(x), layer=nn.ReLU())
+    model.layer.register_forward_hook(lambda *_: None)
+    return model
+
+
+def closure():
+    layer = nn.Linear(3, 3)
+    return Function(lambda m, x: layer(x), layer=layer)
+
+
+EAGER = {
+    r"tensor values at .*test_calls.py:\d+": lambda: Function(lambda m, x: x if x.sum() else -x),
+    "each call changes 'calls'": lambda: Function(count_calls, calls=0),
+    "stores a result in 'last'": lambda: Function(keep_result),
+    "each call changes 'total'": lambda: Function(
+        lambda m, x: advance(m, x) + m.total * 0, total=torch.zeros(())
+    ),
+    "writes into 'seen'": lambda: Function(lambda m, x: x + 0 * m.seen.add_(1), seen=torch.ones(1)),
+    "writes into an argument": lambda: Function(lambda m, x: x.relu_()),
+    "'layer' has a forward hook": hooked,
+    "through a closure": closure,
+    "shared memory": lambda: nn.Linear(3, 3).eval().share_memory(),
+}
+
+
+@pytest.mark.parametrize("reason", EAGER)
+def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, recwarn):
+    model, x = EAGER[reason](), torch.randn(2, 3)
+    fast = prunus.compile(model, codegen=False)
+    with pytest.warns(UserWarning, match=reason):
+        assert_close(fast(x), model(x))
+    assert_follows(fast, model, x)
+    assert fast.compilations == 0
+
+
+def test_gradients_autocast_and_observers_get_the_eager_model():
+    model, x = Net(), images()
+    fast = prunus.compile(model)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="requires gradients"):
+        assert fast(x.clone().requires_grad_()).requires_grad
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
+        assert fast(x).dtype == torch.bfloat16
+    with FlopCounterMode(display=False) as counter:
+        fast(x)
+    assert counter.get_total_flops() > 0 and fast.compilations == 0
+
+
+def test_a_wrong_input_raises_the_model_s_own_error_and_spoils_nothing():
+    model = nn.Linear(3, 2).eval()
+    fast = prunus.compile(model, codegen=False)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fast(torch.randn(2, 4))
+    assert_follows(fast, model, torch.randn(2, 3))
+
+
+def test_train_mode_is_refused_when_compiling_and_when_calling():
+    model = Net()
+    fast = prunus.compile(model)
+    model.train()
+    for attempt in lambda: prunus.compile(model), lambda: fast(images()):
+        with pytest.raises(prunus.PrunusError, match=r"model\.eval\(\)"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("resnet18", {}, "Cannot compile a str"),
+        (nn.ReLU().eval(), {"dynamic": "batch"}, "list of input dimensions"),
+        (nn.ReLU().eval(), {"dynamic": 0}, "list of input dimensions"),
+        (nn.ReLU().eval(), {"max_graphs": 0}, "1 or more"),
+    ],
+)
+def test_bad_arguments_are_named(model, options, message):
+    with pytest.raises(prunus.PrunusError, match=message):
+        prunus.compile(model, **options)

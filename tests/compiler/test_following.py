@@ -1,0 +1,204 @@
+"""A compiled model is never stale, and compiles again only when it has to."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from compiler_support import Function, Net, assert_close, assert_follows, images
+from torch import nn
+
+import prunus
+from prunus.compiler.prepare import Recipe
+
+
+def step(model, **settings):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, **settings)
+    with torch.enable_grad():
+        model(images()).sum().backward()
+    optimizer.step()
+
+
+def update_statistics(model):
+    model.train()(images() + 3)
+    model.eval()
+
+
+def swap_data(model):
+    model.mix.bias.data, model.norm.bias.data = model.norm.bias.data, model.mix.bias.data
+
+
+EDITS = {
+    "load": lambda m: m.load_state_dict(Net().state_dict()),
+    "assign": lambda m: m.load_state_dict(Net().state_dict(), assign=True),
+    "optimizer": step,
+    "fused optimizer": lambda m: step(m, fused=True),
+    "data in place": lambda m: m.conv.weight.data.mul_(2),
+    "data replaced": lambda m: setattr(m.head.weight, "data", torch.randn(5, 16)),
+    "data transposed": lambda m: setattr(m.mix.weight, "data", m.mix.weight.data.transpose(0, 1)),
+    "data swapped": swap_data,
+    "one element": lambda m: m.head.bias.data[1:2].fill_(3),
+    "parameter": lambda m: setattr(m.head, "weight", nn.Parameter(torch.randn(5, 16))),
+    "numpy": lambda m: m.head.weight.detach().numpy().fill(0.1),
+    "statistics": update_statistics,
+    "same kind of layer": lambda m: setattr(m, "head", nn.Linear(16, 5).eval()),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_weight_edits_are_followed_by_two_views_without_compiling(edit):
+    model, x = Net(), images()
+    views = prunus.compile(model), prunus.compile(model, codegen=False)
+    before = [assert_follows(fast, model, x) for fast in views]
+    EDITS[edit](model)
+    for fast, old in zip(views, before, strict=True):
+        assert not torch.allclose(assert_follows(fast, model, x), old)
+        assert fast.compilations == 1
+
+
+def narrow(model):
+    model.hidden.weight.data, model.hidden.bias.data = (
+        model.hidden.weight[:9],
+        model.hidden.bias[:9],
+    )
+    model.head.weight.data = model.head.weight[:, :9]
+
+
+CHANGES = {
+    "narrower": narrow,
+    "other module": lambda m: setattr(m, "drop", nn.Softplus().eval()),
+    "attribute": lambda m: setattr(m, "gain", 2.0),
+    "inner attribute": lambda m: setattr(m.norm, "eps", 1.0),
+    "bias removed": lambda m: setattr(m.head, "bias", None),
+    "parametrization": lambda m: nn.utils.parametrizations.orthogonal(m.head).eval(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_changes_compile_again(change):
+    model, x = Net(), images()
+    fast = prunus.compile(model, codegen=False)
+    before = fast(x)
+    CHANGES[change](model)
+    assert not torch.allclose(assert_follows(fast, model, x), before)
+    assert fast.compilations == 2
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.bfloat16, 5e-2)])
+def test_another_dtype_compiles_again(dtype, tolerance):
+    model, x = Net(), images()
+    fast = prunus.compile(model, codegen=False)
+    fast(x)
+    assert_close(fast.to(dtype)(x.to(dtype)), model(x.to(dtype)), tolerance)
+    assert fast.compilations == 2
+
+
+def test_settings_in_lists_and_objects_are_watched():
+    class Settings:
+        def __init__(self):
+            self.factors = [2.0]
+
+    model = Function(lambda m, x: x * m.settings.factors[-1], settings=Settings())
+    fast, x = prunus.compile(model, codegen=False), torch.ones(2)
+    assert fast(x).tolist() == [2, 2]
+    model.settings.factors.append(3.0)
+    assert fast(x).tolist() == [3, 3]
+    model.settings.factors[1] = 4.0
+    assert fast(x).tolist() == [4, 4]
+
+
+def test_tensors_outside_the_state_dict_are_followed():
+    model = Function(lambda m, x: x * m.tables["a"] + m.plain, tables={"a": torch.ones(2)})
+    model.plain = torch.zeros(2)
+    fast, x = prunus.compile(model, codegen=False), torch.ones(2)
+    fast(x)
+    model.tables["a"] = torch.tensor([2.0, 3.0])
+    model.plain += 1
+    assert fast(x).tolist() == [3, 4] and fast.compilations == 1
+
+
+def test_tied_weights_may_come_apart():
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False)).eval()
+    model[1].weight = model[0].weight
+    fast, ids = prunus.compile(model, codegen=False), torch.tensor([[1, 5]])
+    fast(ids)
+    model.load_state_dict({key: torch.randn(7, 4) for key in model.state_dict()}, assign=True)
+    assert_follows(fast, model, ids)
+    assert fast.compilations == 1
+
+
+def test_weights_in_a_mapped_file_or_a_numpy_array_are_followed(tmp_path):
+    model, x = Net(), images()
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "weights")
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    model.head.bias.data = torch.from_numpy(np.ones(5, dtype=np.float32))
+    fast = prunus.compile(model, codegen=False)
+    fast(x)
+    model.conv.weight.data.neg_()
+    model.head.bias.data.neg_()
+    assert_follows(fast, model, x)
+
+
+def test_refresh_covers_a_write_through_an_older_alias():
+    model, x = Net(), images()
+    alias = model.head.bias.detach().numpy()
+    fast = prunus.compile(model, codegen=False)
+    before = fast(x)
+    alias += 1
+    assert torch.equal(fast(x), before)
+    fast.refresh()
+    assert not torch.allclose(assert_follows(fast, model, x), before)
+    assert fast.compilations == 1
+
+
+def test_only_what_an_edit_touches_is_prepared_again(monkeypatch):
+    model, x = Net(), images()
+    fast = prunus.compile(model)
+    fast(x)
+    redone, evaluate = [], Recipe.evaluate
+    monkeypatch.setattr(
+        Recipe, "evaluate", lambda self, *a: redone.append(self.weights) or evaluate(self, *a)
+    )
+    model(x), fast(x), fast(x)
+    assert redone == []
+    model.head.weight.data.mul_(2)
+    fast(x)
+    assert redone == [[".head:weight"]]
+
+
+def test_all_shapes_share_one_copy_of_the_weights_and_old_copies_are_freed():
+    model = Net()
+    fast = prunus.compile(model, codegen=False)
+    fast(images())
+    first = [weakref.ref(value) for value in fast._engine._store.values.values()]
+    fast(images(3, 9))
+    assert [id(ref()) for ref in first] == list(map(id, fast._engine._store.values.values()))
+    model.load_state_dict(Net().state_dict())
+    fast(images())
+    gc.collect()
+    assert first and not any(ref() is not None for ref in first)
+
+
+def test_a_copy_follows_its_own_weights():
+    model, x = Net(), images()
+    fast = prunus.compile(model, codegen=False)
+    want = fast(x)
+    twin = copy.deepcopy(fast)
+    model.head.bias.add_(1)
+    assert_close(twin(x), want)
+    assert_follows(fast, model, x)
+
+
+def test_inference_mode_may_come_and_go():
+    model, x = Net(), images()
+    fast = prunus.compile(model)
+    with torch.inference_mode():
+        assert_follows(fast, model, x)
+        model.load_state_dict(Net().state_dict(), assign=True)
+        assert_follows(fast, model, x)
+        model.head.bias.add_(1)
+    assert_follows(fast, model, x)
+    assert fast.compilations == 1
