@@ -1,0 +1,1 @@
+"""Masks: make them (``sparsify``), and turn anyone's masks into a smaller model (``shrink``)."""

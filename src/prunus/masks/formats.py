@@ -1,0 +1,138 @@
+"""Masks in NNI's format, ``{module: {tensor: mask}}``, where 1 keeps and 0 removes."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from prunus.errors import PrunusError
+from prunus.masks.weights import Weight
+from prunus.state import join, named_tensors, own_tensors
+
+Masks = dict[str, dict[str, Tensor]]
+MaskSource = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]
+
+
+def as_nni(masks: Mapping[Weight, Tensor]) -> Masks:
+    """In each weight's dtype. A tied weight is listed under all of its owners."""
+    result: Masks = {}
+    for weight, mask in masks.items():
+        values = mask.to(weight.tensor.dtype)
+        for module, key in weight.owners:
+            result.setdefault(module, {})[key] = values
+    return result
+
+
+def save_masks(masks: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
+    """Write masks to a safetensors file, at one byte an entry."""
+    flat = {
+        join(module, key): _as_boolean(join(module, key), mask).cpu().contiguous()
+        for module, key, mask in _entries(masks)
+    }
+    try:
+        safetensors.torch.save_file(flat, Path(path).expanduser())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise PrunusError(f"Could not write the masks to {path}: {error}") from error
+
+
+def load_masks(path: str | os.PathLike[str]) -> Masks:
+    """Read a ``.safetensors`` file, or one from ``torch.save`` without running any code in it."""
+    file = Path(path).expanduser()
+    try:
+        if file.suffix.lower() == ".safetensors":
+            content = safetensors.torch.load_file(file)
+        else:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise PrunusError(
+            f"{path} is not a torch.save file of plain dicts and tensors, and prunus unpickles "
+            "nothing else. A safetensors file needs the suffix .safetensors."
+        ) from error
+    except Exception as error:
+        raise PrunusError(f"Could not read masks from {path}: {error!r}") from error
+    masks: Masks = {}
+    for module, key, mask in _entries(content):
+        masks.setdefault(module, {})[key] = mask
+    return masks
+
+
+def read_masks(model: nn.Module, source: MaskSource) -> dict[str, Tensor]:
+    """Checked boolean masks, by the names that ``named_tensors`` gives.
+
+    An ``_input_*`` or ``_output_*`` mask is an error: the model does not apply it.
+    """
+    masks = load_masks(source) if isinstance(source, str | os.PathLike) else source
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+    result: dict[str, Tensor] = {}
+    for module, key, given in _entries(masks):
+        label, tensor = join(module, key), _target(modules, module, key)
+        mask = _as_boolean(label, given).to(tensor.device)
+        if mask.shape != tensor.shape:
+            raise PrunusError(
+                f"The mask for {label} is {tuple(mask.shape)}, and the tensor is "
+                f"{tuple(tensor.shape)}. Were the masks made for another model, or is this one "
+                "already shrunk?"
+            )
+        name = names[id(tensor)]
+        result[name] = mask & result[name] if name in result else mask
+        if tensor.dim() > 1 and tensor.numel() and not result[name].any():
+            raise PrunusError(
+                f"The mask for {label} would empty the layer. Keep some of it (1 keeps and 0 "
+                "removes), or remove its whole block with prunus.drop_blocks."
+            )
+    return result
+
+
+def _entries(masks: Any) -> Iterator[tuple[str, str, Any]]:
+    """Module, tensor and mask. Flat ``module.tensor`` keys are read too."""
+    form = "Masks have the form {module name: {'weight': tensor, ...}}"
+    if not isinstance(masks, Mapping):
+        raise PrunusError(f"{form}, and these are a {type(masks).__name__}.")
+    for module, targets in masks.items():
+        if isinstance(module, str) and isinstance(targets, Tensor):
+            yield (*module.rpartition(".")[::2], targets)
+        elif isinstance(module, str) and isinstance(targets, Mapping):
+            yield from ((module, str(k), mask) for k, mask in targets.items() if mask is not None)
+        elif targets is not None:
+            raise PrunusError(f"{form}, but {module!r} holds a {type(targets).__name__}.")
+
+
+def _target(modules: Mapping[str, nn.Module], module: str, key: str) -> Tensor:
+    if module not in modules:
+        near = difflib.get_close_matches(module, modules, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else "Use the names of named_modules()."
+        raise PrunusError(f"There is a mask for {module!r}, which is no module here. {hint}")
+    if key.startswith(("_input_", "_output_")):
+        raise PrunusError(
+            f"{join(module, key)} masks an activation. Mask the weight and bias of the layer that "
+            "produces it instead."
+        )
+    tensors = dict(own_tensors(modules[module]))
+    # Under torch.nn.utils.prune, the weight is recomputed from this one at each call.
+    found = tensors.get(f"{key}_orig", tensors.get(key))
+    if found is None:
+        raise PrunusError(
+            f"There is a mask for {join(module, key)}, but that module holds only these tensors: "
+            f"{', '.join(tensors) or 'none'}."
+        )
+    return found
+
+
+def _as_boolean(label: str, given: Any) -> Tensor:
+    try:
+        mask = torch.as_tensor(given).detach().to_dense()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PrunusError(f"The mask for {label} is no tensor: {error}") from error
+    keep = mask != 0
+    if mask.dtype != torch.bool and not torch.equal(keep, mask == 1):
+        raise PrunusError(f"The mask for {label} holds values other than 0 and 1. Round it first.")
+    return keep
