@@ -1,6 +1,7 @@
 """Make any PyTorch model smaller and faster."""
 
 from prunus.analyzing import Analysis, analyze
+from prunus.checkpoint import load, save
 from prunus.compiler import compile
 from prunus.errors import PrunusError
 from prunus.inputs import Inputs
@@ -21,6 +22,8 @@ __all__ = [
     "Report",
     "analyze",
     "compile",
+    "load",
     "prune",
     "register_rule",
+    "save",
 ]

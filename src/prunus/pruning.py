@@ -10,6 +10,7 @@ from torch import nn
 from prunus.analyzing import analyze
 from prunus.planning.selection import Ratio, Selectors
 from prunus.report import Report
+from prunus.uniform import UniformAnalysis
 
 Progress = Callable[[str, int, int], None]
 
@@ -23,6 +24,7 @@ def prune(
     only: Selectors | None = None,
     ignore: Selectors | None = None,
     round_to: int | None = None,
+    uniform: bool = False,
     more_examples: Iterable[Any] = (),
     progress: Progress | None = None,
 ) -> Report:
@@ -30,6 +32,8 @@ def prune(
     tell = progress or (lambda stage, done, total: None)
     tell("Analysing", 0, 1)
     analysis = analyze(model, example, more_examples=more_examples)
+    if uniform:
+        analysis = UniformAnalysis(analysis)
     tell("Analysing", 1, 1)
     plan = analysis.plan(ratio=ratio, kinds=kinds, only=only, ignore=ignore, round_to=round_to)
     tell("Cutting", 0, 1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from prunus.cli import output
+from prunus.cli import compare, inspect, output, prune
 from prunus.errors import PrunusError
 
 app = typer.Typer(
@@ -21,6 +21,11 @@ app = typer.Typer(
 @app.callback()
 def prunus() -> None:
     """Make any PyTorch model smaller and faster."""
+
+
+app.command()(inspect.inspect)
+app.command()(prune.prune)
+app.command()(compare.compare)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,6 +47,20 @@ def describe(example: Call) -> dict[str, list[int]]:
         return {}
     arguments = {str(index): value for index, value in enumerate(example.args)} | example.kwargs
     return {name: list(x.shape) for name, x in arguments.items() if isinstance(x, Tensor)}
+
+
+@contextmanager
+def with_input_advice(opened: Opened, example: Call) -> Iterator[None]:
+    """If the model itself rejects the example, say how to give another one."""
+    try:
+        yield
+    except PrunusError as error:
+        if "rejects" not in str(error):
+            raise
+        advice = f"The example was {describe(example)}. Give another with --input, {FORM}."
+        if any(parameter.is_meta for parameter in opened.model.parameters()):
+            advice += " If it cannot run on the meta device, pass --weights or --random-weights."
+        raise PrunusError(f"{error}\n{advice}") from error
 
 
 def _automatic(opened: Opened) -> Call | None:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from prunus import checkpoint
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.options import MODEL_FORMS
 from prunus.errors import PrunusError
 from prunus.inputs import Inputs
 from prunus.libraries import LIBRARIES, library_of
 from prunus.libraries.base import Library, Preprocessing, Recipe
-from prunus.libraries.empty import without_weights
+from prunus.libraries.empty import skeleton
 from prunus.libraries.files import Location, read_json
+from prunus.state import count_parameters
 
 Weights = Literal["stored", "random", "none"]
 """``none`` builds a large model on the meta device, and gives a small one random weights."""
 
 SMALL_MODEL = 150_000_000
+FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -64,15 +70,25 @@ def open_model(
     device: str = "cpu",
     dtype: str | None = None,
     weights: Weights = "stored",
+    dense: nn.Module | None = None,
 ) -> Opened:
-    """Load MODEL. A factory's model always comes with its weights."""
+    """Load MODEL. A factory and a folder that prunus saved always come with their weights.
+
+    A copy of ``dense`` takes the weights of a saved model that no library can rebuild.
+    """
     target, precision = parse_device(device), parse_dtype(dtype) if dtype else None
     if precision is not None and not precision.is_floating_point:
         raise PrunusError(f"--dtype must be float32, bfloat16 or float16, not {dtype}.")
     torch.manual_seed(0)
     location, example = Location(os.path.expanduser(name), subfolder), None
-    if is_factory(name):
+    if match := FACTORY_AT_FOLDER.fullmatch(name):
+        model, example = _from_factory(match["factory"])
+        checkpoint.load(match["folder"], model)
+    elif is_factory(name):
         model, example = _from_factory(name)
+    elif folder := _saved_folder(location):
+        rebuilds = checkpoint.Manifest.read(folder).dense is not None
+        model = checkpoint.load(folder, None if rebuilds else copy.deepcopy(dense))
     else:
         model = _from_library(name, location, weights)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
@@ -94,6 +110,13 @@ def parse_dtype(text: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise PrunusError(f"{text!r} is no dtype. Use float32, bfloat16, float16, int64 or bool.")
     return dtype
+
+
+def _saved_folder(location: Location) -> Path | None:
+    """--subfolder is for a pipeline. A component that was saved by itself has no use for it."""
+    folders = Path(location.name, location.subfolder), Path(location.name)
+    saved = (folder for folder in folders if (folder / checkpoint.MANIFEST).is_file())
+    return next(saved, None) if location.is_folder else None
 
 
 def _from_factory(name: str) -> tuple[nn.Module, Any]:
@@ -135,11 +158,9 @@ def _instantiate(
     if weights == "stored":
         return library.pretrained(recipe, source)
     if weights == "none":
-        with without_weights():
-            size = sum(parameter.numel() for parameter in library.build(recipe).parameters())
-        if size > SMALL_MODEL:
-            with torch.device("meta"):
-                return library.build(recipe)
+        model = skeleton(library, recipe)
+        if count_parameters(model) > SMALL_MODEL:
+            return model
     return library.build(recipe)
 
 

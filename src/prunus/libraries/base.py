@@ -57,6 +57,8 @@ class Library:
     """The answers for a model of no known library. Subclasses override what they know."""
 
     name = "torch"
+    config_attribute = ""
+    """Where a model keeps the settings in its recipe's ``config``, if it has such a thing."""
 
     def owns(self, model: nn.Module) -> bool:
         return False
@@ -68,6 +70,10 @@ class Library:
     def recipe_from_config(self, config: dict[str, Any]) -> Recipe | None:
         """The recipe in a ``config.json``, if this library wrote it."""
         return None
+
+    def implied_settings(self, config: dict[str, Any]) -> dict[tuple[str | int, ...], int]:
+        """Fields that the config lacks and a model may read, with the values it would assume."""
+        return {}
 
     def build(self, recipe: Recipe) -> Any:
         """A model with fresh weights. This downloads nothing and runs only the library's code."""

@@ -21,6 +21,7 @@ from prunus.libraries.base import (
     refuse_incomplete,
     require,
 )
+from prunus.libraries.empty import build_empty
 from prunus.libraries.files import Location
 
 PROMPT_WIDTHS = (
@@ -36,6 +37,7 @@ TIME_IDS = 6
 
 class Diffusers(Library):
     name = "diffusers"
+    config_attribute = "_internal_dict"
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, require("diffusers").ModelMixin)
@@ -95,7 +97,7 @@ class Diffusers(Library):
         return True
 
     def read_plain(self, recipe: Recipe, weights: dict[str, Tensor]) -> Any:
-        model = self.build(recipe)
+        model = build_empty(self, recipe)
         model.load_state_dict(weights, assign=True)
         return model
 

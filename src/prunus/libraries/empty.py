@@ -1,4 +1,4 @@
-"""Build a model without paying for its weights."""
+"""Build a model without paying for its weights, and compare such models."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from torch.nn.modules.module import (
 )
 
 from prunus.errors import PrunusError
+from prunus.libraries.base import Library, Recipe
+from prunus.state import join, named_tensors, own_tensors
 
 MAX_PARTS = 200_000
 
@@ -46,3 +49,59 @@ def without_weights() -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
     ):
         yield
+
+
+def build_empty(library: Library, recipe: Recipe) -> nn.Module:
+    """A model whose parameters are still to be filled in."""
+    try:
+        with without_weights():
+            model: nn.Module = library.build(recipe)
+    except (NotImplementedError, RuntimeError):  # its constructor reads its own weights
+        with torch.random.fork_rng(devices=[]):
+            model = library.build(recipe)
+    return model.eval()
+
+
+def skeleton(library: Library, recipe: Recipe) -> nn.Module:
+    """A model of which only the classes, shapes and attributes matter."""
+    try:
+        with torch.device("meta"), without_weights():
+            model: nn.Module = library.build(recipe)
+    except (NotImplementedError, RuntimeError):  # its constructor reads a tensor
+        return build_empty(library, recipe)
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What tells two models apart, short of their values."""
+
+    classes: dict[str, str]
+    shapes: dict[str, tuple[int, ...]]
+    numbers: dict[tuple[str, str], int | float]
+    """By module and attribute."""
+
+    @staticmethod
+    def of(model: nn.Module) -> Blueprint:
+        modules, passing = dict(model.named_modules()), transient_tensors(model)
+        tensors = named_tensors(model).items()
+        return Blueprint(
+            {name: type(module).__name__ for name, module in modules.items()},
+            {name: tuple(tensor.shape) for name, tensor in tensors if name not in passing},
+            {
+                (name, key): value
+                for name, module in modules.items()
+                for key, value in vars(module).items()
+                if type(value) in (int, float)
+            },
+        )
+
+
+def transient_tensors(model: nn.Module) -> set[str]:
+    """Tensors outside the state dict. They may be caches, which come and go as the model runs."""
+    return {
+        join(name, key)
+        for name, module in model.named_modules()
+        for key, _ in own_tensors(module)
+        if key in module._non_persistent_buffers_set or key in vars(module)
+    }

@@ -47,6 +47,7 @@ DATA_KEYS = ("id2label", "label2id")
 
 class Transformers(Library):
     name = "transformers"
+    config_attribute = "config"
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, require("transformers").PreTrainedModel)
@@ -70,6 +71,16 @@ class Transformers(Library):
         bare = require("transformers.models.auto.modeling_auto").MODEL_MAPPING_NAMES
         names = config.get("architectures") or [bare.get(config["model_type"])]
         return {"class": names[0], "config": config}
+
+    def implied_settings(self, config: dict[str, Any]) -> dict[tuple[str | int, ...], int]:
+        implied: dict[tuple[str | int, ...], int] = {}
+        width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+        if isinstance(width, int) and isinstance(heads, int) and config.get("head_dim") is None:
+            implied["head_dim",] = width // heads
+        for key, part in config.items():
+            if isinstance(part, dict):
+                implied |= {(key, *path): n for path, n in self.implied_settings(part).items()}
+        return implied
 
     def build(self, recipe: Recipe) -> Any:
         cls, config = _class_and_config(recipe)

@@ -1,0 +1,73 @@
+"""Write a folder all at once, or not at all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from prunus.errors import PrunusError
+
+
+def require_free(folder: str | os.PathLike[str]) -> Path:
+    """The folder's full path. It must be absent or empty, in a place that can be written."""
+    path = Path(folder).expanduser().resolve()
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise PrunusError(
+                f"{folder} already exists and holds something, and prunus overwrites nothing. "
+                "Choose a new or empty folder."
+            )
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+    except OSError as error:
+        raise PrunusError(f"Cannot use {folder}: {error.strerror}. Choose another.") from error
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise PrunusError(f"Cannot write to {nearest}. Choose another folder.")
+    return path
+
+
+@contextmanager
+def staged(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
+    """Yield a scratch folder whose files appear in ``folder`` if the body finishes.
+
+    A new folder appears by one rename. An existing empty one may be a mount point or someone's
+    working directory, so it is filled in place, and the file named ``last`` arrives last.
+    """
+    path = require_free(folder)
+    in_place, moved = path.exists(), list[Path]()
+    staging = (path if in_place else path.parent) / f".prunus-{uuid.uuid4().hex}"
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        _flush(staging)
+        if not in_place:
+            staging.rename(path)  # fails if something was put there meanwhile
+            return
+        if list(path.iterdir()) != [staging]:
+            require_free(folder)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == last):
+            moved.append(file.rename(path / file.name))
+        moved.clear()
+    except (OSError, SafetensorError) as error:
+        raise PrunusError(
+            f"Could not write {folder}: {error}. Nothing was saved. Check the space and access."
+        ) from error
+    finally:
+        for file in moved:
+            file.rename(staging / file.name)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    """Without this, a power cut can leave the new name on empty files."""
+    mode = folder.stat().st_mode & 0o666
+    for file in folder.rglob("*"):
+        if file.is_file():
+            file.chmod(mode)  # safetensors makes its files private
+            with file.open("r+b") as handle:
+                os.fsync(handle.fileno())

@@ -1,0 +1,101 @@
+"""``prunus.load``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from prunus.checkpoint import tensors
+from prunus.checkpoint.manifest import WEIGHTS, Manifest
+from prunus.errors import PrunusError
+from prunus.libraries import LIBRARIES, library_of
+from prunus.libraries.base import Library
+from prunus.libraries.empty import build_empty, transient_tensors
+from prunus.libraries.files import Location
+from prunus.state import named_tensors
+from prunus.support import require_supported, unwrap
+
+
+def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
+    """Load what ``prunus.save`` wrote. Nothing in the folder is unpickled, imported or run.
+
+    ``model`` is a freshly built dense model, which is resized in place and returned. Without it,
+    transformers, diffusers and timm models are rebuilt, on the CPU and in evaluation mode.
+    """
+    path = Path(folder).expanduser()
+    manifest = Manifest.read(path)
+    values = _read_values(path, manifest)
+    if model is None:
+        model = _rebuild(path, manifest)
+    require_supported(unwrap(model))
+    with _fitting(path, manifest), manifest.edits.replay(model) as surgery:
+        _require_match(surgery.model, values, manifest)
+        tensors.fill(surgery.model, values)
+    library_of(unwrap(model)).came_from(unwrap(model), Location(str(path.resolve())))
+    return model
+
+
+def _read_values(path: Path, manifest: Manifest) -> dict[str, Tensor]:
+    values = tensors.read([path / WEIGHTS])
+    if manifest.plain is None:
+        return values
+    weights = tensors.read(path / name for name in manifest.plain_files)
+    # A library may store weights under other names, and in other layouts, than its models use.
+    with _building(path, manifest) as library:
+        return named_tensors(library.read_plain(manifest.plain, weights)) | values
+
+
+def _rebuild(path: Path, manifest: Manifest) -> nn.Module:
+    if manifest.dense is None:
+        raise PrunusError(
+            f"{path} holds a {manifest.model_class}, which prunus cannot build by itself. Build "
+            "the dense model and call prunus.load(folder, model=...). "
+            f"On the command line, write file.py:factory@{path}."
+        )
+    with _building(path, manifest) as library:
+        return build_empty(library, manifest.dense)
+
+
+@contextmanager
+def _building(path: Path, manifest: Manifest) -> Iterator[Library]:
+    if manifest.library not in LIBRARIES:
+        raise PrunusError(
+            f"{path} names {manifest.library!r}, and prunus builds models only with "
+            f"{', '.join(LIBRARIES)}. Pass a freshly built model as model=."
+        )
+    try:
+        yield LIBRARIES[manifest.library]
+    except PrunusError:
+        raise
+    except Exception as error:
+        raise PrunusError(
+            f"{manifest.library} cannot build the model in {path} ({type(error).__name__}: "
+            f"{error}). The folder is damaged, or needs another version of {manifest.library}."
+        ) from error
+
+
+@contextmanager
+def _fitting(path: Path, manifest: Manifest) -> Iterator[None]:
+    try:
+        yield
+    except (PrunusError, TypeError, RuntimeError) as error:
+        raise PrunusError(
+            f"{path} does not fit the model. {error}. It needs a freshly built, unpruned "
+            f"{manifest.model_class} like the one that was pruned. Nothing was changed."
+        ) from error
+
+
+def _require_match(model: nn.Module, values: Mapping[str, Tensor], manifest: Manifest) -> None:
+    own, may_differ = named_tensors(model), transient_tensors(model).union(manifest.transient)
+    for name in own | dict(values):
+        here, there = (tuple(x[name].shape) if name in x else "absent" for x in (own, values))
+        unfilled = name in own and own[name].is_meta
+        if here != there and (name not in may_differ or unfilled):
+            raise PrunusError(
+                f"This was made for another model: {name} is {here} here and {there} in the folder"
+            )

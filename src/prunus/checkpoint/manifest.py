@@ -1,0 +1,73 @@
+"""``prunus.json``: everything in a checkpoint but the values of the tensors."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prunus.errors import PrunusError
+from prunus.libraries.base import Recipe
+from prunus.libraries.files import read_json
+from prunus.surgery import History
+
+MANIFEST = "prunus.json"
+# No library looks for this name, so none loads the weights into a model that they do not fit.
+WEIGHTS = "prunus.safetensors"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model_class: str
+    """For messages only. Nothing is ever imported by this name."""
+    edits: History
+    transient: list[str]
+    """Saved tensors that a fresh model may lack."""
+    library: str
+    dense: Recipe | None
+    """How the library builds the model that the edits apply to."""
+    plain: Recipe | None
+    """How it builds the pruned model directly, in which case ``plain_files`` hold most weights."""
+    plain_files: list[str]
+
+    def write(self, folder: Path) -> None:
+        fields = {"format": "prunus", "format_version": FORMAT_VERSION} | vars(self)
+        fields["edits"] = self.edits.to_json()
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
+        (folder / MANIFEST).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+    @staticmethod
+    def read(folder: Path) -> Manifest:
+        path = folder / MANIFEST
+        if not path.is_file():
+            problem = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"
+            raise PrunusError(f"{folder} {problem}. Pass a folder that prunus.save wrote.")
+        data = read_json(path)
+        version = data.get("format_version")
+        if data.get("format") != "prunus" or type(version) is not int or version < 1:
+            raise PrunusError(f"{path} was not written by prunus. Pass a folder that it saved.")
+        if version > FORMAT_VERSION:
+            raise PrunusError(
+                f"{folder} is in the newer format version {version}, and this prunus reads up to "
+                f"version {FORMAT_VERSION}. Upgrade: pip install --upgrade prunus"
+            )
+
+        def field(name: str, kind: Any, valid: Any = None) -> Any:
+            value = data.get(name, ...)
+            if not isinstance(value, kind) or (valid and not all(map(valid, value))):
+                raise PrunusError(f"{path} is damaged: {name!r} is not valid. Copy it again.")
+            return value
+
+        return Manifest(
+            field("model_class", str),
+            History.from_json(field("edits", dict)),
+            field("transient", list, lambda name: isinstance(name, str)),
+            field("library", str),
+            field("dense", dict | None),
+            field("plain", dict | None),
+            field(
+                "plain_files", list, lambda name: isinstance(name, str) and Path(name).name == name
+            ),
+        )

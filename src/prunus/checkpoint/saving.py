@@ -1,0 +1,147 @@
+"""``prunus.save``."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from prunus import attributes
+from prunus.checkpoint import tensors
+from prunus.checkpoint.folders import staged
+from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
+from prunus.errors import PrunusError
+from prunus.libraries import library_of
+from prunus.libraries.base import Library, Recipe
+from prunus.libraries.empty import Blueprint, skeleton, transient_tensors
+from prunus.state import Snapshot, named_tensors
+from prunus.support import require_supported, unwrap
+from prunus.surgery import History, history
+from prunus.uniform.settings import ADD_SETTING
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write the model to a new or empty folder, completely or not at all.
+
+    Where the model's own config describes it, as after ``uniform=True``, the folder also loads
+    with its library's ``from_pretrained``. Any other folder makes that call fail.
+    """
+    model = unwrap(model)
+    require_supported(model)
+    values, transient = named_tensors(model), transient_tensors(model)
+    if empty := [name for name, x in values.items() if x.is_meta and name not in transient]:
+        raise PrunusError(f"{empty[0]} is on the meta device and has no values. Load them first.")
+    values = {name: tensor for name, tensor in values.items() if not tensor.is_meta}
+    library, edits = library_of(model), history(model)
+    with staged(folder, last=MANIFEST) as staging:
+        dense, plain = _recipes(model, library, edits)
+        stock = _write_plain(model, library, plain, staging) if plain else {}
+        plain_files = sorted(file.name for file in staging.glob("*.safetensors"))
+        rest = {name: x for name, x in values.items() if not _identical(stock.get(name), x)}
+        tensors.write(rest, staging / WEIGHTS)
+        _write_companions(model, library, staging)
+        Manifest(
+            model_class=type(model).__name__,
+            edits=edits,
+            transient=sorted(transient),
+            library=library.name,
+            dense=dense,
+            plain=plain if stock else None,
+            plain_files=plain_files,
+        ).write(staging)
+
+
+def _recipes(
+    model: nn.Module, library: Library, edits: History
+) -> tuple[Recipe | None, Recipe | None]:
+    """The recipes of the dense and the pruned model, each only if building it proves it right."""
+    try:
+        if (dense := _dense_recipe(model, library, edits)) is None:
+            return None, None
+        with edits.replay(skeleton(library, dense)) as surgery:
+            rebuilt, actual = Blueprint.of(surgery.model), Blueprint.of(model)
+        if (rebuilt.classes, rebuilt.shapes) != (actual.classes, actual.shapes):
+            raise ValueError("layers were added or replaced since it was built")
+    except Exception as error:
+        warnings.warn(
+            f"{library.name} cannot rebuild this model ({error}), "
+            "so prunus.load will need a freshly built one as model=.",
+            stacklevel=3,
+        )
+        return None, None
+    try:
+        current = library.recipe(model)
+        fits = current is not None and Blueprint.of(skeleton(library, current)) == rebuilt
+    except Exception:  # a rewritten config can break the library's own rules
+        return dense, None
+    return dense, current if fits else None
+
+
+def _dense_recipe(model: nn.Module, library: Library, edits: History) -> Recipe | None:
+    if not library.owns(model):
+        return None
+    snapshot = Snapshot(model)
+    try:
+        for edit in edits.attributes:
+            owner = model.get_submodule(edit.attribute.module)
+            attributes.write(owner, edit.attribute.path, edit.old)
+        for added in (edit for edit in edits.restructurings if edit.how == ADD_SETTING):
+            *parents, key = added.options["path"]
+            holder = attributes.read(model.get_submodule(added.module), tuple(parents))
+            if isinstance(holder, dict) or hasattr(type(holder), key):
+                attributes.write(holder, (key,), None)
+            else:
+                delattr(holder, key)
+        return library.recipe(model)
+    finally:
+        snapshot.restore()
+
+
+def _write_plain(
+    model: nn.Module, library: Library, recipe: Recipe, folder: Path
+) -> dict[str, Tensor]:
+    """Write the library's own files, and keep them if it reads the same model back from them."""
+    try:
+        if not library.write_plain(model, folder):
+            return {}
+        weights = tensors.read(folder.glob("*.safetensors"))
+        stock = named_tensors(library.read_plain(recipe, weights))
+        for name, ours in named_tensors(model).items():
+            if name in stock and not _same_but_for_dtype(stock[name], ours):
+                raise ValueError(f"it would give {name} other values")
+        return stock
+    except (OSError, SafetensorError):
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"Only prunus.load reads this folder, not {library.name}: {error}", stacklevel=3
+        )
+        shutil.rmtree(folder)
+        folder.mkdir()
+        return {}
+
+
+def _write_companions(model: nn.Module, library: Library, folder: Path) -> None:
+    try:
+        library.write_companions(model, folder)
+    except Exception as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the tokenizer's
+            raise
+        warnings.warn(f"The tokenizer or processor was not saved: {error}", stacklevel=3)
+
+
+def _identical(a: Tensor | None, b: Tensor) -> bool:
+    return a is not None and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+
+
+def _same_but_for_dtype(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:  # a cache that grew; the other shapes were compared before
+        return True
+    coarser = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    a, b = a.to(coarser), b.to(a.device, coarser)
+    return torch.equal(a, b) or torch.allclose(a, b, equal_nan=True)

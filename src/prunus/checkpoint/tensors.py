@@ -1,0 +1,56 @@
+"""Tensors to and from safetensors files, and into a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from prunus.errors import PrunusError
+from prunus.state import named_tensors, point_at, storage_id
+
+
+def write(tensors: Mapping[str, Tensor], path: Path) -> None:
+    packed, seen = {}, set()
+    for name, tensor in tensors.items():
+        dense = tensor.detach().to_dense().contiguous()
+        # safetensors refuses views of one storage, such as a recurrent layer's flat weights.
+        packed[name] = dense.clone() if storage_id(dense) in seen else dense
+        seen.add(storage_id(packed[name]))
+    save_file(packed, path, metadata={"format": "pt"})
+
+
+def read(paths: Iterable[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            tensors |= load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise PrunusError(
+                f"{path} is missing, truncated or damaged ({error}). Copy or save it again."
+            ) from error
+    return tensors
+
+
+def fill(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Give each tensor its value and dtype. It keeps its identity and, unless meta, its device."""
+    for name, tensor in named_tensors(model).items():
+        value = values.get(name)
+        if value is None or value.shape != tensor.shape:
+            continue
+        if not tensor.is_leaf:  # derived from a weight, as by weight_norm
+            owner, _, key = name.rpartition(".")
+            setattr(model.get_submodule(owner), key, value.clone())
+        elif tensor.is_meta:
+            filled = value.detach().clone()
+            if isinstance(tensor, nn.Parameter):
+                filled = nn.Parameter(filled, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, filled)
+        elif tensor.layout != torch.strided:
+            tensor.copy_(value.to(tensor.device).to_sparse(layout=tensor.layout))
+        else:
+            point_at(tensor, torch.empty_like(tensor, dtype=value.dtype).copy_(value))

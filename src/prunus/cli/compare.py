@@ -1,0 +1,122 @@
+"""``prunus compare``: what pruning gained and what it cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from rich.filesize import decimal
+from rich.table import Table
+from typer import Argument, Option
+
+import prunus
+from prunus import timing
+from prunus.cli import measures, options, output
+from prunus.cli.data import DataOptions, read_data
+from prunus.cli.examples import describe, make_example
+from prunus.cli.models import Opened, open_model
+from prunus.inputs import Call
+
+SIDES = ("dense", "pruned")
+ROWS = {
+    "params": ("Parameters", "{:,}".format),
+    "macs": ("MACs", "{:,}".format),
+    "weight_bytes": ("Memory, weights", decimal),
+    "activation_bytes": ("Memory, peak activations", decimal),
+    "latency_ms": ("Latency", "{:.2f} ms".format),
+    "perplexity": ("Perplexity", "{:,.2f}".format),
+    "accuracy": ("Accuracy", "{:.1%}".format),
+}
+
+
+def compare(
+    dense: Annotated[str, Argument(metavar="DENSE", help=options.MODEL_FORMS)],
+    pruned: Annotated[str, Argument(metavar="PRUNED", help="The same forms as DENSE.")],
+    data: options.Data = None,
+    column: options.Column = None,
+    label_column: Annotated[
+        str | None, Option(help="The column that holds class names or indices.")
+    ] = None,
+    samples: options.Samples = None,
+    length: options.Length = 256,
+    batch_size: options.BatchSize = 8,
+    seconds: Annotated[float, Option(min=0, help="How long to measure latency.")] = 2.0,
+    inputs: options.Input = None,
+    subfolder: options.Subfolder = "",
+    device: options.Device = "cpu",
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare size, MACs, latency and memory and, with --data, outputs and quality."""
+    with output.working() as progress:
+        first = open_model(dense, subfolder=subfolder, device=device, dtype=dtype)
+        second = open_model(
+            pruned, subfolder=subfolder, device=device, dtype=dtype, dense=first.model
+        )
+        example = make_example(first, inputs)
+        source = DataOptions(data, column, label_column, samples, length, batch_size)
+        batches = read_data(first, example, source) if data is not None else []
+        result = costs([first, second], example, seconds, progress)
+        if batches:
+            for key, figures in measures.quality(first, second, batches, progress).items():
+                result[key] = result.get(key, {}) | figures
+    if as_json:
+        output.show_json(result)
+    else:
+        output.show(table(result))
+        output.show(_footnotes(result))
+
+
+def costs(
+    models: list[Opened], example: Call, seconds: float, progress: output.OnProgress
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"example": describe(example)}
+    calls: dict[str, Callable[[], object]] = {}
+    for side, opened in zip(SIDES, models, strict=True):
+        progress("Measuring", len(calls), 3)
+        analysis = prunus.analyze(opened.model, example)
+        result[side] = {
+            "model": opened.name,
+            "params": analysis.params,
+            "macs": analysis.macs,
+            "weight_bytes": measures.weight_bytes(opened.model),
+            "activation_bytes": measures.peak_activation_bytes(opened.model, example),
+        }
+        calls[side] = partial(getattr(example, "call_directly", example), opened.model)
+    progress("Measuring", 2, 3)
+    with torch.no_grad():
+        times = timing.compare(calls, seconds=seconds)
+    for side, time in times.items():
+        result[side] |= {"latency_ms": 1e3 * time.median, "latency_spread_ms": 1e3 * time.spread}
+    progress("Measuring", 3, 3)
+    return result | {"speedup": 1 / times["pruned"].ratio, "threads": torch.get_num_threads()}
+
+
+def table(result: dict[str, Any]) -> Table:
+    rows = Table("", "Dense", "Pruned", "Pruned / dense")
+    for column in rows.columns[1:]:
+        column.justify = "right"
+    for key, (title, show) in ROWS.items():
+        if key in result["dense"]:
+            before, after = (result[side][key] for side in SIDES)
+            cells = [show(before), show(after), f"{after / before:.2f}" if before else ""]
+            if key == "latency_ms":
+                spreads = (result[side]["latency_spread_ms"] for side in SIDES)
+                cells = [f"{cell} (IQR {s:.2f})" for cell, s in zip(cells, spreads, strict=False)]
+                cells.append(f"{1 / result['speedup']:.2f}")
+            rows.add_row(title, *cells)
+    return rows
+
+
+def _footnotes(result: dict[str, Any]) -> str:
+    agreement = result.get("agreement", {})
+    lines = [f"Speed-up: {result['speedup']:.2f}x on {result['example']}."]
+    if "top1" in agreement:
+        lines.append(f"Same top prediction as the dense model: {agreement['top1']:.1%}.")
+    if "relative_error" in agreement:
+        lines.append(f"Relative error of the output: {agreement['relative_error']:.3g}.")
+    if not agreement:
+        lines.append("Pass --data to compare outputs and quality.")
+    return "\n".join(lines)

@@ -1,0 +1,151 @@
+"""What ``prunus compare`` measures besides time: memory, agreement and quality."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prunus.cli import output
+from prunus.cli.data.batches import Batch, FolderClass
+from prunus.cli.models import Opened
+from prunus.errors import PrunusError
+from prunus.inputs import Call, tensors_in
+from prunus.libraries.transformers_inputs import is_causal
+
+UNLABELLED = ("", "none", "nan", "-1")
+
+
+class _LiveBytes(TorchDispatchMode):
+    """Follows the storages that operators create, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = {id(storage) for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in known:
+                known.add(id(storage))
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+
+def _storages(value: Any) -> list[torch.UntypedStorage]:
+    return [x.untyped_storage() for x in tensors_in(value) if x.layout == torch.strided]
+
+
+@torch.no_grad()
+def peak_activation_bytes(model: nn.Module, example: Call) -> int:
+    """The most bytes that one call holds at once in tensors, besides the model's own."""
+    counter = _LiveBytes()
+    with counter:
+        example(model)
+    return counter.peak
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+@torch.no_grad()
+def quality(
+    dense: Opened, pruned: Opened, batches: Sequence[Batch], progress: output.OnProgress
+) -> dict[str, dict[str, float]]:
+    """Figures under ``dense``, ``pruned`` and ``agreement``, as far as the data allows them."""
+    sums: dict[str, float] = defaultdict(float)
+    classes: list[Tensor] = []
+    for done, batch in enumerate(batches, 1):
+        (want, are_scores), (got, _) = (_main_output(o, batch.call) for o in (dense, pruned))
+        if want.shape != got.shape:
+            raise PrunusError(
+                f"The outputs have different shapes, {list(want.shape)} and {list(got.shape)}. "
+                "Compare a model with one that was pruned from it."
+            )
+        arguments = getattr(batch.call, "kwargs", {})
+        if is_causal(dense.model) and "input_ids" in arguments:
+            _add_losses(sums, {"dense": want, "pruned": got}, arguments)
+        if want.dim() == 2 and batch.labels:
+            classes.append(torch.stack([want.argmax(1), got.argmax(1)]).cpu())
+        mask = arguments.get("decoder_attention_mask", arguments.get("attention_mask"))
+        if mask is not None and want.dim() > 2 and mask.shape == want.shape[:2]:
+            want, got = want[mask.bool()], got[mask.bool()]
+        sums["error"] += float((got - want).square().sum())
+        sums["energy"] += float(want.square().sum())
+        if are_scores and want.dim() in (2, 3) and want.shape[-1] > 1:
+            sums["same"] += int((got.argmax(-1) == want.argmax(-1)).sum())
+            sums["predictions"] += want[..., 0].numel()
+        progress("Scoring", done, len(batches))
+    result: dict[str, dict[str, float]] = {"dense": {}, "pruned": {}, "agreement": {}}
+    if sums["energy"]:
+        result["agreement"]["relative_error"] = math.sqrt(sums["error"] / sums["energy"])
+    if sums["predictions"]:
+        result["agreement"]["top1"] = sums["same"] / sums["predictions"]
+    labels = _class_indices(dense, batches, want.shape[-1]) if classes else None
+    for row, side in enumerate(("dense", "pruned")):
+        if sums["tokens"]:
+            result[side]["perplexity"] = math.exp(min(sums[side] / sums["tokens"], 700))
+        if labels is not None:
+            hits = torch.cat(classes, 1)[row] == labels
+            result[side]["accuracy"] = int(hits.sum()) / int((labels >= 0).sum())
+    return result
+
+
+def _main_output(opened: Opened, call: Call) -> tuple[Tensor, bool]:
+    """The logits, else the first floating-point output; and whether it scores classes."""
+    torch.manual_seed(0)
+    try:
+        result = call(opened.model)
+    except Exception as error:
+        raise PrunusError(f"{opened.name} rejects the data: {error}") from error
+    if isinstance(result, Mapping) and isinstance(result.get("logits"), Tensor):
+        return result["logits"].float(), True
+    floats = [x for x in tensors_in(result) if x.is_floating_point()]
+    if not floats:
+        raise PrunusError(f"{opened.name} returns no floating-point tensor to compare.")
+    return floats[0].float(), isinstance(result, Tensor) and result.dim() == 2
+
+
+def _add_losses(sums: dict[str, float], logits: dict[str, Tensor], arguments: Any) -> None:
+    ids = arguments["input_ids"]
+    mask = arguments.get("attention_mask", torch.ones_like(ids)).bool()
+    scored = mask[:, 1:] & mask[:, :-1]
+    sums["tokens"] += int(scored.sum())
+    for side, scores in logits.items():
+        sums[side] += float(
+            cross_entropy(scores[:, :-1][scored], ids[:, 1:][scored], reduction="sum")
+        )
+
+
+def _class_indices(opened: Opened, batches: Sequence[Batch], count: int) -> Tensor | None:
+    """Each sample's class, or -1 where it has no label."""
+    indices = []
+    for label in (label for batch in batches for label in batch.labels or ()):
+        text = str(label).strip().lower()
+        index = opened.preprocessing.labels.get(text, -1)
+        if isinstance(label, FolderClass):
+            index, text = (label.index if label.folders == count else -1), "a folder's name"
+        elif index < 0 and text.removesuffix(".0").isdecimal():
+            index = int(text.removesuffix(".0"))
+        if not 0 <= index < count and text not in UNLABELLED:
+            output.note(
+                f"No accuracy: a label ({text or 'empty'}) is neither one of the model's class "
+                f"names nor an index below {count}."
+            )
+            return None
+        indices.append(index)
+    return torch.tensor(indices) if max(indices) >= 0 else None

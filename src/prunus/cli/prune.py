@@ -1,0 +1,114 @@
+"""``prunus prune``: load, calibrate, cut and save."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Option
+
+import prunus
+from prunus import checkpoint
+from prunus.cli import options, output
+from prunus.cli.data import DataOptions, calibration
+from prunus.cli.examples import describe, make_example, with_input_advice
+from prunus.cli.models import Weights, open_model
+from prunus.errors import PrunusError
+from prunus.planning.selection import check_ratio
+
+
+def prune(
+    model: options.Model,
+    out: options.Out,
+    ratio: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[SELECTOR=]SHARE",
+            help="The share to remove from each group, such as 0.3 or 30%. Repeat it with "
+            "selectors for different shares.",
+        ),
+    ] = None,
+    data: options.Data = None,
+    no_calibration: Annotated[
+        bool, Option("--no-calibration", help="Use no data, not even text that the model writes.")
+    ] = False,
+    column: options.Column = None,
+    samples: options.Samples = None,
+    length: options.Length = 256,
+    batch_size: options.BatchSize = 8,
+    kinds: Annotated[
+        list[str] | None, Option(help="Kinds of group. Default: hidden,heads,kv_heads.")
+    ] = None,
+    only: Annotated[list[str] | None, Option(help="Prune only these groups or modules.")] = None,
+    ignore: Annotated[list[str] | None, Option(help="Leave these groups or modules whole.")] = None,
+    round_to: Annotated[int | None, Option(help="Keep widths that are multiples of this.")] = None,
+    uniform: Annotated[
+        bool,
+        Option("--uniform", help="Keep to widths that the config can state, for from_pretrained."),
+    ] = False,
+    inputs: options.Input = None,
+    subfolder: options.Subfolder = "",
+    random_weights: options.RandomWeights = False,
+    device: options.Device = "cpu",
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Prune a model and save it in a new folder."""
+    # Whatever can be refused at once is, before minutes of loading and calibration.
+    shares = parse_ratio(ratio)
+    checkpoint.require_free(out)
+    if no_calibration and data is not None:
+        raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
+    with output.working() as progress:
+        progress("Loading", 0, 1)
+        weights: Weights = "random" if random_weights else "stored"
+        opened = open_model(model, subfolder=subfolder, device=device, dtype=dtype, weights=weights)
+        example = make_example(opened, inputs)
+        progress("Loading", 1, 1)
+        source = DataOptions(data, column, None, samples, length, batch_size)
+        batches = None if no_calibration else calibration(opened, example, source, progress)
+        with with_input_advice(opened, example):
+            report = prunus.prune(
+                opened.model,
+                example,
+                ratio=shares,
+                kinds=split_list([kind.lower() for kind in kinds or ()]),
+                only=split_list(only),
+                ignore=split_list(ignore),
+                round_to=round_to,
+                uniform=uniform,
+                progress=progress,
+                **({"data": batches} if batches else {}),
+            )
+        progress("Saving", 0, 1)
+        prunus.save(opened.model, out)
+    plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
+    if as_json:
+        saved = {"model": model, "out": str(out), "plain": plain, "example": describe(example)}
+        output.show_json(saved | report.to_dict())
+    else:
+        output.show(report)
+        loaders = "from_pretrained or prunus.load" if plain else "prunus.load"
+        output.show(f"Saved in {out}. Load it with {loaders}.")
+
+
+def parse_ratio(texts: list[str] | None) -> float | dict[Any, float]:
+    """One share, or shares by selector. A share with no selector is for all the other groups."""
+    if not texts:
+        raise PrunusError("Say how much to remove, such as --ratio 0.3.")
+    shares = {}
+    for text in texts:
+        selector, _, number = (part.strip() for part in text.rpartition("="))
+        try:
+            value = float(number.removesuffix("%").replace(",", "."))
+        except ValueError:
+            raise PrunusError(f"--ratio {text!r} is not a share, such as 0.3 or 30%.") from None
+        shares[selector or "*"] = check_ratio(value / 100 if "%" in number else value, "--ratio")
+    if "*" not in shares:
+        return shares
+    return shares["*"] if len(shares) == 1 else {"*": shares["*"]} | shares
+
+
+def split_list(texts: list[str] | None) -> list[str] | None:
+    """The items of an option that is repeated, or separated by commas."""
+    items = [item.strip() for text in texts or () for item in text.split(",")]
+    return [item for item in items if item] or None
