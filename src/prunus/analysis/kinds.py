@@ -80,12 +80,19 @@ def find_additions(tape: Tape, atoms: Atoms) -> Additions:
     found = Additions({}, {}, {})
     affine: dict[Value, _Affine] = {}
     read: dict[Value, dict[int, None]] = {}
-    for node in tape.nodes:
+    last_layer: dict[Value, int] = {}
+    for index, node in enumerate(tape.nodes):
+        layers = [last_layer.get(value, -1) for value in node.inputs]
+        last_layer.update(
+            dict.fromkeys(node.outputs, index if node.macs else max(layers, default=-1))
+        )
         if node.activation:
-            _mark_read(node.activation, atoms.of(node.summed + node.batched), read)
+            _mark_read(node.activation, atoms.of(node.summed), read)
         moving = [value for value in node.inputs if value.origin is Origin.ACTIVATION]
         paths = [affine.get(value) or _Affine(value) for value in moving]
-        if node.name == "add" and len(moving) == 2 and moving[0].shape == moving[1].shape:
+        # An activation function that is written out adds terms of one layer's output.
+        joins = node.name == "add" and len(moving) == 2 and layers[0] != layers[1]
+        if joins and moving[0].shape == moving[1].shape:
             present = atoms.of(node.outputs[0].axes)
             short, long = sorted(paths, key=lambda path: len(path.layers))
             if short.root is long.root and short.layers:  # parallel layers that act as one
