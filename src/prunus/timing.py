@@ -28,10 +28,12 @@ def compare(
     rounds: int = 10,
     seconds: float = 0.0,
     warmup: int = 2,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time the calls in turn, for at least ``rounds`` rounds and at least ``seconds`` in all.
 
-    Gradient mode and thread count are left as the caller set them.
+    Gradient mode and thread count are left as the caller set them. For single-threaded work on a
+    busy machine, ``clock=time.process_time`` leaves out the time spent waiting for a core.
     """
     if not calls or rounds < 2:
         raise PrunusError("Timing needs at least one callable and at least 2 rounds.")
@@ -40,21 +42,21 @@ def compare(
         calls[name]()
     samples: dict[str, list[float]] = {name: [] for name in names}
     first = samples[names[0]]
-    end = time.perf_counter() + seconds
-    while len(first) < rounds or time.perf_counter() < end:
+    end = clock() + seconds
+    while len(first) < rounds or clock() < end:
         # Each round starts one later, so that no callable always has the same place in it.
         start = len(first) % len(names)
         for name in names[start:] + names[:start]:
-            samples[name].append(_time(calls[name]))
+            samples[name].append(_time(calls[name], clock))
     return {name: _summarise(times, first) for name, times in samples.items()}
 
 
-def _time(call: Callable[[], object]) -> float:
+def _time(call: Callable[[], object], clock: Callable[[], float]) -> float:
     _synchronize()
-    start = time.perf_counter()
+    start = clock()
     call()
     _synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _synchronize() -> None:
