@@ -1,0 +1,147 @@
+"""Pretrained models with unlabelled calibration batches and a held-out score.
+
+The data folder holds ``wikitext-2/{valid,test}.txt``, ``sst2/{train2000,dev}.tsv`` (a title row,
+then sentence and label) and ``photos/`` with a ``labels.csv`` of ``file`` and ``class_index``.
+"""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunus.inputs import as_call
+
+CALIBRATION_PHOTOS = 200  # the rest are for scoring
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    calibration: list[Any]
+    held_out: list[tuple[Any, Tensor]]  # batches and their labels
+    metric: str  # "perplexity" or "accuracy"
+
+    @property
+    def example(self) -> Any:
+        return self.calibration[0]
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.metric == "perplexity"
+
+    @torch.no_grad()
+    def per_sample(self, model: nn.Module) -> Tensor:
+        """Each window's mean loss, or 100 for each correct answer."""
+        results = []
+        for batch, labels in self.held_out:
+            output = as_call(batch)(model)
+            logits = getattr(output, "logits", output)
+            if self.lower_is_better:
+                pairs = zip(logits[:, :-1], labels[:, 1:], strict=True)
+                results.append(torch.stack([nn.functional.cross_entropy(*p) for p in pairs]))
+            else:
+                results.append(100.0 * (logits.argmax(1) == labels))
+        return torch.cat(results)
+
+    def summarise(self, per_sample: Tensor) -> float:
+        mean = per_sample.mean().item()
+        return math.exp(mean) if self.lower_is_better else mean
+
+    def score(self, model: nn.Module) -> float:
+        return self.summarise(self.per_sample(model))
+
+
+def language(name: str, data: Path) -> Task:
+    """Perplexity on 32 windows of 256 tokens, from all over the test text."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def batches(split: str) -> list[dict[str, Tensor]]:
+        text = (data / "wikitext-2" / f"{split}.txt").read_text(encoding="utf-8")
+        windows = torch.tensor(tokenizer(text, verbose=False).input_ids).unfold(0, 256, 1)
+        chosen = windows[torch.linspace(0, len(windows) - 2, 32).long()]
+        return [{"input_ids": ids} for ids in chosen.split(4)]
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    held_out = [(batch, batch["input_ids"]) for batch in batches("test")]
+    return Task(model, batches("valid"), held_out, "perplexity")
+
+
+def sentiment(name: str, data: Path) -> Task:
+    """Accuracy on the SST-2 dev set, after calibration on 360 padded training sentences."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def batches(file: str, limit: int | None = None) -> list[tuple[dict[str, Tensor], Tensor]]:
+        with (data / "sst2" / file).open(encoding="utf-8") as lines:
+            rows = list(csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))[1:][:limit]
+        rows.sort(key=lambda row: len(row[0]))
+        found = []
+        for start in range(0, len(rows), 40):
+            texts, labels = zip(*rows[start : start + 40], strict=True)
+            encoded = tokenizer(list(texts), padding=True, return_tensors="pt")
+            batch = {key: encoded[key] for key in ("input_ids", "attention_mask")}
+            found.append((batch, torch.tensor(list(map(int, labels)))))
+        return found
+
+    model = AutoModelForSequenceClassification.from_pretrained(name).eval()
+    calibration = [batch for batch, _ in batches("train2000.tsv", 360)]
+    return Task(model, calibration, batches("dev.tsv"), "accuracy")
+
+
+def _photos(model: nn.Module, data: Path, mean: Any, std: Any) -> Task:
+    """Top-1 accuracy on 300 photos, after calibration on 200 others."""
+    from PIL import Image
+    from torchvision.transforms import functional
+
+    def read(file: str) -> Tensor:
+        with Image.open(data / "photos" / file) as image:
+            return functional.to_tensor(functional.center_crop(image.convert("RGB"), [224]))
+
+    with (data / "photos" / "labels.csv").open(encoding="utf-8") as lines:
+        rows = list(csv.DictReader(lines))
+    images = functional.normalize(torch.stack([read(row["file"]) for row in rows]), mean, std)
+    labels = torch.tensor([int(row["class_index"]) for row in rows])
+    held_out = zip(*(each[CALIBRATION_PHOTOS:].split(20) for each in (images, labels)), strict=True)
+    return Task(
+        model.eval(), list(images[:CALIBRATION_PHOTOS].split(20)), list(held_out), "accuracy"
+    )
+
+
+def timm_photos(name: str, data: Path) -> Task:
+    import timm
+
+    model = timm.create_model(name, pretrained=True)
+    return _photos(model, data, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+
+
+def transformers_photos(name: str, data: Path) -> Task:
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    settings = AutoImageProcessor.from_pretrained(name)
+    model = AutoModelForImageClassification.from_pretrained(name)
+    return _photos(model, data, settings.image_mean, settings.image_std)
+
+
+TASKS: dict[str, tuple[Callable[[str, Path], Task], str]] = {
+    "distilgpt2": (language, "distilbert/distilgpt2"),
+    "smollm2": (language, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "sst2": (sentiment, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "resnet18": (timm_photos, "resnet18.a1_in1k"),
+    "resnet50": (timm_photos, "resnet50.a1_in1k"),
+    "vit": (transformers_photos, "google/vit-base-patch16-224"),
+}
+
+
+def load(name: str, data: Path | str) -> Task:
+    build, model = TASKS[name]
+    return build(model, Path(data))
