@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,6 +36,7 @@ class Findings:
     tape: Tape
     atoms: Atoms
     producers: Mapping[int, list[Node]]
+    scales: Collection[int] = ()  # atoms whose count the code uses as a number
 
 
 def examine(model: nn.Module, tape: Tape) -> Findings:
@@ -45,9 +46,9 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
 
     # The axes are final from here on. Atoms that turn out not to be groups go into ``held``.
     atoms, parameters = Atoms(), dict(model.named_parameters())
-    atoms.of(axis for weight in tape.weights.values() for axis in weight.axes)
+    in_weights = atoms.of(axis for weight in tape.weights.values() for axis in weight.axes)
     atoms.of(axis for node in tape.nodes for value in node.outputs for axis in value.axes)
-    solved = equations.solve(tape.ledger, atoms)
+    solved = equations.solve(tape.ledger, atoms, in_weights)
     producers, additions = groups.find_producers(tape, atoms), find_additions(tape, atoms)
     outer = find_sections(tape, atoms)
     kinds = dict.fromkeys(producers, "hidden") | find_kinds(tape, atoms, additions, outer)
@@ -80,6 +81,9 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
     weights = [tape.weights[name].axes for name in parameters if name in tape.weights]
     rest = sum(tensor.numel() for name, tensor in parameters.items() if name not in tape.weights)
     products = [axes for node in tape.runs[0].nodes for axes in node.macs]
+    macs = _total(products, atoms).substitute(
+        lambda atom, _: solved.followers.get(atom) or Polynomial.variable(atom)
+    )
     structure = Structure(
         groups=found,
         shapes={name: tuple(tensors[name].shape) for name in (*parameters, *members)},
@@ -88,10 +92,12 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
         rescales=tuple(rescale for rescale in rescales if rescale.width.variables),
         conditions=tuple(conditions),
         params=_total(weights, atoms).given(fixed) + Polynomial.constant(rest),
-        macs=_total(products, atoms).given(fixed),
+        macs=macs.given(fixed),
     )
     frozen = groups.list_frozen(tape, atoms, held, parameters)
-    return Findings(structure, frozen, tuple(unreached), proven, tape, atoms, producers)
+    return Findings(
+        structure, frozen, tuple(unreached), proven, tape, atoms, producers, solved.scales
+    )
 
 
 def _total(volumes: Iterable[tuple[Axis, ...]], atoms: Atoms) -> Polynomial:

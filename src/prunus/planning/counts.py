@@ -30,18 +30,19 @@ def choose_counts(
     shares: Mapping[int, float],
     round_to: int | None = None,
     once: bool = True,
+    fewest: Mapping[int, int] | None = None,
 ) -> dict[int, int]:
     """The count of every atom, given the share that some of them should keep.
 
     With ``once``, a dimension made of several factors with the same share shrinks by that share
-    once. Without it, each factor does.
+    once. Without it, each factor does. No atom keeps less than its entry in ``fewest``.
     """
     if round_to is not None and (type(round_to) is not int or round_to < 1):
         raise PrunusError(f"round_to must be a whole number of at least 1, not {round_to!r}.")
     fixed = [atom for atom in structure.full if shares.get(atom, 1) >= 1]
     conditions, held = settle(structure.conditions, structure.full, fixed)
     counts = {atom: structure.full[atom] for atom in (*fixed, *held)}
-    _Search(structure, shares, round_to, once, conditions, counts).run()
+    _Search(structure, shares, round_to, once, conditions, counts, fewest or {}).run()
     return counts
 
 
@@ -56,12 +57,14 @@ class _Search:
         once: bool,
         conditions: list[Condition],
         counts: dict[int, int],
+        fewest: Mapping[int, int],
     ) -> None:
+        self.fewest = fewest
         self.groups, self.full = structure.by_atom, structure.full
         self.shares, self.round_to, self.once, self.counts = shares, round_to, once, counts
         self.uses: dict[int, list[Condition]] = defaultdict(list)
         for condition in conditions:
-            for atom in condition.value.variables:
+            for atom in condition.variables:
                 self.uses[atom].append(condition)
         # Coarse choices come first, so that fine ones can make up for them.
         free = (atom for atom in self.full if atom not in counts)
@@ -86,7 +89,7 @@ class _Search:
             order[atom] = None
             reached.discard(atom)
             for condition in self.uses[atom]:
-                rest = [other for other in condition.value.variables if other not in order]
+                rest = [other for other in condition.variables if other not in order]
                 reached.update(rest)
                 if len(rest) == 1 and condition.relation == "==":
                     decided += rest
@@ -108,9 +111,9 @@ class _Search:
 
     def _candidates(self, atom: int) -> Iterator[int]:
         """The counts that the conditions allow so far, best first."""
-        options = np.arange(1, self.full[atom] + 1)
+        options = np.arange(self.fewest.get(atom, 1), self.full[atom] + 1)
         for condition in self.uses[atom]:
-            others = [other for other in condition.value.variables if other != atom]
+            others = [other for other in condition.variables if other != atom]
             if all(other in self.counts for other in others):
                 values = {other: self.counts[other] for other in others}
                 options = options[condition.holds({**values, atom: options})]
