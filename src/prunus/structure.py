@@ -148,7 +148,10 @@ class Structure:
                 for b in self.bindings
             ],
             "rescales": [[r.width.to_json(), r.tensor, r.dim, r.positions] for r in self.rescales],
-            "conditions": [[c.value.to_json(), c.relation, c.place] for c in self.conditions],
+            "conditions": [
+                [c.value.to_json(), c.relation, c.place, c.divisor.to_json()]
+                for c in self.conditions
+            ],
             "params": self.params.to_json(),
             "macs": self.macs.to_json(),
         }
@@ -158,7 +161,7 @@ class Structure:
         """Raises ``ValueError``, ``TypeError`` or ``LookupError`` on anything malformed."""
         formula = Polynomial.from_json
         shapes = {name: tuple(shape) for name, shape in dict(data["shapes"]).items()}
-        if any(relation not in (*COMPARISONS, WHOLE) for _, relation, _ in data["conditions"]):
+        if any(relation not in (*COMPARISONS, WHOLE) for _, relation, *_ in data["conditions"]):
             raise ValueError("a condition has an unknown relation")
         return Structure(
             tuple(_group_from_json(group, shapes) for group in data["groups"]),
@@ -171,7 +174,10 @@ class Structure:
             tuple(
                 Rescale(formula(w), name, dim, tuple(at)) for w, name, dim, at in data["rescales"]
             ),
-            tuple(Condition(formula(value), *rest) for value, *rest in data["conditions"]),
+            tuple(
+                Condition(formula(value), relation, place, formula(divisor))
+                for value, relation, place, divisor in data["conditions"]
+            ),
             formula(data["params"]),
             formula(data["macs"]),
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -74,13 +74,13 @@ class Polynomial:
         ((monomial, factor),) = self.terms.items()
         return Polynomial([(tuple((v, -power) for v, power in monomial), 1 / Fraction(factor))])
 
-    def substitute(self, replace: Callable[[int, int], Polynomial]) -> Polynomial:
-        """Put ``replace(variable, power)`` in the place of each variable."""
+    def substitute(self, meaning: Callable[[int, int], Polynomial]) -> Polynomial:
+        """Put ``meaning(variable, power)`` in the place of each variable."""
         terms = []
         for monomial, factor in self.terms.items():
             term = Polynomial.constant(factor)
             for variable, power in monomial:
-                base = replace(variable, power)
+                base = meaning(variable, power)
                 for _ in range(abs(power)):
                     term *= base if power > 0 else base.inverse()
             terms.append(term)
@@ -136,27 +136,47 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 WHOLE = "whole"
 
 
+ONE = Polynomial.constant(1)
+
+
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """``value`` compares with zero as ``relation`` says, or is a whole number."""
+    """``value / divisor`` compares with zero as ``relation`` says, or is a whole number."""
 
     value: Polynomial
     relation: str
-    place: str = ""
+    place: str = field(default="", compare=False)
+    divisor: Polynomial = ONE
+
+    @property
+    def variables(self) -> list[int]:
+        return sorted({*self.value.variables, *self.divisor.variables})
+
+    def map(self, change: Callable[[Polynomial], Polynomial]) -> Condition:
+        """Change both polynomials, and clear them of fractions. All variables are positive."""
+        value, divisor = change(self.value), change(self.divisor)
+        if (below := value.denominator() * divisor.denominator()) != ONE:
+            value, divisor = value * below, divisor * below
+        return Condition(
+            value, self.relation, self.place, divisor if self.relation == WHOLE else ONE
+        )
 
     def holds(self, counts: Mapping[int, Any]) -> Any:
-        below = self.value.denominator()
-        above = (self.value * below)(counts)
         if self.relation == WHOLE:
-            return above % below(counts) == 0
-        return COMPARISONS[self.relation](above, 0)
+            return self.value(counts) % self.divisor(counts) == 0
+        return COMPARISONS[self.relation](self.value(counts), 0)
 
     def is_rigid(self) -> bool:
         """Whether lowering any variable breaks the equation, whatever else is lowered."""
-        if self.relation != "==":
-            return False
-        terms = (self.value * self.value.denominator()).terms
-        return len({factor > 0 for monomial, factor in terms.items() if monomial}) == 1
+        signs = {factor > 0 for monomial, factor in self.value.terms.items() if monomial}
+        return self.relation == "==" and len(signs) == 1
+
+    def can_fail(self) -> bool:
+        if self.relation == WHOLE and len(self.divisor.terms) == 1:
+            return (
+                bool(self.variables) and (self.value * self.divisor.inverse()).denominator() != ONE
+            )
+        return bool(self.variables) and self.value != self.divisor
 
 
 def _times(a: Monomial, b: Monomial) -> Monomial:
@@ -181,39 +201,32 @@ def settle(
     the equation that holds it and a fixed variable in that equation, if it has one.
     """
     known = {variable: sizes[variable] for variable in fixed}
-    distinct: dict[tuple[Polynomial, str], Condition] = {}
-    for condition in conditions:
-        distinct.setdefault((condition.value, condition.relation), condition)
+    distinct = list(dict.fromkeys(conditions))
     uses: dict[int, list[Condition]] = {}
-    for condition in distinct.values():
-        for variable in condition.value.variables:
+    for condition in distinct:
+        for variable in condition.variables:
             uses.setdefault(variable, []).append(condition)
 
     def reduced(condition: Condition) -> Condition:
-        value = condition.value.given(known)
-        if condition.relation == "==":
-            value = _without_common_factor(value)
-        return Condition(value, condition.relation, condition.place)
+        rest = condition.map(lambda formula: formula.given(known))
+        return (
+            replace(rest, value=_without_common_factor(rest.value))
+            if rest.relation == "=="
+            else rest
+        )
 
     held: dict[int, tuple[Condition, int | None]] = {}
-    pending = list(distinct.values())
+    pending = [condition for condition in distinct if condition.relation == "=="]
     for condition in pending:
         if (rest := reduced(condition)).is_rigid():
-            cause = next((v for v in condition.value.variables if v in known), None)
-            for variable in rest.value.variables:
+            cause = next((v for v in condition.variables if v in known), None)
+            for variable in rest.variables:
                 known[variable], held[variable] = sizes[variable], (condition, cause)
                 pending += uses[variable]
-    left = {(c.value, c.relation): c for c in map(reduced, distinct.values()) if _is_open(c)}
-    return list(left.values()), held
+    return [c for c in dict.fromkeys(map(reduced, distinct)) if c.can_fail()], held
 
 
 def _without_common_factor(value: Polynomial) -> Polynomial:
     powers = [dict(monomial) for monomial in value.terms]
     lowest = ((v, -min(each.get(v, 0) for each in powers)) for v in value.variables)
     return value * Polynomial([(tuple(item for item in lowest if item[1]), 1)])
-
-
-def _is_open(condition: Condition) -> bool:
-    if condition.relation == WHOLE and condition.value.denominator() == Polynomial.constant(1):
-        return False
-    return bool(condition.value.variables)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from prunus.algebra.axes import Reason
@@ -11,88 +12,89 @@ from prunus.algebra.polynomial import WHOLE, Condition, Polynomial, settle
 from prunus.attributes import Attribute
 from prunus.tracing.sizes import Ledger
 
+_TIED = "the code ties it"
+
 
 @dataclass
 class Equations:
-    """Everything here is in terms of atoms alone."""
+    """Everything here is in terms of the atoms that lie in weights."""
 
     bound: dict[Attribute, Polynomial]
+    followers: dict[int, Polynomial]  # the other atoms, such as those of torch.zeros(x.shape)
     conditions: list[Condition]
     pinned: dict[int, Reason]
     scales: set[int]
 
 
-def solve(ledger: Ledger, atoms: Atoms) -> Equations:
-    pinned: dict[int, Reason] = {}
-    # While unknown, an attribute is a negative variable, apart from the atoms.
+def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equations:
+    widths = [atoms.width(s) if not isinstance(s, Attribute) else s for s in ledger.symbols]
+    # Attributes and followers are the unknowns, and are numbered below zero.
+    unknowns: list[Attribute | int] = [
+        *ledger.values,
+        *(a for a in atoms.sizes if a not in in_weights),
+    ]
+    numbers = {unknown: -1 - index for index, unknown in enumerate(unknowns)}
+    sizes = {**ledger.values, **atoms.sizes}
+    solver = _Solver({numbers[unknown]: sizes[unknown] for unknown in unknowns})
     meanings = [
-        Polynomial.variable(-1 - number) if isinstance(symbol, Attribute) else atoms.width(symbol)
-        for number, symbol in enumerate(ledger.symbols)
+        Polynomial.variable(numbers[width])
+        if isinstance(width, Attribute)
+        else width.substitute(lambda atom, _: Polynomial.variable(numbers.get(atom, atom)))
+        for width in widths
     ]
-    values = {
-        -1 - number: ledger.values[symbol]
-        for number, symbol in enumerate(ledger.symbols)
-        if isinstance(symbol, Attribute)
-    }
-    known: dict[int, Polynomial] = {}
-
-    def usable(formula: Polynomial, power: int) -> Polynomial:
-        if power > 0 or len(formula.terms) == 1:
-            return formula
-        pinned.update(
-            dict.fromkeys(formula.variables, Reason("the code divides by a sum of sizes"))
-        )
-        return Polynomial.constant(formula(atoms.sizes))
-
-    def resolve(formula: Polynomial) -> Polynomial:
-        if not any(variable in known for variable in formula.variables):
-            return formula
-        return formula.substitute(lambda v, n: usable(known.get(v) or Polynomial.variable(v), n))
-
-    distinct: dict[tuple[Polynomial, str], Condition] = {}
-    for condition in ledger.conditions:
-        distinct.setdefault((condition.value, condition.relation), condition)
     conditions = [
-        replace(c, value=c.value.substitute(lambda v, power: usable(meanings[v], power)))
-        for c in distinct.values()
+        condition.map(lambda f: f).map(lambda f: f.substitute(lambda symbol, _: meanings[symbol]))
+        for condition in dict.fromkeys(ledger.conditions)
     ]
-    equations = [
-        c.value for c in conditions if c.relation == "==" and min(c.value.variables, default=0) < 0
-    ]
-    uses: dict[int, list[Polynomial]] = defaultdict(list)
-    for equation in equations:
-        for variable in equation.variables:
-            uses[variable].append(equation)
+    solver.bind([condition.value for condition in conditions if condition.relation == "=="])
 
-    pending, guesses = deque(equations), iter(values)
-    while len(known) < len(values):
-        if pending:
-            found = _isolate(resolve(pending.popleft()))
-        else:  # nothing determines the rest, so one more keeps its value
-            variable = next(v for v in guesses if v not in known)
-            found = variable, Polynomial.constant(values[variable])
-        if found:
-            known[found[0]] = found[1]
-            pending += uses[found[0]]
+    solved = Equations({}, {}, [c.map(solver.resolve) for c in conditions], {}, set())
+    for unknown, number in numbers.items():
+        formula = solver.known[number]
+        if not isinstance(unknown, Attribute):
+            solved.followers[unknown] = formula
+        elif formula.variables:
+            solved.bound[unknown] = formula
+        if formula.variables:
+            relations = [WHOLE] + [">"] * (min(formula.terms.values()) < 0)
+            solved.conditions += [Condition(formula, each, str(unknown)) for each in relations]
+    for symbol, reason in ledger.pinned.items():
+        for atom in solver.resolve(meanings[symbol]).variables:
+            solved.pinned.setdefault(atom, reason)
+    for symbol in ledger.scales:
+        solved.scales.update(solver.resolve(meanings[symbol]).variables)
+    return solved
 
-    conditions = [replace(c, value=resolve(c.value)) for c in conditions]
-    bound: dict[Attribute, Polynomial] = {}
-    for variable, formula in known.items():
-        attribute = ledger.symbols[-1 - variable]
-        if isinstance(attribute, Attribute) and formula.variables:
-            bound[attribute] = formula
-            conditions += [Condition(formula, WHOLE, str(attribute))]
-            if min(formula.terms.values()) < 0:
-                conditions += [Condition(formula, ">", str(attribute))]
-    for number, reason in ledger.pinned.items():
-        for atom in resolve(meanings[number]).variables:
-            pinned.setdefault(atom, reason)
-    scales = {atom for number in ledger.scales for atom in resolve(meanings[number]).variables}
-    return Equations(bound, [c for c in conditions if c.value.variables], pinned, scales)
+
+class _Solver:
+    def __init__(self, values: dict[int, int]) -> None:
+        self.values = values
+        self.known: dict[int, Polynomial] = {}
+
+    def resolve(self, formula: Polynomial) -> Polynomial:
+        if not any(variable in self.known for variable in formula.variables):
+            return formula
+        return formula.substitute(lambda v, _: self.known.get(v) or Polynomial.variable(v))
+
+    def bind(self, equations: list[Polynomial]) -> None:
+        uses: dict[int, list[Polynomial]] = defaultdict(list)
+        for equation in equations:
+            for variable in equation.variables:
+                uses[variable].append(equation)
+        pending, order = deque(equations), iter(self.values)
+        while len(self.known) < len(self.values):
+            if pending:
+                found = _isolate(self.resolve(pending.popleft()))
+            else:  # nothing determines the rest, so one more keeps its value
+                variable = next(v for v in order if v not in self.known)
+                found = variable, Polynomial.constant(self.values[variable])
+            if found:
+                self.known[found[0]] = found[1]
+                pending += uses[found[0]]
 
 
 def _isolate(equation: Polynomial) -> tuple[int, Polynomial] | None:
-    """Solve for the one attribute in an equation, if it is linear in that."""
+    """Solve for the one unknown in an equation, if it is linear in that."""
     unknown = [variable for variable in equation.variables if variable < 0]
     if len(unknown) != 1:
         return None
@@ -121,6 +123,3 @@ def spread(conditions: list[Condition], atoms: Atoms, held: dict[int, Reason]) -
             text = f"{_TIED} ({condition.place}) to a width that is frozen: {held[cause].text}"
             held[atom] = replace(held[cause], text=text)
     return still_open
-
-
-_TIED = "the code ties it"

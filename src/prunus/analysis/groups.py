@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from prunus.algebra.axes import Reason
+from prunus.algebra.axes import Reason, find
 from prunus.algebra.layout import Atoms, reasons_in
 from prunus.algebra.polynomial import WHOLE, Condition
 from prunus.structure import Frozen, Group, Member
@@ -104,17 +104,20 @@ def _name_groups(
 def _multiples(conditions: Sequence[Condition]) -> dict[int, int]:
     steps: dict[int, int] = {}
     for condition in conditions:
-        (monomial, factor), *others = condition.value.terms.items()
-        if condition.relation == WHOLE and not others and [power for _, power in monomial] == [1]:
-            atom = monomial[0][0]
-            steps[atom] = math.lcm(steps.get(atom, 1), factor.denominator)
+        if condition.relation == WHOLE and not condition.divisor.variables:
+            (monomial, factor), *others = (
+                condition.value * condition.divisor.inverse()
+            ).terms.items()
+            if not others and [power for _, power in monomial] == [1]:
+                atom = monomial[0][0]
+                steps[atom] = math.lcm(steps.get(atom, 1), factor.denominator)
     return steps
 
 
 def _ties(conditions: Sequence[Condition], kinds: Mapping[int, str]) -> dict[int, dict[int, None]]:
     ties: dict[int, dict[int, None]] = defaultdict(dict)
     for condition in (condition for condition in conditions if condition.relation == "=="):
-        everyone = condition.value.variables
+        everyone = condition.variables
         # In width = heads x head size, the heads can follow the width with the size left alone.
         needed = [atom for atom in everyone if kinds[atom] != "head_dim"]
         for atom in everyone:
@@ -130,9 +133,12 @@ def list_frozen(
 ) -> tuple[Frozen, ...]:
     """Each parameter's frozen dimensions, once for each reason that is worth telling."""
     found: list[Frozen] = []
+    made = {find(axis) for node in tape.nodes for axis in node.made}
     for name in (name for name in parameters if name in tape.weights):
         for dim, axis in enumerate(tape.weights[name].axes):
             reasons = reasons_in(axis) + [held[atom] for atom in atoms.of([axis]) if atom in held]
+            is_lost = find(axis) in made and atoms.of([axis]).keys() <= held.keys()
             told = dict.fromkeys(reason for reason in reasons if not reason.routine)
+            told = told or dict.fromkeys(reasons[: is_lost and axis.size > 1])
             found += [Frozen(name, dim, str(reason), reason.operator) for reason in told]
     return tuple(found)

@@ -77,32 +77,34 @@ class _Affine(NamedTuple):
 
 
 def find_additions(tape: Tape, atoms: Atoms) -> Additions:
-    found = Additions({}, {}, {})
+    found, nodes = Additions({}, {}, {}), list(tape.nodes)
     affine: dict[Value, _Affine] = {}
     read: dict[Value, dict[int, None]] = {}
     last_layer: dict[Value, int] = {}
-    for index, node in enumerate(tape.nodes):
-        layers = [last_layer.get(value, -1) for value in node.inputs]
-        last_layer.update(
-            dict.fromkeys(node.outputs, index if node.macs else max(layers, default=-1))
-        )
+    for index, node in enumerate(nodes):
+        layers = {last_layer.get(value, -1) for value in node.inputs}
+        latest = index if node.weight or node.macs else max(layers, default=-1)
+        last_layer.update(dict.fromkeys(node.outputs, latest))
         if node.activation:
             _mark_read(node.activation, atoms.of(node.summed), read)
         moving = [value for value in node.inputs if value.origin is Origin.ACTIVATION]
         paths = [affine.get(value) or _Affine(value) for value in moving]
-        # An activation function that is written out adds terms of one layer's output.
-        joins = node.name == "add" and len(moving) == 2 and layers[0] != layers[1]
-        if joins and moving[0].shape == moving[1].shape:
-            present = atoms.of(node.outputs[0].axes)
+        # Terms of one layer's output are only an activation function that is written out.
+        if node.name == "add" and len(moving) == len(layers) == 2:
             short, long = sorted(paths, key=lambda path: len(path.layers))
-            if short.root is long.root and short.layers:  # parallel layers that act as one
-                affine[node.outputs[0]] = short
+            if short.root is long.root and short.layers and short.layers[-1] not in long.layers:
+                affine[node.outputs[0]] = short  # parallel layers that act as one
                 if (len(short.layers), len(long.layers)) == (1, 2):
                     found.ranks.update(atoms.of(long.layers[0].made))
-                continue
-            found.merges.update(present)
-            for value in moving:
-                found.streams.update((a, None) for a in read.get(value, ()) if a in present)
+            elif moving[0].shape == moving[1].shape:
+                made = atoms.of(
+                    axis for layer in layers if layer >= 0 for axis in nodes[layer].made
+                )
+                added = {atom: None for atom in atoms.of(node.outputs[0].axes) if atom in made}
+                found.merges.update(added)
+                found.streams.update(
+                    (a, None) for v in moving for a in read.get(v, ()) if a in added
+                )
         elif len(paths) == 1 and node.activation:
             affine[node.outputs[0]] = _Affine(paths[0].root, (*paths[0].layers[-2:], node))
         elif len(paths) == 1 and (node.role is Role.MOVEMENT or node.name in _LINEAR):

@@ -89,11 +89,19 @@ class _Width(NamedTuple):
     size: int
     formula: Polynomial
     kinds: frozenset[str]
-    part: str  # "dimension", "heads", "factor", "input" or "output"
+    part: str  # dimension, piece, factor, heads, head, input or output
 
 
 def _part(part: str, *kinds: str) -> Callable[[_Width], bool]:
     return lambda found: found.part == part and (not kinds or bool(found.kinds & set(kinds)))
+
+
+def _is_width(found: _Width) -> bool:
+    return found.part in ("dimension", "piece")
+
+
+def _is_inner(found: _Width) -> bool:
+    return _is_width(found) and bool(found.kinds) and "residual" not in found.kinds
 
 
 # What a name may mean; the first match counts. The last column says whether a config field of that
@@ -104,11 +112,11 @@ _NAMES: list[tuple[str, Callable[[_Width], bool], bool]] = [
     (r"heads$|n_head$|nhead$", _part("heads"), True),
     (r"^(?!all).*head_(dim|size)$|dim_head$|d_kv$|d_head$", _part("head"), True),
     (r"experts$", _part("heads", "experts"), True),
-    (r"inner|intermediate|ffn|mlp|d_ff|all_head", lambda w: _part("dimension")(w) and "residual" not in w.kinds, True),
+    (r"inner|intermediate|ffn|mlp|d_ff|all_head", _is_inner, True),
     (r"^(hidden_size|d_model|n_embd)$", _part("dimension"), True),
     (r"^(in|input)_|_in$", _part("input"), False),
     (r"^(out|output)_|_out$", _part("output"), False),
-    (r"(^|_)(dims?|size|channels?|chs|features|width|planes|hidden)$", _part("dimension"), False),
+    (r"(^|_)(dims?|size|channels?|chs|features|width|planes|hidden)$", _is_width, False),
 ]  # fmt: skip
 _NOT_WIDTHS = re.compile(
     r"window|patch|kernel|ima?ge?|seq|(^|_)pos|chunk|vocab|batch|stride|grid|sample|max|min(_|$)|len"
@@ -175,7 +183,7 @@ def _widths_by_module(
             counted = tuple(
                 f for f in live if kinds.get(f.atom) in ("heads", "kv_heads", "experts")
             )
-            yield describe((box,), "dimension")
+            yield describe((box,), "piece")
             yield from (describe((Box(0, (factor,)),), "factor") for factor in live)
             if counted:
                 yield describe((Box(0, counted),), "heads")

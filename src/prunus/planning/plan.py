@@ -90,7 +90,7 @@ class Plan:
         counts = self.structure.counts(keep)
         for condition in self.structure.conditions:
             if not condition.holds(counts):
-                involved = (self.structure.by_atom[atom] for atom in condition.value.variables)
+                involved = (self.structure.by_atom[atom] for atom in condition.variables)
                 sizes = ", ".join(
                     f"{g.name} ({counts[g.atom] * g.sections} of {g.size})" for g in involved
                 )

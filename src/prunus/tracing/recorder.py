@@ -30,7 +30,7 @@ _PRUNUS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EINOPS = f"{os.sep}einops{os.sep}"
 # These read only the shape or dtype of their second tensor, so no data flows from it.
 _LIKE_ANOTHER = ("to", "type_as", "expand_as", "view_as", "reshape_as")
-_OUTSIDE = Reason("it meets the model's input, or a constant that is not one of its tensors")
+_OUTSIDE = Reason("it meets an input, or a constant from outside the model")
 
 
 class Recorder(Watcher):

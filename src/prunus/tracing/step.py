@@ -65,13 +65,15 @@ class Step:
             if not axes.frozen(axis):
                 axes.freeze(axis, self.reason(text, routine))
 
-    def fixed(self, size: int, text: str = "") -> Axis:
-        return ONE if size == 1 else Axis(size, self.reason(text))
+    def fixed(self, size: int, text: str = "", routine: bool = False) -> Axis:
+        return ONE if size == 1 else Axis(size, self.reason(text, routine))
 
     def unify(self, first: Axis, *others: Axis) -> Axis:
         for other in others:
             if other.size != first.size:
                 self.freeze([first, other])
+            elif (reason := axes.frozen(first) or axes.frozen(other)) and not reason.place:
+                self.freeze([first, other], reason.text, reason.routine)
             elif axes.find(first) is not axes.find(other):
                 axes.unify(first, other, self.mismatch)
         return first

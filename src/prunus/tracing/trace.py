@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.backends import mha
 
 from prunus import attributes
 from prunus.algebra.axes import Reason, freeze, unify
@@ -53,12 +54,15 @@ def _record(model: nn.Module, tape: Tape, run: Run) -> None:
     with borrowed(model, recorder, run.training) as snapshot:
         recorder.names = {id(tensor): name for name, tensor in snapshot.tensors.items()}
         _instrument(model, recorder, snapshot)
+        fused = mha.get_fastpath_enabled()
         try:
+            mha.set_fastpath_enabled(False)  # its tests on sizes are no demands of the model's
             with watching(recorder), CallWatcher(recorder):
                 tape.ledger.listening = True
                 result = _run_traced(model, run)
         finally:
             tape.ledger.listening = False
+            mha.set_fastpath_enabled(fused)
             run.scopes[0].stop = len(run.nodes)
         tensors = outputs_of(result)
         run.outputs = [recorder.escape(tensor, _OUTPUT) for tensor in tensors]

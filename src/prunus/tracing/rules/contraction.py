@@ -118,7 +118,9 @@ def convolution(op: Step) -> None:
         channels = rows
     if bias:
         op.unify(channels, bias.axes[0])
-    places = (op.fixed(size, "it counts positions") for size in op.out.shape[dim + 1 :])
+    places = (
+        op.fixed(size, "it counts positions", routine=True) for size in op.out.shape[dim + 1 :]
+    )
     op.out.axes = (*op.x.axes[:dim], channels, *places)
     node.activation, node.weight, node.bias = op.x, weight, bias
     node.made, node.summed, node.batched = (made,), (inner,), (groups,)
