@@ -105,6 +105,8 @@ class Scope:
     stop: int = 0
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    arguments: dict[int | str, Value] = field(default_factory=dict)  # by position or keyword
+    result: Any = None  # a value, or a tuple of values and Nones; otherwise None
 
     def outward(self) -> Iterator[Scope]:
         scope: Scope | None = self

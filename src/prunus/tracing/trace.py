@@ -99,14 +99,26 @@ def _watch_calls(name: str, module: nn.Module, recorder: Recorder) -> None:
         ledger.listening = listening
         return found
 
+    def bare(item: Any) -> Value | None:
+        if not isinstance(item, Tensor) or id(item) in recorder.names:
+            return None
+        listening, ledger.listening = ledger.listening, False
+        value = recorder.value(item)
+        ledger.listening = listening
+        return value
+
     def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = values((args, kwargs))
         recorder.scope = Scope(name, recorder.scope, start=len(run.nodes), inputs=inputs)
         run.scopes.append(recorder.scope)
+        for key, item in (*enumerate(args), *kwargs.items()):
+            if value := bare(item):
+                recorder.scope.arguments[key] = value
 
     def leave(_: nn.Module, args: Any, result: Any) -> None:
         scope = recorder.scope
         scope.outputs = values(result)
+        scope.result = tuple(map(bare, result)) if type(result) is tuple else bare(result)
         scope.stop, recorder.scope = len(run.nodes), scope.parent or scope
 
     module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
