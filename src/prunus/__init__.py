@@ -1,6 +1,8 @@
 """Make any PyTorch model smaller and faster."""
 
 from prunus.analyzing import Analysis, analyze
+from prunus.blocks.block import Block
+from prunus.blocks.dropping import drop_blocks
 from prunus.checkpoint import load, save
 from prunus.compiler import compile
 from prunus.errors import PrunusError
@@ -13,6 +15,7 @@ from prunus.tracing.rules.custom import register_rule
 
 __all__ = [
     "Analysis",
+    "Block",
     "Frozen",
     "Group",
     "Inputs",
@@ -22,6 +25,7 @@ __all__ = [
     "Report",
     "analyze",
     "compile",
+    "drop_blocks",
     "load",
     "prune",
     "register_rule",

@@ -12,6 +12,10 @@ from torch import nn
 from prunus import display
 from prunus.algebra.polynomial import settle
 from prunus.analysis.findings import Findings, examine
+from prunus.blocks.block import Block
+from prunus.blocks.finding import Blocks
+from prunus.blocks.naming import resolve
+from prunus.blocks.removal import plan_removal
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.planning.counts import choose_counts
@@ -49,6 +53,14 @@ class Analysis:
         self.notes = [] if findings.proven else ["On the meta device, only shapes were checked."]
 
     @cached_property
+    def depth(self) -> Blocks:
+        return Blocks(self.model, self.findings)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(self.depth.by_name.values())
+
+    @cached_property
     def selection(self) -> Selection:
         return Selection(self.model, self.findings)
 
@@ -72,6 +84,12 @@ class Analysis:
             if counts[group.atom] < group.section_size
         }
         return self.plan_for(keep, ratios)
+
+    def plan_without(self, names: Selectors) -> Plan:
+        """Drop these blocks or whole layers. The plan is tried on the model, then taken back."""
+        if not (units := resolve(self.depth, names)):
+            raise PrunusError("names is empty. Choose some from analysis.blocks.")
+        return plan_removal(self, units)
 
     def counts_for(self, ratios: Mapping[str, float], round_to: int | None) -> Counts:
         """How many units each group keeps. Raises if something was to go and nothing can."""

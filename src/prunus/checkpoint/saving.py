@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from prunus import attributes
+from prunus.blocks.layers import original_entries
 from prunus.checkpoint import tensors
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
@@ -43,12 +44,14 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         stock = _write_plain(model, library, plain, staging) if plain else {}
         plain_files = sorted(file.name for file in staging.glob("*.safetensors"))
         rest = {name: x for name, x in values.items() if not _identical(stock.get(name), x)}
-        tensors.write(rest, staging / WEIGHTS)
+        if rest:
+            tensors.write(rest, staging / WEIGHTS)
         _write_companions(model, library, staging)
         Manifest(
             model_class=type(model).__name__,
             edits=edits,
             transient=sorted(transient),
+            files=[WEIGHTS] if rest else [],
             library=library.name,
             dense=dense,
             plain=plain if stock else None,
@@ -90,6 +93,8 @@ def _dense_recipe(model: nn.Module, library: Library, edits: History) -> Recipe 
         for edit in edits.attributes:
             owner = model.get_submodule(edit.attribute.module)
             attributes.write(owner, edit.attribute.path, edit.old)
+        for attribute, old in original_entries(model):
+            attributes.write(model.get_submodule(attribute.module), attribute.path, old)
         for added in (edit for edit in edits.restructurings if edit.how == ADD_SETTING):
             *parents, key = added.options["path"]
             holder = attributes.read(model.get_submodule(added.module), tuple(parents))

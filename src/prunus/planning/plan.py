@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from prunus.blocks.block import Block, Removal
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.report import Report
@@ -35,15 +36,21 @@ class Plan:
     frozen: tuple[Frozen, ...] = field(default=(), repr=False, compare=False)
     left_alone: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     notes: list[str] = field(default_factory=list, repr=False, compare=False)
+    blocks: tuple[Block, ...] = field(default=(), repr=False, compare=False)
+    # What the ranking measured, for reports: by unit for each group, and by block or layer.
+    scores: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
+    harm: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
+    removal: Removal = field(default=Removal(), repr=False)  # how ``dropped`` go; this is stored
 
     @property
     def params(self) -> int:
         """The number of parameters once the plan is applied."""
-        return int(self.structure.params(self.structure.counts(self.validated())))
+        counts = self.structure.counts(self.validated())
+        return int(self.structure.params(counts)) - self.removal.params
 
     @property
     def macs(self) -> int:
-        return int(self.structure.macs(self.structure.counts(self.validated())))
+        return int(self.structure.macs(self.structure.counts(self.validated()))) - self.removal.macs
 
     def apply(self, model: nn.Module, example: Any = None) -> Report:
         """Cut the model in place, and run it to check. A plan from JSON runs only on ``example``."""
@@ -62,6 +69,7 @@ class Plan:
         with Surgery(model) as surgery:
             surgery.apply(SetValue(name, value) for name, value in values.items())
             notes = cut(surgery, structure, keep)
+            surgery.apply(self.removal.edits)
             for check in checks:
                 check.run(inner)
         if not checks:
@@ -87,6 +95,14 @@ class Plan:
                 raise PrunusError(f"The plan keeps units of {name!r}, which is not a group.")
             if len(units := _checked_units(groups[name], units)) < groups[name].size:
                 keep[name] = units
+        if sorted(self.dropped) != sorted(self.removal.blocks):
+            raise PrunusError(
+                "A plan's dropped blocks cannot be edited. Call analysis.plan_without(names)."
+            )
+        if self.dropped and keep:
+            raise PrunusError(
+                "One plan either drops blocks or cuts units. Apply one, then analyse again."
+            )
         counts = self.structure.counts(keep)
         for condition in self.structure.conditions:
             if not condition.holds(counts):
@@ -102,6 +118,7 @@ class Plan:
 
     def to_json(self) -> str:
         content = {"keep": self.validated(), "dropped": self.dropped}
+        content |= {"removal": self.removal.to_json()} if self.dropped else {}
         return json.dumps({"prunus_plan": FORMAT, **content, "structure": self.structure.to_json()})
 
     @staticmethod
@@ -114,6 +131,8 @@ class Plan:
                 raise PrunusError("This plan is from a newer version of prunus. Upgrade prunus.")
             structure = Structure.from_json(data["structure"])
             plan = Plan(dict(data["keep"]), structure, list(data["dropped"]))
+            if plan.dropped:
+                plan.removal = Removal.from_json(data["removal"])
             plan.validated()
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             raise PrunusError(f"This is not a whole prunus plan: {error!r}") from error

@@ -52,13 +52,13 @@ class Selection:
         named: Iterable[Selector] = (),
     ) -> list[str]:
         """The selected groups, in order. Unless ``kinds`` is given, naming a group admits it."""
-        allowed = DEFAULT_KINDS if kinds is None else _as_list(kinds)
+        allowed = DEFAULT_KINDS if kinds is None else as_list(kinds)
         for kind in allowed:
             if kind not in KINDS:
                 raise PrunusError(f"There is no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
         chosen = {name for name, group in self.groups.items() if group.kind in allowed}
         if kinds is None:
-            words = [each for each in (*_as_list(only), *named) if isinstance(each, str)]
+            words = [each for each in (*as_list(only), *named) if isinstance(each, str)]
             chosen |= self.resolve([w for w in words if w in self.groups or self._is_kind(w)])
         if only is not None:
             chosen &= self.resolve(only)
@@ -84,7 +84,7 @@ class Selection:
         return {name: shares[name] for name in chosen if name in shares}
 
     def resolve(self, selectors: Selectors | None) -> set[str]:
-        return set().union(*map(self._resolve, _as_list(selectors)))
+        return set().union(*map(self._resolve, as_list(selectors)))
 
     def _is_kind(self, word: str) -> bool:
         return word in KINDS and word not in self.modules
@@ -123,7 +123,7 @@ def check_ratio(ratio: object, name: str = "ratio") -> float:
     return float(ratio)
 
 
-def _as_list(selectors: Selectors | None) -> list[Selector]:
+def as_list(selectors: Selectors | None) -> list[Selector]:
     if selectors is None:
         return []
     if isinstance(selectors, nn.Module) or isinstance(selectors, str):  # noqa: SIM101

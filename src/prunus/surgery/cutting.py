@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from prunus.attention import fits_stock
-from prunus.attributes import Attribute
+from prunus.attributes import Attribute, read
 from prunus.errors import PrunusError
 from prunus.state import named_tensors
 from prunus.structure import Counts, Structure
@@ -34,25 +34,37 @@ def require_same_model(model: nn.Module, structure: Structure) -> None:
             )
 
 
-def cut(surgery: Surgery, structure: Structure, keep: Mapping[str, list[int]]) -> list[str]:
-    """Apply the edits, and return what the user should know about them."""
-    counts = structure.counts(keep)
-    _keep_attention_scale(surgery, structure, counts)
+def cut(
+    surgery: Surgery,
+    structure: Structure,
+    keep: Mapping[str, list[int]],
+    earlier: Mapping[str, list[int]] | None = None,
+) -> list[str]:
+    """Apply the edits, and return what the user should know about them.
+
+    ``earlier`` is what a previous cut with this structure kept. It must include ``keep``.
+    """
+    counts, present = structure.counts(keep), structure.kept_positions(earlier or {})
+    _keep_attention_scale(surgery, structure, counts, structure.counts(earlier or {}), present)
     missing = set(structure.optional).difference(named_tensors(surgery.model))
-    surgery.apply(
-        Slice(name, dim, structure.shapes[name][dim], tuple(kept.tolist()))
-        for (name, dim), kept in structure.kept_positions(keep).items()
-        if name not in missing
-    )
+    for (name, dim), kept in structure.kept_positions(keep).items():
+        there = present.get((name, dim), torch.arange(structure.shapes[name][dim], device="cpu"))
+        if name not in missing and len(kept) < len(there):
+            indices = tuple(torch.searchsorted(there, kept).tolist())
+            surgery.apply([Slice(name, dim, len(there), indices)])
     stale = []
     for binding in structure.bindings:
         values = {formula(counts) for formula in binding.formulas}
-        if binding.value in values:
-            continue
+        old = new = binding.value
         if binding.evidence != "equal" and len(values) == 1:
-            surgery.apply([SetAttribute(binding.attribute, binding.value, int(values.pop()))])
-        elif len(binding.attribute.path) == 1:
+            new = int(values.pop())
+        elif binding.value not in values and len(binding.attribute.path) == 1:
             stale.append(f"{binding.attribute} = {binding.value}")
+        if earlier and binding.evidence != "equal":
+            owner = surgery.model.get_submodule(binding.attribute.module)
+            old = read(owner, binding.attribute.path)
+        if new != old:
+            surgery.apply([SetAttribute(binding.attribute, old, new)])
     surgery.apply(_free_heads(surgery.model))
     if not stale:
         return []
@@ -65,12 +77,21 @@ def cut(surgery: Surgery, structure: Structure, keep: Mapping[str, list[int]]) -
     return [note]
 
 
-def _keep_attention_scale(surgery: Surgery, structure: Structure, counts: Counts) -> None:
+def _keep_attention_scale(
+    surgery: Surgery,
+    structure: Structure,
+    counts: Counts,
+    before: Counts,
+    present: Mapping[tuple[str, int], torch.Tensor],
+) -> None:
     for rescale in structure.rescales:
-        factor = (rescale.width(counts) / rescale.width(structure.full)) ** 0.5
+        factor = (rescale.width(counts) / rescale.width(before)) ** 0.5
         if factor != 1:
             value = surgery.tensor(rescale.tensor).clone()
-            index = torch.tensor(rescale.positions, device=value.device)
+            index = torch.tensor(rescale.positions, device="cpu")
+            if (there := present.get((rescale.tensor, rescale.dim))) is not None:
+                index = torch.isin(there, index).nonzero().flatten()
+            index = index.to(value.device)
             value.index_copy_(rescale.dim, index, value.index_select(rescale.dim, index) * factor)
             surgery.set_value(rescale.tensor, value)
 
@@ -82,10 +103,14 @@ def _free_heads(model: nn.Module) -> Iterator[Edit]:
         if type(module) is nn.MultiheadAttention and not fits_stock(module)
     ]
     yield from (Restructure(name, "free_heads") for name in freed)
-    for name, module in model.named_modules() if freed else ():
+    yield from unfuse(model, freed)
+
+
+def unfuse(model: nn.Module, changed: list[str]) -> Iterator[Edit]:
+    for name, module in model.named_modules() if changed else ():
         for cls, switch in _FUSED.items():
             inside = isinstance(module, cls) and any(
-                not name or f.startswith(f"{name}.") for f in freed
+                not name or f.startswith(f"{name}.") for f in changed
             )
             if inside and (old := getattr(module, switch, False)):
                 yield SetAttribute(Attribute(name, (switch,)), old, type(old)(0))

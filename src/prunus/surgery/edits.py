@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from prunus.attention import MultiheadAttention
 from prunus.attributes import Attribute
+from prunus.blocks.layers import keep_entries, keep_layers
+from prunus.blocks.stub import make_stub
 
 
 @dataclass(frozen=True)
@@ -55,4 +57,9 @@ def _free_heads(module: nn.Module) -> None:
 
 # Checkpoints name these, so that a file chooses among them and never brings code. Each takes the
 # module and JSON options, changes the module in place, and raises ValueError if it does not fit.
-RESTRUCTURINGS: dict[str, Callable[..., None]] = {"free_heads": _free_heads}
+RESTRUCTURINGS: dict[str, Callable[..., None]] = {
+    "free_heads": _free_heads,
+    "keep_entries": keep_entries,
+    "keep_layers": keep_layers,
+    "stub": make_stub,
+}

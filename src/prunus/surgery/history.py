@@ -41,15 +41,7 @@ class History:
         return {
             "restructurings": [vars(edit) for edit in self.restructurings],
             "slices": [{**vars(edit), "keep": list(edit.keep)} for edit in self.slices],
-            "attributes": [
-                {
-                    "module": e.attribute.module,
-                    "path": list(e.attribute.path),
-                    "old": e.old,
-                    "new": e.new,
-                }
-                for e in self.attributes
-            ],
+            "attributes": [edit_to_json(edit) for edit in self.attributes],
             "optional": list(self.optional),
         }
 
@@ -79,6 +71,17 @@ def history(model: nn.Module) -> History:
         for path, (old, new) in record.get("attributes", {}).items():
             attributes.append(SetAttribute(Attribute(name, path), old, new))
     return History(tuple(restructurings), tuple(slices), tuple(attributes), tuple(optional))
+
+
+def edit_to_json(edit: Restructure | SetAttribute) -> dict[str, Any]:
+    if isinstance(edit, Restructure):
+        return vars(edit)
+    module, path = edit.attribute
+    return {"module": module, "path": list(path), "old": edit.old, "new": edit.new}
+
+
+def edit_from_json(data: dict[str, Any]) -> Restructure | SetAttribute:
+    return _restructure(**data) if "how" in data else _set_attribute(**data)
 
 
 def _restructure(module: str, how: str, options: dict[str, Any]) -> Restructure:

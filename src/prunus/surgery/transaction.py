@@ -65,7 +65,7 @@ class Surgery:
                         self._set_attribute(edit)
                     case Restructure():
                         self._restructure(edit)
-            except (LookupError, ValueError, AttributeError) as error:
+            except (LookupError, ValueError, AttributeError, TypeError) as error:
                 raise PrunusError(f"This was made for another model: {error}") from error
             self.edits.append(edit)
 
@@ -124,6 +124,8 @@ class Surgery:
 
     def _restructure(self, edit: Restructure) -> None:
         module = self.model.get_submodule(edit.module)
+        if "path" in edit.options and not self._has_own_settings:
+            self._copy_settings()
         RESTRUCTURINGS[edit.how](module, **edit.options)
         _note(
             module,
@@ -176,7 +178,11 @@ def select(tensor: Tensor, dim: int, keep: tuple[int, ...]) -> Tensor:
 def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
     """DDP's gradient buckets have the old sizes. It builds new ones when it is unpickled."""
     wrapper._remove_autograd_hooks()
-    wrapper.__setstate__(wrapper.__getstate__())
+    # The whole of its fields, since __getstate__ refuses any process group but the default.
+    wrapper.__setstate__(dict(vars(wrapper)))
+    wrapper._static_graph_delay_allreduce_enqueued = False
+    for hook, state in wrapper._comm_hooks:
+        torch.distributed._register_comm_hook(wrapper.reducer, state, hook)
 
 
 def _shallow_copy(holder: Any) -> Any:

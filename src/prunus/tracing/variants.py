@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from prunus.inputs import Call, Inputs, tensors_in
 
 MASK, USE_CACHE, CACHE = "attention_mask", "use_cache", "past_key_values"
+CACHE_KEYWORDS = (CACHE, "cache_params", "cache")  # transformers 5 moved to the last
 
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors whose shapes must stay."""
-    cache = result.get(CACHE) if isinstance(result, dict) else None
+    cache = dict.get(result, CACHE) if isinstance(result, dict) else None
     return tensors_in(result, skip=lambda item: item is cache or _is_cache(item))
 
 
@@ -38,7 +39,9 @@ def variants(model: nn.Module, example: Call) -> list[Call]:
     if MASK in accepted and ids.shape[1] > 1 and (mask is None or _is_all_ones(mask)):
         kwargs[MASK] = torch.ones_like(ids) if mask is None else mask.clone()
         kwargs[MASK][-1, -1] = 0
-    if CACHE not in accepted or kwargs.get(CACHE) is not None:
+    keyword = next((word for word in CACHE_KEYWORDS if word in accepted), None)
+    given = any(kwargs.get(word) is not None for word in CACHE_KEYWORDS)
+    if keyword is None or given or (keyword != CACHE and USE_CACHE not in accepted):
         return [Inputs(*example.args, **kwargs)] if kwargs.get(MASK) is not mask else []
     first = Inputs(*example.args, **{**kwargs, USE_CACHE: True})
     if set(kwargs) - {key, MASK, USE_CACHE, "labels", "token_type_ids"}:
@@ -46,10 +49,10 @@ def variants(model: nn.Module, example: Call) -> list[Call]:
 
     def decode(model: nn.Module) -> Any:
         result = first(model)
-        cache = getattr(result, CACHE, None)
+        cache = getattr(result, keyword, None)
         if cache is None:
             return result
-        step = {CACHE: cache, USE_CACHE: True}
+        step = {keyword: cache, USE_CACHE: True}
         return result, (model(**{key: ids[:, -1:]}, **step) if key else model(ids[:, -1:], **step))
 
     return [decode]

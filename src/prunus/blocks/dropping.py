@@ -1,0 +1,155 @@
+"""``drop_blocks``: choose blocks by name or by measurement, and remove them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from prunus.analyzing import Analysis, analyze
+from prunus.blocks.block import BLOCK_KINDS
+from prunus.blocks.naming import resolve
+from prunus.blocks.ranking import least_useful
+from prunus.blocks.removal import plan_removal
+from prunus.blocks.stubbing import Refusal, Replacement
+from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.errors import PrunusError
+from prunus.inputs import as_call
+from prunus.planning.plan import Plan
+from prunus.planning.selection import Selectors, check_ratio
+from prunus.report import Report
+
+NO_DATA = (
+    "No data was given, so blocks were ranked on the example alone. That says little about a "
+    "pretrained model unless the example is real: pass data."
+)
+
+
+def drop_blocks(
+    model: nn.Module,
+    example: Any,
+    *,
+    names: Selectors | None = None,
+    ratio: float | None = None,
+    data: Iterable[Any] | None = None,
+    whole_layers: bool = False,
+    kinds: str | Iterable[str] | None = None,
+    only: Selectors | None = None,
+    ignore: Selectors | None = None,
+    more_examples: Iterable[Any] = (),
+    progress: Progress | None = None,
+) -> Report:
+    """Remove residual branches or whole layers, in place. If that fails, nothing changes.
+
+    Give ``names``, or the ``ratio`` of the blocks to remove, those that ``data`` misses least.
+    With ``whole_layers``, the ratio counts repeated layers. ``kinds``, ``only`` and ``ignore``
+    narrow what it counts.
+    """
+    if (names is None) == (ratio is None):
+        raise PrunusError("Say which blocks to drop: pass either names=[...] or ratio=0.25.")
+    if names is not None and (whole_layers or any(x is not None for x in (kinds, only, ignore))):
+        raise PrunusError(
+            "whole_layers, kinds, only and ignore go with ratio. With names, name the blocks or "
+            "layers themselves."
+        )
+    tell, call = progress or silent, as_call(example)
+    share = 0.0 if ratio is None else check_ratio(ratio)
+    batches = read_batches(data, call) if data is not None and names is None else None
+    tell("Analysing", 0, 1)
+    analysis = analyze(model, example, more_examples=more_examples)
+    tell("Analysing", 1, 1)
+    if names is not None:
+        plan = analysis.plan_without(names)
+    else:
+        units = _units(analysis, whole_layers, kinds, only, ignore)
+        plan = _plan_by_ratio(analysis, units, share, batches or [Batch(call, example, 0)], tell)
+        plan.notes += [] if batches else [NO_DATA]
+    tell("Dropping", 0, 1)
+    report = plan.apply(model)
+    tell("Dropping", 1, 1)
+    return report
+
+
+def _units(
+    analysis: Analysis,
+    whole_layers: bool,
+    kinds: str | Iterable[str] | None,
+    only: Selectors | None,
+    ignore: Selectors | None,
+) -> dict[str, list[str]]:
+    """What the ratio counts, with the blocks in each."""
+    blocks = analysis.depth
+    allowed = BLOCK_KINDS if kinds is None else [kinds] if isinstance(kinds, str) else list(kinds)
+    for kind in (kind for kind in allowed if kind not in BLOCK_KINDS):
+        raise PrunusError(f"No block has the kind {kind!r}. They are {', '.join(BLOCK_KINDS)}.")
+
+    def within(selectors: Selectors) -> set[str]:
+        return {n for unit in resolve(blocks, selectors) for n in blocks.layers.get(unit, [unit])}
+
+    chosen = within("*" if only is None else only) - within(ignore or ())
+    chosen = {name for name in chosen if blocks.by_name[name].kind in allowed}
+    units = blocks.layers if whole_layers else {name: [name] for name in blocks.by_name}
+    if found := {unit: names for unit, names in units.items() if chosen.issuperset(names)}:
+        return found
+    raise PrunusError(
+        f"No {'whole layer' if whole_layers else 'block'} is selected. Check whole_layers, kinds, "
+        "only and ignore against analysis.blocks."
+    )
+
+
+def _plan_by_ratio(
+    analysis: Analysis,
+    units: dict[str, list[str]],
+    share: float,
+    batches: list[Batch],
+    tell: Progress,
+) -> Plan:
+    count = min(math.floor(share * len(units) + 0.5), max(len(units) - 1, 1))
+    if not count:
+        raise PrunusError(
+            f"A ratio of {share:g} is less than one of the {len(units)} to choose from. "
+            f"Use at least {math.ceil(50 / len(units) - 1e-9) / 100:g}."
+        )
+    if not analysis.findings.proven:
+        raise PrunusError("Blocks cannot be ranked on the meta device. Load weights, or give names.")
+    analysis.require_sound()
+    candidates, refused = _candidates(analysis, units)
+
+    def allowed(names: list[str]) -> bool:
+        try:
+            plan_removal(analysis, names)
+        except PrunusError as error:
+            refused[names[-1]] = str(error.__cause__ or error)
+        return names[-1] not in refused
+
+    # Checking each choice is slow and rarely needed, so it is the second resort.
+    for check in (lambda names: True, allowed) if len(candidates) >= count else ():
+        chosen, harm = least_useful(analysis.depth, candidates, count, batches, tell, check)
+        with suppress(PrunusError):
+            if len(chosen) == count:
+                plan = plan_removal(analysis, chosen)
+                plan.harm, plan.left_alone = harm, refused
+                return plan
+    lines = [f"  {name}: {why}" for name, why in list(refused.items())[:8]]
+    head = f"{count} of {len(units)} cannot be dropped. Nothing was changed. Try a lower ratio."
+    raise PrunusError("\n".join([head, *lines]))
+
+
+def _candidates(
+    analysis: Analysis, units: dict[str, list[str]]
+) -> tuple[dict[str, list[Replacement]], dict[str, str]]:
+    """The stubs that stand for each unit while it is measured, and why the others cannot go."""
+    blocks, candidates, refused = analysis.depth, {}, {}
+    for unit in units:
+        try:
+            if unit in blocks.branches:
+                branches = [blocks.branches[unit]]
+                candidates[unit] = blocks.stubbing.for_branches(branches, widest=False)
+            else:
+                candidates[unit] = [blocks.stubbing.for_layer(unit)]
+        except Refusal as refusal:
+            refused[unit] = str(refusal)
+    return candidates, refused

@@ -1,0 +1,58 @@
+"""Take layers out of a list of layers, and their entries out of per-layer settings."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from prunus import attributes
+from prunus.attributes import RECORD, Attribute
+
+
+def layer_keys(module: nn.Module) -> list[str]:
+    """The keys of a list of layers that are numbered from 0, and none for any other module."""
+    keys = list(module._modules) if isinstance(module, nn.ModuleList | nn.Sequential) else []
+    return keys if keys == [str(number) for number in range(len(keys))] else []
+
+
+def keep_layers(module: nn.Module, size: Any = None, keep: Any = None) -> None:
+    _require_indices(size, keep)
+    if len(layer_keys(module)) != size:
+        raise ValueError(f"it has no list of {size} layers there")
+    layers = list(module._modules.values())
+    module._modules.clear()
+    module._modules.update({str(new): layers[old] for new, old in enumerate(keep)})
+
+
+def keep_entries(module: nn.Module, path: Any = None, size: Any = None, keep: Any = None) -> None:
+    """Shorten a list with an entry for each layer, or a dict whose keys are layers' numbers."""
+    _require_indices(size, keep)
+    if not isinstance(path, list) or not path or any(type(k) not in (str, int) for k in path):
+        raise ValueError(f"{path} is not the path of an attribute")
+    old = attributes.read(module, tuple(path))
+    if isinstance(old, dict) and all(type(key) is int for key in old):
+        new: Any = {number: old[key] for number, key in enumerate(keep) if key in old}
+    elif type(old) in (list, tuple) and len(old) == size:
+        new = type(old)(old[index] for index in keep)
+    else:
+        raise ValueError(f"{path[-1]} does not have an entry for each of {size} layers")
+    attributes.write(module, tuple(path), new)
+    record = vars(module).get(RECORD, {})
+    vars(module)[RECORD] = {**record, "entries": {tuple(path): old, **record.get("entries", {})}}
+
+
+def original_entries(model: nn.Module) -> Iterator[tuple[Attribute, Any]]:
+    """The per-layer settings as they were before any layer went."""
+    for name, module in model.named_modules():
+        for path, old in vars(module).get(RECORD, {}).get("entries", {}).items():
+            yield Attribute(name, path), old
+
+
+def _require_indices(size: Any, keep: Any) -> None:
+    if not isinstance(keep, list) or not keep or any(type(n) is not int for n in (size, *keep)):
+        raise ValueError("the layers to keep are not a list of indices")
+    if any(a >= b for a, b in itertools.pairwise([-1, *keep, size])):
+        raise ValueError("the layers to keep do not ascend within their list")
