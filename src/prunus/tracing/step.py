@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cache
 from typing import Any
-
-from torch._ops import OpOverload
 
 from prunus.algebra import axes
 from prunus.algebra.axes import ONE, Axis, Reason
@@ -35,11 +32,7 @@ class Step:
         return self.node.outputs[0]
 
     def __getitem__(self, name: str) -> Any:
-        """An argument, by its name in the operator's schema. None if this overload has none."""
-        index, default = _arguments(self.node.func).get(name, (None, None))
-        if index is not None and index < len(self.node.args):
-            return self.node.args[index]
-        return self.node.kwargs.get(name, default)
+        return self.node.argument(name)
 
     def dim(self, name: str = "dim", of: Value | None = None) -> int:
         return int(self[name]) % max(len((of or self.x).shape), 1)
@@ -137,8 +130,3 @@ def trailing(value: Value, skip: int = 0) -> list[Label]:
 
 def replaced(items: Sequence[Any], index: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:index], *new, *items[index + 1 :])
-
-
-@cache
-def _arguments(func: OpOverload) -> dict[str, tuple[int, Any]]:
-    return {a.name: (i, a.default_value) for i, a in enumerate(func._schema.arguments)}

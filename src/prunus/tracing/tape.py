@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from functools import cache
 from typing import Any
 
 import torch
@@ -86,6 +87,13 @@ class Node:
     def place(self) -> str:
         return describe_place(self.scope.name, self.line)
 
+    def argument(self, name: str) -> Any:
+        """An argument, by its name in the operator's schema. None if this overload has none."""
+        index, default = _arguments(self.func).get(name, (None, None))
+        if index is not None and index < len(self.args):
+            return self.args[index]
+        return self.kwargs.get(name, default)
+
     def arguments(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of the call, with ``replace(value)`` for each tensor."""
         args = map_leaves(self.args, Value, replace)
@@ -153,6 +161,11 @@ def ancestors(values: list[Value]) -> set[Node]:
             found.add(node)
             pending += node.inputs
     return found
+
+
+@cache
+def _arguments(func: OpOverload) -> dict[str, tuple[int, Any]]:
+    return {a.name: (i, a.default_value) for i, a in enumerate(func._schema.arguments)}
 
 
 def operator_name(func: OpOverload) -> str:
