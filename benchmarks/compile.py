@@ -108,6 +108,11 @@ def agrees(calls, models, inputs):
     }
 
 
+def clock(threads):
+    """With one thread, processor time is the latency, less any waiting for other programs."""
+    return time.process_time if threads == 1 else time.perf_counter
+
+
 def measure(name, threads, batch, contenders, rounds, seconds):
     torch.set_num_threads(threads)
     torch.compiler.reset()
@@ -119,7 +124,7 @@ def measure(name, threads, batch, contenders, rounds, seconds):
     paced = {}
     for key, call in calls.items():
         paced |= {key: call, f"after {key}": lambda: time.sleep(0.01)}
-    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=1)
+    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=0, clock=clock(threads))
     load = os.getloadavg()[0]
     for weight in {weight for model in models.values() for weight in model.parameters()}:
         weight.mul_(0.9)

@@ -11,7 +11,13 @@ from prunus.compiler.weights import Update
 
 _LAYERS = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)}
 _WRAPPERS = {"Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding"}
-_BOOKKEEPING = {"peft_config", "_peft_config", "_hf_peft_config_loaded", "_is_hf_initialized"}
+_BOOKKEEPING = {
+    "peft_config",
+    "_peft_config",
+    "_hf_peft_config_loaded",
+    "_is_hf_initialized",
+    "_weight_conversions",
+}
 
 
 def is_layer(module: nn.Module) -> bool:

@@ -43,6 +43,9 @@ def _lower_attention(node: fx.Node) -> None:
     plain = all(map(_is_native_image, (q, k, v))) and isinstance(q.shape[3], int) and not dropout
     if not plain or str(k.shape[:3]) != str(v.shape[:3]) or str(q.shape[0]) != str(k.shape[0]):
         return
+    heads = q.shape[1], k.shape[1]
+    if not all(isinstance(count, int) for count in heads) or heads[0] % heads[1]:
+        return
     if isinstance(scale, fx.Node) or isinstance(causal, fx.Node):
         return
     with graphs.emitting_before(node) as emit:

@@ -19,7 +19,22 @@ GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._globa
 pack_onednn_convolution = torch.ops.mkldnn._reorder_convolution_weight
 pack_onednn_linear = torch.ops.mkldnn._reorder_linear_weight
 onednn_convolution = torch.ops.mkldnn._convolution_pointwise
-onednn_linear = torch.ops.mkldnn._linear_pointwise
+
+# Inductor accepts oneDNN's linear layer only with a constant weight, so it gets another name.
+torch.library.define(
+    "prunus::onednn_linear",
+    "(Tensor x, Tensor weight, Tensor? bias, str activation, float[] bounds, str mode) -> Tensor",
+    tags=[torch.Tag.needs_contiguous_strides],
+)
+torch.library.impl(
+    "prunus::onednn_linear",
+    "CompositeExplicitAutograd",
+    lambda *operands: torch.ops.mkldnn._linear_pointwise(*operands),
+)
+torch.library.register_fake(
+    "prunus::onednn_linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight))
+)
+onednn_linear = torch.ops.prunus.onednn_linear
 
 
 def arm(tensor: Tensor) -> None:

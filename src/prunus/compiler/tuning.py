@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,22 +34,37 @@ def choose(layer: Layer, *, use_native: bool) -> Kernel:
     if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
         return options[0]
     after = layer.activation, layer.residual is not None
-    described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
-    note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
-    by_name = {str(index): option for index, option in enumerate(options)}
-    if note.exists() and (known := by_name.get(note.read_text())):
-        return known
-    best, *others = zip(_measure(options, geometry, shape, *after), by_name, strict=True)
-    for other in others:
-        best = other if other[0] * MARGIN < best[0] else best
+    with _undisturbed_threads():
+        described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
+        note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+        if note.exists() and (known := note.read_text()).isdecimal():
+            return options[int(known)]
+        times = _measure(options, geometry, shape, *after)
+    best = 0
+    for index, seconds in enumerate(times):
+        best = index if seconds * MARGIN < times[best] else best
     note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_text(best[1])
-    return by_name[best[1]]
+    note.write_text(str(best))
+    return options[best]
 
 
 def run(target: Any, *args: Any, **kwargs: Any) -> Any:
     """The `Emit` that computes at once."""
     return target(*args, **kwargs)
+
+
+@contextmanager
+def _undisturbed_threads() -> Iterator[None]:
+    """On a busy machine threads wait for each other at random, so only one gives true times."""
+    threads = torch.get_num_threads()
+    if threads == 1 or os.getloadavg()[0] <= (os.cpu_count() or 1):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @functools.cache

@@ -103,7 +103,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       for (Int at = 0; at < reach; at += PANEL) {
         const float* panel = keys + at * depth;
         const Tile tile = {rows.data(), &by_feature, panel, panel + PANEL * depth, 0, scores + at, line};
-        multiply_rows(tile, count, [](auto...) {});
+        multiply_rows(tile, count);
       }
       for (Int row = 0; row < count; ++row) {
         const Int seen = causal ? std::min(length, first + row + 1) : length;
@@ -113,8 +113,8 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       }
       for (Int c = 0; c < width; c += PANEL) {
         const float* panel = values + c * length;
-        const Tile tile = {rows.data(), &by_position, panel, panel, 0, sums, PANEL};
-        multiply_rows(tile, count, [](auto...) {});
+        const Tile tile = {rows.data(), &by_position, panel, panel, 0, sums, PANEL, std::min(PANEL, width - c)};
+        multiply_rows(tile, count);
         for (Int row = 0; row < count; ++row) {
           float* to = out + ((n * queries + first + row) * heads + head) * width + c;
           by_vectors(std::min(PANEL, width - c), [&](Int at, Int left) {

@@ -42,16 +42,20 @@ struct Cursor {
   }
 };
 
+// Copies row `y` of an image with zeros on both sides, or only zeros if there is no such row.
+void pad_row(const Image& in, Int n, Int y, Int pad_x, float* to) {
+  const Int margin = pad_x * in.channels, length = in.width * in.channels;
+  if (!in.has(y, 0)) return void(std::fill_n(to, length + 2 * margin, 0.f));
+  std::fill_n(to, margin, 0.f);
+  std::copy_n(in.at(n, y, 0), length, to + margin);
+  std::fill_n(to + margin + length, margin, 0.f);
+}
+
 Image padded(const Image& in, Int pad_y, Int pad_x) {
   const Int height = in.height + 2 * pad_y, width = in.width + 2 * pad_x, line = width * in.channels;
   float* data = scratch<0>(in.batch * height * line);
-  each(in.batch * height, [&](Int index) {
-    const Int y = index % height - pad_y, margin = pad_x * in.channels;
-    float* to = data + index * line;
-    if (!in.has(y, 0)) return void(std::fill_n(to, line, 0.f));
-    std::fill_n(to, margin, 0.f);
-    std::copy_n(in.at(index / height, y, 0), line - 2 * margin, to + margin);
-    std::fill_n(to + line - margin, margin, 0.f);
+  each(in.batch * height, [&](Int row) {
+    pad_row(in, row / height, row % height - pad_y, pad_x, data + row * line);
   });
   return {data, in.batch, height, width, in.channels};
 }
@@ -115,14 +119,8 @@ void direct(const Problem& problem) {
         const Int restart = begin * depth + (last ? 0 : stage.start + stage.depth);
         const float* next = panel + 1 < end ? weights + depth * PANEL : problem.weights + restart * PANEL;
         const Int channel = panel * PANEL, width = std::min(PANEL, out.channels - channel);
-        const Tile tile = {rows.data(), &stage, weights, next, 0,
-                           sums + (panel - begin) * spacing, PANEL};
-        multiply_rows(tile, count, [&](const float* done, Int row, Int height) {
-          if (!last) return;
-          const bool more = row + height < count;
-          out.prefetch(more ? first + row + height : first, more ? channel : channel + PANEL);
-          out.finish(done, PANEL, first + row, height, channel, width);
-        });
+        multiply_rows({rows.data(), &stage, weights, next, 0, sums + (panel - begin) * spacing, PANEL,
+                       width, last ? &out : nullptr, first, channel}, count);
       }
   });
 }
@@ -139,37 +137,58 @@ Tensor pack_depthwise(const Tensor& weight) {
 }
 
 // Weights are [y, x, channel], with the channels filled up to whole vectors.
-void depthwise(const Problem& problem) {
+void depthwise_band(const Problem& problem, const Image& in, Int pixel, Int count) {
   constexpr int PIXELS = 8;
   const Window& window = problem.window;
-  const Image in = padded(problem.in, window.pad_y, window.pad_x);
-  const Int stride = whole_vectors(in.channels), area = problem.height * problem.width;
+  const Output out = problem.out;
+  const Int channels = in.channels, stride = whole_vectors(channels);
   std::vector<Int> taps;
   for (Int y = 0; y < window.height; ++y)
     for (Int x = 0; x < window.width; ++x)
-      taps.push_back((y * window.dilation_y * in.width + x * window.dilation_x) * in.channels);
-  at::parallel_for(0, ceil_div(in.batch * area, PIXELS), 1, [&](Int begin, Int end) {
-    float* sums = scratch<1>(PIXELS * stride);
-    const Int stop = std::min(end * PIXELS, in.batch * area);
-    Cursor cursor(problem, in, begin * PIXELS);
-    for (Int first = begin * PIXELS; first < stop; first += PIXELS) {
-      const Int count = std::min<Int>(PIXELS, stop - first);
-      const float* from[PIXELS];
-      UNROLL for (int p = 0; p < PIXELS; ++p) from[p] = p < count ? cursor.next() : from[0];
-      // The tail reads past the last channel: into the next pixel, or the scratch memory's margin.
-      for (Int c = 0; c < in.channels; c += LANES) {
-        Register sum[PIXELS] = {};
-        const float* weights = problem.weights + c;
-        for (const Int tap : taps) {
-          const Vec weight = Vec::loadu(weights);
-          weights += stride;
-          UNROLL for (int p = 0; p < PIXELS; ++p)
-            sum[p] = at::vec::fmadd(Vec::loadu(from[p] + tap + c), weight, Vec(sum[p]));
-        }
-        UNROLL for (int p = 0; p < PIXELS; ++p) Vec(sum[p]).store(sums + p * stride + c);
+      taps.push_back((y * window.dilation_y * in.width + x * window.dilation_x) * channels);
+  Cursor cursor(problem, in, 0);
+  for (const Int end = pixel + count; pixel < end; pixel += PIXELS) {
+    const Int pixels = std::min<Int>(PIXELS, end - pixel);
+    const float* from[PIXELS];
+    UNROLL for (int p = 0; p < PIXELS; ++p) from[p] = p < pixels ? cursor.next() : from[0];
+    // The tail reads past the last channel: into the next pixel, or the scratch memory's margin.
+    for (Int c = 0; c < channels; c += LANES) {
+      Register sum[PIXELS][1] = {};
+      const float* weights = problem.weights + c;
+      for (const Int tap : taps) {
+        const Vec weight = Vec::loadu(weights);
+        weights += stride;
+        UNROLL for (int p = 0; p < PIXELS; ++p)
+          sum[p][0] = at::vec::fmadd(Vec::loadu(from[p] + tap + c), weight, Vec(sum[p][0]));
       }
-      problem.out.finish(sums, stride, first, count, 0, in.channels);
+      if (pixels == PIXELS && c + LANES <= channels && out.is_light()) {
+        out.finish_light(sum, pixel, c);
+      } else {
+        float sums[PIXELS * LANES];
+        UNROLL for (int p = 0; p < PIXELS; ++p) Vec(sum[p][0]).store(sums + p * LANES);
+        problem.out.finish(sums, LANES, pixel, pixels, c, std::min(LANES, channels - c));
+      }
     }
+  }
+}
+
+// Pads a band of rows at a time, so that the padded copy never leaves the cache.
+void depthwise(const Problem& problem) {
+  const Image& in = problem.in;
+  const Window& window = problem.window;
+  const Int width = in.width + 2 * window.pad_x, line = width * in.channels;
+  const Int rows = std::max(L2_FLOATS / 2 / line / window.stride_y, 2 * window.height);
+  const Int share = ceil_div(at::get_num_threads(), in.batch);
+  const Int bands = std::min(ceil_div(problem.height, rows * share) * share, problem.height);
+  each(in.batch * bands, [&](Int task) {
+    const Int n = task / bands, first = problem.height * (task % bands) / bands;
+    const Int count = problem.height * (task % bands + 1) / bands - first;
+    const Int height = (count - 1) * window.stride_y + (window.height - 1) * window.dilation_y + 1;
+    float* band = scratch<0>(height * line);
+    for (Int y = 0; y < height; ++y)
+      pad_row(in, n, first * window.stride_y - window.pad_y + y, window.pad_x, band + y * line);
+    depthwise_band(problem, {band, 1, height, width, in.channels},
+                   (n * problem.height + first) * problem.width, count * problem.width);
   });
 }
 

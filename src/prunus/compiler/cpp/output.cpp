@@ -67,6 +67,25 @@ struct Output {
     }
   }
 
+  // Whether the activation is simple enough to apply to a whole tile without leaving registers.
+  bool is_light() const { return activation <= HARDSWISH; }
+
+  template <int Rows, int Vecs>
+  INLINE void finish_light(Register (&sum)[Rows][Vecs], Int pixel, Int channel) const {
+    const auto [to, offset, extra, width, kind] = *this;
+    const Int first = pixel * width + channel;
+    const auto all = [&](const auto& change) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < Rows; ++r)
+        UNROLL for (int v = 0; v < Vecs; ++v) sum[r][v] = change(Vec(sum[r][v]), r, v * LANES);
+    };
+    if (offset) all([&](Vec x, int, Int c) { return x + Vec::loadu(offset + channel + c); });
+    if (extra) all([&](Vec x, int r, Int c) { return x + Vec::loadu(extra + first + r * width + c); });
+    if (kind == RELU) all([](Vec x, int, Int) { return activate<RELU>(x); });
+    if (kind == RELU6) all([](Vec x, int, Int) { return activate<RELU6>(x); });
+    if (kind == HARDSWISH) all([](Vec x, int, Int) { return activate<HARDSWISH>(x); });
+    all([&](Vec x, int r, Int c) { return x.store(to + first + r * width + c), x; });
+  }
+
   // The processor does not foresee visits that are a whole row apart.
   INLINE void prefetch(Int pixel, Int channel) const {
     UNROLL for (Int at = 0; at < ROWS * PANEL; at += 16) {

@@ -21,57 +21,64 @@ struct Tile {
   Int pace;
   float* sums;
   Int stride;
+  Int width = PANEL;            // how many of the panel's columns are wanted
+  const Output* out = nullptr;  // where finished sums go, if not to `sums`
+  Int pixel = 0, channel = 0;
 };
 
-template <int Rows>
-void multiply_tile(const Tile& tile) {
-  Register sum[Rows][VECS];
-  const bool resume = tile.stage->start > 0;
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < VECS; ++v)
-      sum[r][v] = resume ? Vec::loadu(tile.sums + r * tile.stride + v * LANES) : Vec(0.f);
-  const float* weights = tile.weights;
-  const float* upcoming = tile.upcoming;
-  const Int pace = tile.pace;
-  const float* rows[Rows];
-  UNROLL for (int r = 0; r < Rows; ++r) rows[r] = tile.rows[r];
+template <int Rows, int Vecs>
+INLINE void multiply_tile(const Tile& tile, Int row, const float* upcoming) {
+  Register sum[Rows][Vecs] = {};
+  float* sums = tile.sums + row * tile.stride;
+  const Int stride = tile.stride, pace = tile.pace;
+  if (tile.stage->start > 0)
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int v = 0; v < Vecs; ++v) sum[r][v] = Vec::loadu(sums + r * stride + v * LANES);
+  const float *weights = tile.weights, *rows[Rows];
+  UNROLL for (int r = 0; r < Rows; ++r) rows[r] = tile.rows[row + r];
   for (const Run& run : tile.stage->runs) {
     _Pragma("GCC unroll 4")
     for (Int k = run.offset, end = k + run.length; k < end; ++k) {
-      Vec weight[VECS];
-      UNROLL for (int v = 0; v < VECS; ++v) weight[v] = Vec::loadu(weights + v * LANES);
+      Vec weight[Vecs];
+      UNROLL for (int v = 0; v < Vecs; ++v) weight[v] = Vec::loadu(weights + v * LANES);
       __builtin_prefetch(upcoming, 0, 2);
       weights += PANEL;
       upcoming += pace;
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec value(rows[r][k]);
-        UNROLL for (int v = 0; v < VECS; ++v)
+        UNROLL for (int v = 0; v < Vecs; ++v)
           sum[r][v] = at::vec::fmadd(value, weight[v], Vec(sum[r][v]));
       }
     }
   }
-  float* sums = tile.sums;
-  const Int stride = tile.stride;
+  const Output* out = tile.out;
+  if (out && out->is_light() && tile.width == Vecs * LANES)
+    return out->finish_light(sum, tile.pixel + row, tile.channel);
   UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < VECS; ++v) Vec(sum[r][v]).store(sums + r * stride + v * LANES);
+    UNROLL for (int v = 0; v < Vecs; ++v) Vec(sum[r][v]).store(sums + r * stride + v * LANES);
+  if (out) out->finish(sums, stride, tile.pixel + row, Rows, tile.channel, tile.width);
 }
 
-// Multiplies `count` rows by one stage of one panel, in tiles of nearly equal height.
-template <class Done>
-INLINE void multiply_rows(Tile tile, Int count, const Done& done) {
-  static constexpr std::array by_height = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
-                                           multiply_tile<4>, multiply_tile<5>, multiply_tile<6>};
-  const int tiles = ceil_div(count, ROWS), least = int(count) / tiles, taller = int(count) % tiles;
-  tile.pace = ceil_div(PANEL, tiles);
-  for (Int index = 0, row = 0; index < tiles; ++index) {
-    const Int height = least + (index < taller);
-    by_height[height - 1](tile);
-    done(tile.sums, row, height);
-    row += height;
-    tile.rows += height;
-    tile.sums += height * tile.stride;
-    tile.upcoming += tile.pace * tile.stage->depth;
+template <int Rows, int Vecs>
+void multiply_tiles(const Tile& tile, Int first, Int count, Int index) {
+  for (Int row = first; row < first + count * Rows; row += Rows, ++index) {
+    if (tile.out) tile.out->prefetch(tile.pixel + row, tile.channel + PANEL);
+    multiply_tile<Rows, Vecs>(tile, row, tile.upcoming + index * tile.pace * tile.stage->depth);
   }
+}
+
+template <int Vecs>
+constexpr std::array BY_HEIGHT = {multiply_tiles<1, Vecs>, multiply_tiles<2, Vecs>,
+                                  multiply_tiles<3, Vecs>, multiply_tiles<4, Vecs>,
+                                  multiply_tiles<5, Vecs>, multiply_tiles<6, Vecs>};
+
+// Multiplies `count` rows by one stage of one panel, in tiles of nearly equal height.
+void multiply_rows(Tile tile, int count) {
+  const auto& by_height = tile.width > PANEL / 2 ? BY_HEIGHT<VECS> : BY_HEIGHT<VECS / 2>;
+  const int tiles = ceil_div(count, ROWS), least = count / tiles, taller = count % tiles;
+  tile.pace = ceil_div(PANEL, tiles);
+  if (taller) by_height[least](tile, 0, taller, 0);
+  by_height[least - 1](tile, taller * (least + 1), tiles - taller, taller);
 }
 
 // Cuts the runs into stages of about equal depth, none deeper than DEPTH.

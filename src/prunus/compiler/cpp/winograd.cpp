@@ -138,7 +138,8 @@ void winograd(const Problem& problem) {
         const float* weights = problem.weights + (point * panels + panel) * depth * PANEL;
         const float* next = weights + depth * PANEL;
         float* sums = products + point * out_plane + panel * PANEL;
-        multiply_rows({rows.data(), &stage, weights, next, 0, sums, out_stride}, count, [](auto...) {});
+        const Int width = std::min(PANEL, problem.out.channels - panel * PANEL);
+        multiply_rows({rows.data(), &stage, weights, next, 0, sums, out_stride, width}, count);
       }
     });
     each(count, [&](Int index) {

@@ -1,0 +1,166 @@
+"""Each kernel against torch in float64, at sizes that leave every kind of remainder."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from prunus.compiler import kernels, native, private, tuning
+from prunus.compiler.layers import ACTIVATIONS, Geometry, Layer
+
+pytestmark = pytest.mark.skipif(
+    not (native.is_x86() and private.has_cpp_compiler()), reason="needs x86 and a C++ compiler"
+)
+
+thorough = settings(max_examples=150, derandomize=True, deadline=None)
+activations = st.sampled_from(native.ACTIVATIONS)
+widths = st.sampled_from([1, 3, 7, 8, 16, 17, 33, 70, 130])
+threads = st.sampled_from([1, 1, 1, 2, 3])
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@pytest.fixture(autouse=True)
+def built():
+    if not native.available():
+        pytest.skip("needs AVX2")
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def activate(name, x):
+    if name == "none":
+        return x
+    target, options = ACTIVATIONS[name]
+    return target(x, **options)
+
+
+def assert_near(got, want, scale=None):
+    scale = want.abs().max() if scale is None else scale
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-4 * max(float(scale), 1.0))
+
+
+def check_layer(geometry, x, reference, bias, residual, activation):
+    weight = torch.randn(geometry.weight) / torch.Size(geometry.weight[1:]).numel() ** 0.5
+    bias = torch.randn(len(weight)) if bias else None
+    sums = reference(x.double(), weight.double(), None if bias is None else bias.double())
+    residual = torch.randn(sums.shape) if residual else None
+    want = activate(activation, sums if residual is None else sums + residual)
+    layer = Layer(geometry, x, weight, bias, residual, activation)
+    options = kernels.candidates(geometry, list(x.shape), use_native=True)
+    for kernel in [*options, kernels.Plain()]:
+        assert_near(kernel.apply(tuning.run, layer, kernel.pack(tuning.run, layer)), want)
+    return options
+
+
+def check_convolution(shape, outputs, window, stride, padding, dilation, groups, after):
+    x, weight = torch.randn(shape), (outputs, shape[1] // groups, *window)
+    geometry = Geometry(weight, x.dtype, x.device, stride, padding, dilation, groups)
+    return check_layer(
+        geometry, x, lambda *a: F.conv2d(*a, stride, padding, dilation, groups), *after
+    )
+
+
+epilogues = st.tuples(st.booleans(), st.booleans(), activations)
+
+
+@thorough
+@given(
+    st.tuples(st.integers(1, 3), widths, st.integers(1, 14), st.integers(1, 14)),
+    widths,
+    st.tuples(pairs(1, 5), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
+    st.booleans(),
+    epilogues,
+    threads,
+)
+def test_convolutions(shape, outputs, window, depthwise, after, count):
+    size, _, padding, dilation = window
+    assume(all(shape[2 + i] + 2 * padding[i] > dilation[i] * (size[i] - 1) for i in range(2)))
+    torch.set_num_threads(count)
+    outputs, groups = (shape[1], shape[1]) if depthwise else (outputs, 1)
+    assert isinstance(check_convolution(shape, outputs, *window, groups, after)[0], kernels.Native)
+
+
+@thorough
+@given(st.integers(1, 3), widths, widths, pairs(1, 27), pairs(0, 2), epilogues, threads)
+def test_winograd(batch, inputs, outputs, size, padding, after, count):
+    assume(all(length + 2 * margin >= 3 for length, margin in zip(size, padding, strict=True)))
+    torch.set_num_threads(count)
+    shape = batch, inputs, *size
+    tried = check_convolution(shape, outputs, (3, 3), (1, 1), padding, (1, 1), 1, after)
+    assert {kernels.Native("winograd2"), kernels.Native("winograd4")} <= set(tried)
+
+
+@thorough
+@given(
+    st.lists(st.integers(1, 23), max_size=2),
+    st.sampled_from([1, 5, 64, 769, 1601]),
+    widths,
+    epilogues,
+    threads,
+)
+def test_linear_layers(leading, inputs, outputs, after, count):
+    torch.set_num_threads(count)
+    x = torch.randn(*leading, inputs)
+    check_layer(Geometry((outputs, inputs), x.dtype, x.device), x, F.linear, *after)
+
+
+@thorough
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 2)),
+    pairs(1, 110),
+    st.tuples(widths, widths),
+    st.sampled_from(["none", "causal", "padding", "full", "queries"]),
+    threads,
+)
+def test_attention(counts, lengths, features, masking, count):
+    torch.set_num_threads(count)
+    (batch, heads, shared), (queries, keys), (depth, width) = counts, lengths, features
+    q = torch.randn(batch, queries, heads * shared, depth).transpose(1, 2)
+    k, v = torch.randn(batch, heads, depth, keys).mT, torch.randn(batch, heads, keys, width)
+    shapes = {"padding": (batch, 1, 1, keys), "full": (queries, keys), "queries": (queries, 1)}
+    mask = torch.randn(shapes[masking]) if masking in shapes else None
+    mask = mask if mask is None else mask.masked_fill(mask < 0, -torch.inf)
+    causal, doubles = masking == "causal", [t if t is None else t.double() for t in (q, k, v, mask)]
+    want = F.scaled_dot_product_attention(*doubles, is_causal=causal, scale=0.3, enable_gqa=True)
+    assert_near(native.attend(q, k, v, mask, causal, 0.3).transpose(1, 2), want)
+
+
+@thorough
+@given(
+    st.integers(1, 2),
+    pairs(1, 9),
+    pairs(2, 20),
+    st.sampled_from([0, 100]),
+    st.booleans(),
+    activations,
+    threads,
+)
+def test_group_norm(batch, grouping, size, offset, affine, activation, count):
+    torch.set_num_threads(count)
+    groups, channels = grouping[0], grouping[0] * grouping[1]
+    x = torch.randn(batch, channels, *size) + offset
+    weights = [torch.randn(channels) if affine else None for _ in range(2)]
+    want = F.group_norm(x.double(), groups, *(w if w is None else w.double() for w in weights))
+    code = native.ACTIVATIONS.index(activation)
+    got = native.group_norm(x.permute(0, 2, 3, 1), *weights, groups, 1e-5, code)
+    assert_near(got.permute(0, 3, 1, 2), activate(activation, want), want.abs().max())
+
+
+@pytest.mark.parametrize("activation", native.ACTIVATIONS)
+def test_activations_keep_nan_and_survive_extremes(activation):
+    x = torch.tensor([[torch.nan], [-1e30], [-200.0], [-1e-3], [0.0], [200.0], [1e30]])
+    code = native.ACTIVATIONS.index(activation)
+    got = native.linear(x, native.pack(torch.ones(1, 1), 0), None, None, code, 1)
+    want = activate(activation, x.double()).float()
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-5, atol=1e-6)
+
+
+def test_attention_keeps_nan():
+    q, k = torch.ones(1, 1, 2, 4), torch.ones(1, 1, 3, 4)
+    q[0, 0, 1, 0] = torch.nan
+    assert native.attend(q, k, k, None, False, 1.0).isnan().any(-1).flatten().tolist() == [0, 1]

@@ -1,0 +1,160 @@
+"""What is folded and fused, and the look-alikes that must not be."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler_support import Function, Net, assert_close, assert_follows, images, operators
+from torch import nn
+
+import prunus
+from prunus.compiler import kernels, lowering, native, private, rewrite, tuning
+from prunus.compiler.layers import Geometry
+
+needs_native = pytest.mark.skipif(
+    not (native.is_x86() and private.has_cpp_compiler()), reason="needs x86 and a C++ compiler"
+)
+
+
+def parts():
+    return {
+        "conv": nn.Conv2d(3, 6, 3, padding=1, bias=False),
+        "other": nn.Conv2d(3, 6, 1),
+        "grouped": nn.Conv2d(6, 6, 3, groups=2),
+        "norm": nn.BatchNorm2d(6),
+        "bare": nn.BatchNorm2d(6, affine=False),
+        "rows": nn.BatchNorm1d(6),
+        "line": nn.Conv1d(3, 6, 2),
+        "linear": nn.Linear(6, 6),
+        "group_norm": nn.GroupNorm(2, 6),
+        "vector": nn.Parameter(torch.rand(6) + 0.5),
+        "matrix": nn.Parameter(torch.randn(6, 6)),
+    }
+
+
+def compiled(forward, x=None):
+    model = Function(forward, **parts())
+    fast = prunus.compile(model, codegen=False)
+    assert_follows(fast, model, images() if x is None else x)
+    return fast
+
+
+FUSED = {
+    "batch norm": lambda m, x: m.norm(m.conv(x)).relu(),
+    "two norms": lambda m, x: m.bare(m.norm(m.conv(x))),
+    "residual": lambda m, x: F.silu(m.norm(m.conv(x)) + m.other(x)),
+    "frozen norm": lambda m, x: (m.conv(x) - m.vector[:, None, None]) / m.vector.view(1, 6, 1, 1),
+    "layer scale": lambda m, x: x + m.vector * m.linear(x),
+    "numbers": lambda m, x: F.relu6(m.other(x) * 0.5 + 2),
+    "dropout": lambda m, x: F.gelu(F.dropout(m.linear(x), training=False), approximate="tanh"),
+    "plain product": lambda m, x: x @ (m.matrix.exp() * 2) + m.vector,
+    "group norm": lambda m, x: F.silu(m.group_norm(m.conv(x))),
+    "open mask": lambda m, x: F.scaled_dot_product_attention(x, x, x, torch.arange(6)[None] >= 0),
+}
+
+
+@needs_native
+@pytest.mark.parametrize("name", FUSED)
+def test_only_kernels_are_left_to_run(name):
+    moves = "aten.permute", "aten.transpose", "aten.clone"
+    left = [op for op in operators(compiled(FUSED[name])) if not op.startswith(moves)]
+    assert left and all(op.startswith("prunus.") for op in left), left
+
+
+LOOK_ALIKES = {
+    "scale along the width": lambda m, x: m.conv(x) * m.vector,
+    "scale that adds a dimension": lambda m, x: m.linear(x) * m.vector.view(1, 1, 1, 1, 6),
+    "scale of another dtype": lambda m, x: m.linear(x) * m.vector.double(),
+    "divisor": lambda m, x: m.vector / (m.linear(x) + 9),
+    "subtrahend": lambda m, x: m.vector - m.linear(x),
+    "scaled residual": lambda m, x: torch.add(m.linear(x), x, alpha=2),
+    "broadcast residual": lambda m, x: m.linear(x) + x[:1],
+    "doubled": lambda m, x: (y := m.linear(x)) + y,
+    "read twice": lambda m, x: m.norm(y := m.conv(x)) + y.relu(),
+    "returned too": lambda m, x: (y := m.conv(x), y.relu()),
+    "norm along rows": lambda m, x: m.rows(m.linear(x[:, 0])),
+    "other bounds": lambda m, x: F.hardtanh(m.linear(x)),
+    "weight from the input": lambda m, x: F.linear(x, x[0, 0]),
+    "view of a result": lambda m, x: m.conv(x).view(2, -1).view(2, 6, 36)[:, 1],
+    "strided view": lambda m, x: m.conv(x).as_strided((4, 3), (5, 2)),
+    "grouped": lambda m, x: m.norm(m.grouped(m.conv(x))).relu(),
+    "one dimension": lambda m, x: m.rows(m.line(x[:, :, 0])),
+    "unbatched": lambda m, x: m.conv(x[0]),
+    "same padding": lambda m, x: m.norm(F.conv2d(x, m.conv.weight, padding="same")),
+    "empty batch": lambda m, x: m.linear(x[:0]),
+    "split weight": lambda m, x: [F.linear(x, half) for half in m.matrix.chunk(2)],
+    "closed mask": lambda m, x: F.scaled_dot_product_attention(x, x, x, torch.arange(6)[None] > 1),
+    "broadcast heads": lambda m, x: F.scaled_dot_product_attention(x[:, :1], x, x),
+    "sizes from values": lambda m, x: m.linear(x[x[..., 0] > 0]),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_keep_their_meaning(name):
+    assert compiled(LOOK_ALIKES[name]).compilations == 1
+
+
+def test_noise_is_drawn_for_each_call_as_in_eager():
+    model = Function(lambda m, x: x + torch.randn(6) * m.vector, **parts())
+    fast, x = prunus.compile(model, codegen=False), torch.zeros(6)
+    fast(x)
+    for seed in 1, 2:
+        torch.manual_seed(seed)
+        got = fast(x)
+        torch.manual_seed(seed)
+        assert_close(got, model(x))
+
+
+def test_the_rewrites_for_a_gpu_hold_on_the_cpu(monkeypatch):
+    def forward(m, x):
+        y = m.norm(m.conv(x)).relu()
+        return m.linear(y) * m.second(y).relu() + m.third(y)
+
+    lower = lowering.lower
+    monkeypatch.setattr(native, "is_x86", lambda: False)
+    monkeypatch.setattr(
+        lowering, "lower", lambda g, *a, **k: rewrite.join_linears(g) or lower(g, *a, **k)
+    )
+    model = Function(forward, second=nn.Linear(6, 6), third=nn.Linear(6, 1), **parts())
+    fast = prunus.compile(model)
+    assert_follows(fast, model, images())
+    model.second.bias.add_(1)
+    assert_follows(fast, model, images())
+    assert operators(fast).count("aten.linear.default") == 1
+
+
+@needs_native
+def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
+    def onednn(layer, use_native):
+        return kernels.OneDnn(tuple(layer.example_shape()))
+
+    monkeypatch.setattr(tuning, "choose", onednn)
+    model = Net()
+    fast = prunus.compile(model)
+    assert_follows(fast, model, images())
+    model.load_state_dict(Net().state_dict())
+    assert_follows(fast, model, images())
+    assert sum("dnn" in name for name in operators(fast)) == 4
+
+
+@needs_native
+def test_the_fastest_kernel_is_chosen_and_remembered(monkeypatch, tmp_path):
+    class Example:
+        geometry = Geometry((32, 32, 3, 3), torch.float32, torch.device("cpu"), *[(1, 1)] * 3)
+        activation, residual = "none", None
+
+        def example_shape(self):
+            return [1, 32, 12, 12]
+
+    monkeypatch.setattr(private, "cache_folder", lambda: tmp_path)
+    times = tuning._measure(
+        kernels.candidates(Example.geometry, [1, 32, 12, 12], use_native=True),
+        Example.geometry,
+        [1, 32, 12, 12],
+        "relu",
+        True,
+    )
+    assert len(times) == 4 and all(0 < time < 10 for time in times)
+    monkeypatch.setattr(tuning, "_measure", lambda *_: [1.0, 0.5, 0.49, 0.9])
+    assert tuning.choose(Example(), use_native=True) == kernels.Native("winograd2")
+    monkeypatch.setattr(tuning, "_measure", None)
+    assert tuning.choose(Example(), use_native=True) == kernels.Native("winograd2")
