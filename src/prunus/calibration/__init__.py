@@ -1,0 +1,1 @@
+"""Learn from data which units matter, and refit the layers that lose inputs."""

@@ -1,0 +1,107 @@
+"""The batches that calibration runs, and which of their positions are padding."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from prunus.errors import PrunusError
+from prunus.inputs import Call, Inputs, as_calls, tensors_in
+
+MAX_BATCHES = 512
+
+Progress = Callable[[str, int, int], None]
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The progress callback that shows nothing."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    call: Call
+    raw: Any  # as the user gave it, labels included
+    number: int
+
+    def rejected(self, error: BaseException) -> PrunusError:
+        if isinstance(error, PrunusError):
+            return error
+        return PrunusError(
+            f"The model rejects batch {self.number} of the data: {type(error).__name__}: {error}\n"
+            "Each batch must have the form of the example."
+        )
+
+
+def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
+    """The first ``MAX_BATCHES`` batches, so that an endless stream works too."""
+    if isinstance(data, Tensor | Mapping | str | Inputs) or not isinstance(data, Iterable):
+        raise PrunusError(
+            f"data is a list or a loader of batches, not a {type(data).__name__}. "
+            "For a single batch, pass data=[batch]."
+        )
+    raw = list(itertools.islice(data, MAX_BATCHES))
+    pairs = enumerate(zip(as_calls(raw, example), raw, strict=True))
+    batches = [Batch(_placed(call, example), item, number) for number, (call, item) in pairs]
+    if all(_is_empty(batch.call) for batch in batches):
+        raise PrunusError("The data is empty. Pass at least one batch, or leave data out.")
+    return [batch for batch in batches if not _is_empty(batch.call)]
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    return tensors_in((call.args, call.kwargs)) if isinstance(call, Inputs) else []
+
+
+def _is_empty(call: Call) -> bool:
+    return bool(tensors := _tensors(call)) and not tensors[0].numel()
+
+
+def _placed(call: Call, example: Call) -> Call:
+    """A loader's batches are on the CPU. Each moves to the example's device as it runs."""
+    devices = {tensor.device for tensor in _tensors(example)}
+    if len(devices) != 1 or all(tensor.device in devices for tensor in _tensors(call)):
+        return call
+    assert isinstance(call, Inputs)
+    device = devices.pop()
+    return lambda model: call.map(lambda tensor: tensor.to(device))(model)
+
+
+def spread(batches: list[Batch], count: int) -> list[Batch]:
+    """At most ``count`` batches, from all over the data."""
+    count = max(1, min(count, len(batches)))
+    return [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
+
+
+@contextmanager
+def reporting_padding(model: nn.Module, report: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """Tell ``report`` the masks of real positions that each call of the model is given."""
+    names = list(inspect.signature(model.forward).parameters)
+
+    def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        masks = {k: v for k, v in given.items() if isinstance(v, Tensor) and v.dim() == 2}
+        report(
+            [mask != 0 for name, mask in masks.items() if name.endswith("attention_mask")]
+            + [mask == 0 for name, mask in masks.items() if name.endswith("key_padding_mask")]
+        )
+
+    with model.register_forward_pre_hook(enter, with_kwargs=True):
+        yield
+
+
+def real_positions(masks: list[Tensor], shape: tuple[int, ...]) -> Tensor | None:
+    """Which of an activation's positions are not padding, flattened. None if no mask fits."""
+    fitting = [m for m in masks if shape in (m.shape, (math.prod(m.shape),))]
+    fitting = fitting or [m.T for m in masks if shape == m.shape[::-1]]
+    if not fitting:
+        return None
+    real = fitting[0].flatten()
+    for other in fitting[1:]:  # an encoder and a decoder of one length cannot be told apart
+        real = real & other.flatten()
+    return real

@@ -1,0 +1,166 @@
+"""Gradients of a loss, or of the distance from the model's own output, batch by batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
+from prunus.calibration.layers import Layer
+from prunus.calibration.statistics import wide
+from prunus.calibration.watching import LayerWatcher, Use, View, opened
+from prunus.errors import PrunusError
+from prunus.running import Watcher
+from prunus.tracing.variants import outputs_of
+
+Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it was given
+
+# For each part of each layer, the sum over positions of the squared gradient of each output.
+Sensitivity = dict[tuple[View, int], Tensor]
+
+
+class NoGradient(PrunusError):
+    """The model runs, but cannot be differentiated."""
+
+
+def backpropagate(
+    model: nn.Module,
+    batches: Sequence[Batch],
+    names: Iterable[str] = (),
+    visit: Callable[[str, Tensor], None] = lambda name, gradient: None,
+    *,
+    loss: Loss | None = None,
+    layers: Mapping[str, Layer] | None = None,
+    stage: str = "Measuring gradients",
+    progress: Progress = silent,
+) -> Sensitivity:
+    """For each batch, hand ``visit`` the gradient of each named tensor that the batch reaches.
+
+    Without a ``loss``, the gradient is that of a random projection of the output, whose expected
+    square is the curvature of the distance from that output. Returns the sensitivity of ``layers``.
+    The model keeps its mode, its ``.grad`` and its ``requires_grad``.
+    """
+    guard, tap, names = Watcher(), _Tap(), list(names)
+    with opened(model, guard) as weights, reporting_padding(model, tap.note), ExitStack() as stack:
+        wanted = {n: weights.tensors[n] for n in names if weights.tensors[n].is_floating_point()}
+        if any(tensor.is_inference() for tensor in weights.tensors.values()):
+            raise NoGradient("The model was made in inference mode, so it has no gradients.")
+        for name, tensor in weights.tensors.items():
+            if tensor.is_leaf and tensor.requires_grad != (name in wanted):
+                stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_(name in wanted)
+        for done, batch in enumerate(batches):
+            progress(stage, done, len(batches))
+            with torch.enable_grad(), guard:
+                try:
+                    with LayerWatcher(weights, layers or {}, tap.on_layer):
+                        output = batch.call(model)
+                except Exception as error:
+                    raise NoGradient(str(batch.rejected(error))) from error
+                value = (
+                    _loss(loss, output, batch) if loss else _projection(output, batch, tap.masks)
+                )
+            del output
+            for name, gradient in zip(
+                wanted, _differentiate(value, [*wanted.values(), tap.anchor])
+            ):
+                if gradient is not None:
+                    visit(name, _finite(gradient.to_dense()))
+        progress(stage, len(batches), len(batches))
+    return {key: _finite(total) for key, total in tap.totals.items()}
+
+
+class _Tap:
+    """Sums the squared gradients at the layers' outputs as the backward pass goes by."""
+
+    def __init__(self) -> None:
+        self.totals: Sensitivity = {}
+        self.masks: list[Tensor] = []
+        with torch.inference_mode(False):
+            self.anchor = torch.zeros((), device="cpu", requires_grad=True)
+
+    def note(self, masks: list[Tensor]) -> None:
+        self.masks = masks
+
+    def on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
+        # Added to each output, so that autograd must reach them all and needs no weight's gradient.
+        output = run() + self.anchor
+        layer, view, ends = use.layer, use.view, use.ends
+        if output.requires_grad:
+            output.register_hook(lambda gradient: self._add(layer, view, ends, gradient))  # type: ignore[no-untyped-call]
+        return output
+
+    def _add(self, layer: Layer, view: View, ends: Tensor | None, gradient: Tensor) -> None:
+        parts, shape = layer.outputs(gradient, ends)
+        for part, rows in enumerate(parts):
+            total = wide(rows)[None].square().sum(tuple(range(len(shape) + 1))).flatten()
+            self.totals[view, part] = total + self.totals.get((view, part), 0)
+
+
+def _differentiate(value: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+    try:
+        return torch.autograd.grad(value, inputs, allow_unused=True)
+    except RuntimeError as error:
+        raise NoGradient(f"The model cannot be differentiated: {error}") from error
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    if not tensor.isfinite().all():
+        raise PrunusError(
+            "The data gives NaN or infinite gradients. Nothing was changed. "
+            "Check the data, or calibrate in a wider dtype."
+        )
+    return tensor
+
+
+def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
+    try:
+        value = loss(output, batch.raw)
+    except Exception as error:
+        raise PrunusError(
+            f"loss(output, batch) failed on batch {batch.number}: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+        raise PrunusError(
+            "loss(output, batch) must return one number, as a tensor with a gradient."
+        )
+    return value
+
+
+def _projection(output: Any, batch: Batch, masks: list[Tensor]) -> Tensor:
+    """The distance is the Kullback-Leibler divergence for logits, and otherwise the squared one."""
+    logits = _logits(output)
+    tensors = [t for t in outputs_of(output) if t.requires_grad] if logits is None else [logits]
+    tensors = [tensor for tensor in tensors if tensor.dim()] or tensors  # not a returned loss
+    if not tensors:
+        raise NoGradient("The model's output has no gradient.")
+    total = torch.zeros((), device="cpu")
+    for tensor in tensors:
+        generator = torch.Generator(tensor.device).manual_seed(batch.number)
+        probe = torch.empty_like(wide(tensor)).random_(2, generator=generator).mul_(2).sub_(1)
+        if logits is not None:
+            shares = wide(tensor).softmax(-1)
+            probe *= shares.sqrt()
+            probe -= shares.mul_(probe.sum(-1, keepdim=True))
+        if (
+            real := real_positions(masks, tuple(tensor.shape[:2]))
+        ) is not None and tensor.dim() > 2:
+            probe *= real.view(*tensor.shape[:2], *[1] * (tensor.dim() - 2)).to(probe.device)
+        total = total + (tensor * probe).sum()
+    return total
+
+
+def _logits(output: Any) -> Tensor | None:
+    """A field of that name, or a plain (batch, classes) tensor in which one class stands out."""
+    named = output.get("logits") if isinstance(output, Mapping) else None
+    found = output if named is None else named
+    if not isinstance(found, Tensor) or not found.requires_grad or found.dim() not in (2, 3):
+        return None
+    if named is None:
+        top = wide(found).softmax(-1).amax(-1).mean()
+        return found if found.dim() == 2 and found.shape[1] >= 5 and 0.4 < top < 0.999 else None
+    return found if found.shape[-1] > 1 else None

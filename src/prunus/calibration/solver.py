@@ -1,0 +1,121 @@
+"""Structured Optimal Brain Surgeon: which columns of a linear map the others can best replace."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+DAMPING = 0.01  # of the mean diagonal
+ROUNDS = 24  # the whole inverse is updated about this many times for all the units
+
+
+def damping(moments: Tensor) -> float:
+    """What is added to the diagonal, so that dead and duplicated inputs leave it invertible."""
+    diagonal = moments.diagonal() if moments.dim() == 2 else moments
+    return DAMPING * float(diagonal.mean()) or 1.0
+
+
+def cholesky(moments: Tensor, ridge: float) -> Tensor:
+    """Of the damped matrix. Rounding can leave it indefinite, which more damping cures."""
+    while True:
+        damped = moments.clone()
+        damped.diagonal().add_(ridge)
+        factor, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            return factor  # type: ignore[no-any-return]
+        ridge *= 10
+
+
+def refit(moments: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
+    """The weight that is zero outside the mask ``kept`` and changes the output least."""
+    result = weight * kept
+    if moments.dim() == 2 and kept.any():
+        rows = moments[kept]
+        lost = rows[:, ~kept] @ weight[:, ~kept].T
+        result[:, kept] += torch.cholesky_solve(lost, cholesky(rows[:, kept], damping(moments))).T
+    return result
+
+
+def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:
+    """Of the damped moments. Columns outside ``kept`` stand alone, so that nothing uses them."""
+    ridge = damping(moments)
+    if moments.dim() == 1:
+        return 1 / (moments + ridge)
+    if kept is not None and not kept.all():
+        moments = moments * kept * kept[:, None]
+    return torch.cholesky_inverse(cholesky(moments, ridge))
+
+
+def eliminate(
+    inverse: Tensor, weight: Tensor, columns: Tensor, sections: int = 1, keep: int = 0
+) -> Tensor:
+    """Remove the cheapest unit again and again, until each section is down to ``keep``.
+
+    Returns each unit's score: the squared error that its removal added, raised where needed so that
+    scores rise in the order of removal. Units that stay score infinity. ``columns`` has a row for
+    each unit. Sections take turns, so that any count has a consistent choice.
+    """
+    columns = columns.to(weight.device)
+    if inverse.dim() == 1:
+        return (weight.square().sum(0) / inverse)[columns].sum(1).double().cpu()
+    units = torch.arange(len(columns), device=weight.device).view(sections, -1)
+    scores = torch.full((len(columns),), torch.inf, dtype=torch.float64, device="cpu")
+    floor = torch.zeros(sections, dtype=torch.float64, device="cpu")
+    pace = -(-units.shape[1] // ROUNDS)
+    while units.shape[1] > keep:
+        # The cheapest few compete exactly, which keeps one of two duplicates.
+        steps = min(pace, units.shape[1] - keep)
+        cheap = _costs(inverse, weight, columns[units]).argsort(dim=1, stable=True)[:, : 2 * steps]
+        pool = units.gather(1, cheap)
+        at = columns[pool.flatten()].flatten()
+        for section, index, cost in _greedy(inverse[at][:, at], weight[:, at], pool.shape, steps):
+            floor[section] = max(cost, float(floor[section]) * (1 + 1e-9))
+            scores[int(pool[section, index])] = floor[section]
+        stays = scores.isinf().to(units.device)[units]
+        gone, units = columns[units[~stays]].flatten(), units[stays].view(sections, -1)
+        if units.shape[1] > keep:
+            inverse, weight, renumbered = _without(inverse, weight, gone)
+            columns = renumbered[columns]
+    return scores
+
+
+def _costs(inverse: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    if columns.shape[-1] == 1:
+        costs = (weight.square().sum(0) / inverse.diagonal().clamp(min=1e-30))[columns[..., 0]]
+    else:
+        blocks, parts = inverse[columns[..., None], columns[..., None, :]], weight.T[columns]
+        solved = torch.linalg.solve_ex(blocks, parts @ parts.mT)[0]
+        costs = solved.diagonal(dim1=-2, dim2=-1).sum(-1)
+    largest = torch.finfo(costs.dtype).max
+    return costs.nan_to_num(largest).clamp(0, largest)
+
+
+def _greedy(
+    inverse: Tensor, weight: Tensor, shape: tuple[int, ...], steps: int
+) -> list[tuple[int, int, float]]:
+    """The section, index and cost of each removal from a pool, whose columns are in its order."""
+    columns = torch.arange(len(inverse), device=inverse.device).view(*shape, -1)
+    is_gone = torch.zeros(shape, dtype=torch.bool, device=inverse.device)
+    removals = []
+    for section in [*range(shape[0])] * steps:
+        costs = _costs(inverse, weight, columns[section]).masked_fill(is_gone[section], torch.inf)
+        index = int(costs.argmin())
+        removals.append((section, index, float(costs[index])))
+        is_gone[section, index], at = True, columns[section, index]
+        share = torch.linalg.solve_ex(inverse[at][:, at], inverse[at])[0]
+        weight.addmm_(weight[:, at], share, alpha=-1)
+        inverse.addmm_(inverse[:, at], share, alpha=-1)
+        inverse[at, at] = 1
+    return removals
+
+
+def _without(inverse: Tensor, weight: Tensor, gone: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The problem once these columns are gone, and the new number of each old column."""
+    stays = torch.ones(len(inverse), dtype=torch.bool, device=inverse.device)
+    stays[gone] = False
+    rest, rows = stays.nonzero()[:, 0], inverse[gone]
+    across = rows.index_select(1, rest)
+    share = torch.linalg.solve_ex(rows[:, gone], across)[0]
+    weight = weight.index_select(1, rest).addmm_(weight[:, gone], share, alpha=-1)
+    inverse = inverse.index_select(0, rest).index_select(1, rest).addmm_(across.T, share, alpha=-1)
+    return inverse, weight, (stays.cumsum(0) - 1).clamp(min=0)

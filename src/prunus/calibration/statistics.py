@@ -1,0 +1,61 @@
+"""The first and second moments of a layer's inputs."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+BLOCK = 512
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Statistics:
+    """Accumulated around the running mean, so that a large mean costs no precision.
+
+    With ``full=False`` only the diagonal is kept, and the matrices below are vectors.
+    """
+
+    def __init__(self, width: int, like: Tensor, full: bool = True) -> None:
+        options = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
+        self.count, self.full = 0, full
+        self.mean = torch.zeros(width, **options)  # type: ignore[call-overload]
+        # Only the blocks on and below the diagonal are filled.
+        self.scatter = torch.zeros((width,) * (1 + full), **options)  # type: ignore[call-overload]
+
+    def add(self, rows: Tensor) -> None:
+        if not len(rows):
+            return
+        rows, total = rows.to(self.mean), self.count + len(rows)
+        mean = rows.mean(0)
+        shift = mean - self.mean
+        self.spread(torch.cat([rows - mean, shift[None] * (self.count * len(rows) / total) ** 0.5]))
+        self.mean += shift * (len(rows) / total)
+        self.count = total
+
+    def spread(self, deviations: Tensor) -> None:
+        if not self.full:
+            self.scatter += deviations.square().sum(0)
+            return
+        for start in range(0, len(self.mean), BLOCK):
+            stop = start + BLOCK
+            self.scatter[start:stop, :stop].addmm_(
+                deviations[:, start:stop].T, deviations[:, :stop]
+            )
+
+    def moments(self, centred: bool = False) -> Tensor:
+        """The mean of ``x xᵀ``, or the covariance."""
+        if not self.full:
+            return self.squares(centred)
+        result = self.scatter.tril().add_(self.scatter.tril(-1).T).div_(max(self.count, 1))
+        return result if centred else result.addr_(self.mean, self.mean)
+
+    def squares(self, centred: bool = False) -> Tensor:
+        """The diagonal of ``moments``."""
+        variance = (self.scatter.diagonal() if self.full else self.scatter) / max(self.count, 1)
+        return variance if centred else variance + self.mean.square()
+
+    def is_finite(self) -> bool:
+        return bool(self.squares().isfinite().all())
