@@ -13,6 +13,7 @@ from prunus.cli.data import DataOptions, calibration
 from prunus.cli.examples import describe, make_example, with_input_advice
 from prunus.cli.models import Weights, open_model
 from prunus.errors import PrunusError
+from prunus.planning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.planning.selection import check_ratio
 
 
@@ -41,6 +42,13 @@ def prune(
     only: Annotated[list[str] | None, Option(help="Prune only these groups or modules.")] = None,
     ignore: Annotated[list[str] | None, Option(help="Leave these groups or modules whole.")] = None,
     round_to: Annotated[int | None, Option(help="Keep widths that are multiples of this.")] = None,
+    importance: Annotated[
+        str | None,
+        Option(
+            help=f"How units are ranked: {', '.join(FROM_WEIGHTS + FROM_DATA)}. "
+            "Default: obs with data, else l2."
+        ),
+    ] = None,
     uniform: Annotated[
         bool,
         Option("--uniform", help="Keep to widths that the config can state, for from_pretrained."),
@@ -55,6 +63,7 @@ def prune(
     """Prune a model and save it in a new folder."""
     # Whatever can be refused at once is, before minutes of loading and calibration.
     shares = parse_ratio(ratio)
+    resolve(importance, has_data=not no_calibration)
     checkpoint.require_free(out)
     if no_calibration and data is not None:
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
@@ -75,9 +84,10 @@ def prune(
                 only=split_list(only),
                 ignore=split_list(ignore),
                 round_to=round_to,
+                data=batches,
+                importance=importance,
                 uniform=uniform,
                 progress=progress,
-                **({"data": batches} if batches else {}),
             )
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
@@ -91,7 +101,7 @@ def prune(
         output.show(f"Saved in {out}. Load it with {loaders}.")
 
 
-def parse_ratio(texts: list[str] | None) -> float | dict[Any, float]:
+def parse_ratio(texts: list[str] | None, flag: str = "--ratio") -> float | dict[Any, float]:
     """One share, or shares by selector. A share with no selector is for all the other groups."""
     if not texts:
         raise PrunusError("Say how much to remove, such as --ratio 0.3.")
@@ -101,8 +111,8 @@ def parse_ratio(texts: list[str] | None) -> float | dict[Any, float]:
         try:
             value = float(number.removesuffix("%").replace(",", "."))
         except ValueError:
-            raise PrunusError(f"--ratio {text!r} is not a share, such as 0.3 or 30%.") from None
-        shares[selector or "*"] = check_ratio(value / 100 if "%" in number else value, "--ratio")
+            raise PrunusError(f"{flag} {text!r} is not a share, such as 0.3 or 30%.") from None
+        shares[selector or "*"] = check_ratio(value / 100 if "%" in number else value, flag)
     if "*" not in shares:
         return shares
     return shares["*"] if len(shares) == 1 else {"*": shares["*"]} | shares

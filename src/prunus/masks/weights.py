@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from prunus.errors import PrunusError
 from prunus.state import join
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvNd)
@@ -103,3 +104,16 @@ def _input_dims(layer: nn.Module, tensor: Tensor) -> tuple[int, ...]:
         return (1, 2)
     # GPT-2's linear layer holds its ``nf`` outputs in the columns.
     return (0,) if getattr(layer, "nf", None) == tensor.shape[-1] and rank == 2 else (rank - 1,)
+
+
+def require_values(model: nn.Module) -> None:
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise PrunusError("Masks need real weights, and this model is on the meta device.")
+
+
+def is_looked_up(model: nn.Module, weight: Weight) -> bool:
+    return any(isinstance(_layer(model, module), _LOOKUPS) for module, _ in weight.owners)
+
+
+def some(names: list[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

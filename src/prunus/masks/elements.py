@@ -1,0 +1,178 @@
+"""Masks within each weight (unstructured, N:M and blocks), by any importance."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from prunus.calibration.layers import Layer, find_layers
+from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.session import Calibration
+from prunus.calibration.statistics import wide
+from prunus.errors import PrunusError
+from prunus.masks.choosing import mask_weights
+from prunus.masks.patterns import n_of_m
+from prunus.masks.requests import Requests
+from prunus.masks.sparsegpt import saliency, sparsegpt
+from prunus.masks.weights import Weight, some
+
+WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "wanda", "sparsegpt")
+
+Chosen = tuple[dict[Weight, Tensor], dict[str, Tensor]]  # masks, and new values by name
+
+
+def mask_elements(
+    requests: Requests, importance: str, calibration: Calibration | None, notes: list[str]
+) -> Chosen:
+    if importance not in WITHOUT_DATA + WITH_DATA:
+        raise PrunusError(f"The importance {importance!r} ranks whole channels only.")
+    requests = _fitting(requests, notes)
+    if importance in WITHOUT_DATA:
+        return _without_data(requests, requests, importance), {}
+    assert calibration
+    if importance == "taylor":
+        return _from_scores(requests, _taylor(requests, calibration), {}, notes), {}
+    return _LayerByLayer(requests, calibration, importance == "sparsegpt").run(notes)
+
+
+def _fitting(requests: Requests, notes: list[str]) -> Requests:
+    unfit = [weight for weight, request in requests.items() if not request.pattern.fits(weight)]
+    if unfit:
+        pattern = requests[unfit[0]].pattern
+        text = (
+            f"{pattern} does not fit {some([w.name for w in unfit])}, whose number of input "
+            f"channels is no multiple of {pattern.sizes[1]}."
+        )
+        if len(unfit) == len(requests) or any(requests[weight].named for weight in unfit):
+            raise PrunusError(f"{text} Choose another pattern or other layers.")
+        notes.append(f"{text} Left dense.")
+    return {weight: request for weight, request in requests.items() if weight not in unfit}
+
+
+def _without_data(
+    requests: Requests, weights: Collection[Weight], importance: str
+) -> dict[Weight, Tensor]:
+    def score(weight: Weight) -> Tensor:
+        values = wide(weight.tensor)
+        return torch.rand_like(values) if importance == "random" else values.abs()
+
+    # Only weights that share a ranking need their scores in memory together.
+    alone = [w for w in weights if requests[w].pool is None and requests[w].together is None]
+    masks = mask_weights(requests, {w: score(w) for w in weights if w not in alone})
+    for weight in alone:
+        masks |= mask_weights(requests, {weight: score(weight)})
+    return masks
+
+
+def _taylor(requests: Requests, calibration: Calibration) -> dict[Weight, Tensor]:
+    by_name, scores = {weight.name: weight for weight in requests}, dict[Weight, Tensor]()
+
+    def visit(name: str, gradient: Tensor) -> None:
+        weight = by_name[name]
+        scores[weight] = (wide(weight.tensor) * gradient).abs() + scores.get(weight, 0)
+
+    calibration.gradients(by_name, visit)
+    return scores
+
+
+def _from_scores(
+    requests: Requests, scores: dict[Weight, Tensor], done: Collection[Weight], notes: list[str]
+) -> dict[Weight, Tensor]:
+    missed = [weight for weight in requests if weight not in scores and weight not in done]
+    if missed:
+        notes.append(
+            f"Ranked by magnitude: {some([weight.name for weight in missed])}, which the data "
+            "does not reach as a linear layer or convolution."
+        )
+    return mask_weights(requests, scores) | _without_data(requests, missed, "magnitude")
+
+
+class _LayerByLayer:
+    """Wanda (Sun et al., 2024) and SparseGPT. Each layer sees the masked layers before it.
+
+    A ranking that goes beyond a weight's rows takes a pass over the dense model first.
+    """
+
+    def __init__(self, requests: Requests, calibration: Calibration, corrects: bool) -> None:
+        self.requests, self.calibration, self.corrects = requests, calibration, corrects
+        self.weights = {weight.name: weight for weight in requests}
+        found = find_layers(calibration.findings)
+        self.layers = {name: layer for name, layer in found.items() if name in self.weights}
+        self.scores: dict[Weight, Tensor] = {}
+        self.given: dict[Weight, Tensor] = {}
+        self.masks: dict[Weight, Tensor] = {}
+
+    def run(self, notes: list[str]) -> Chosen:
+        ranked = {name: layer for name, layer in self.layers.items() if not self._is_plain(layer)}
+        if ranked:
+            self.calibration.lockstep("Ranking", ranked, self._rank, self.corrects)
+        for weight, mask in mask_weights(self.requests, self.scores).items():
+            self.given[weight] = _like(weight, False).copy_(mask)
+        self.scores.clear()
+        values = {}
+        if self.corrects or len(ranked) < len(self.layers):
+            values = self.calibration.lockstep("Masking", self.layers, self._mask, self.corrects)
+        masks = self.given | self.masks
+        return masks | _from_scores(self.requests, {}, masks, notes), values
+
+    def _is_plain(self, layer: Layer) -> bool:
+        request = self.requests[self.weights[layer.name]]
+        return request.is_plain and layer.width // layer.taps % request.pattern.sizes[1] == 0
+
+    def _rank(self, at: Visit) -> None:
+        weight = self.weights[at.layer.name]
+        if weight not in self.scores:
+            self.scores[weight] = _like(weight, 0.0)
+        score = saliency(at.weight, at.statistics.moments()) if self.corrects else _wanda(at)
+        _write(at, self.scores[weight], score)
+
+    def _mask(self, at: Visit) -> Update:
+        weight, layer = self.weights[at.layer.name], at.layer
+        request, values = self.requests[weight], at.weight
+        # N:M counts along the input channels, which a kernel's columns have outermost.
+        order = torch.arange(layer.width, device=values.device).view(-1, layer.taps).T.flatten()
+        keep = None
+        if weight in self.given:
+            keep = _part(at, self.given[weight]).reshape(values.shape)[:, order]
+        if self.corrects:
+            moments = at.statistics.moments()
+            moments = moments[order][:, order] if layer.taps > 1 else moments
+            new, keep = sparsegpt(
+                values[:, order], moments, request.pattern, request.sparsity, keep
+            )
+            # A correction for this use of a shared weight would harm its other uses.
+            values = values if layer.problem else new[:, order.argsort()]
+        elif keep is None:
+            kept = layer.width - round(request.sparsity * layer.width)
+            sizes = (
+                request.pattern.sizes
+                if request.pattern.kind == "n:m"
+                else (max(kept, 1), layer.width)
+            )
+            keep = n_of_m(_wanda(at)[:, order], *sizes)
+        keep = keep[:, order.argsort()]
+        if weight not in self.masks:
+            self.masks[weight] = self.given.get(weight, _like(weight, True))
+        _write(at, self.masks[weight], keep)
+        return Update(values * keep)
+
+
+def _wanda(at: Visit) -> Tensor:
+    return at.weight.abs() * at.statistics.squares().sqrt()
+
+
+def _like(weight: Weight, fill: bool | float) -> Tensor:
+    """With the weight's strides, so that a view of the weight applies to it."""
+    tensor, dtype = weight.tensor, torch.bool if isinstance(fill, bool) else torch.float32
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=dtype).fill_(fill)
+
+
+def _part(at: Visit, whole: Tensor) -> Tensor:
+    return at.layer.parts(at.view.of(whole))[at.part]
+
+
+def _write(at: Visit, whole: Tensor, matrix: Tensor) -> None:
+    target = _part(at, whole)
+    target.copy_(matrix.reshape(target.shape))

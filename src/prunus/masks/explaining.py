@@ -1,0 +1,150 @@
+"""Say why zeros did not turn into a smaller model, and what would work instead."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from prunus import display
+from prunus.analysis.groups import layer_name
+from prunus.masks.units import every
+from prunus.masks.usage import Cause
+from prunus.masks.useless import Useless
+from prunus.masks.weights import some
+from prunus.structure import Frozen, Group
+
+# Below this share of a weight, zeros are taken to be chance.
+SCATTERED = 0.01
+
+
+class Zeros:
+    """Where the parameters look masked. Biases and fresh tensors are often zero without a mask."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.slices: dict[tuple[str, int], Tensor] = {}
+        self.scattered: dict[str, int] = {}
+        for name, tensor in parameters.items():
+            live = int(tensor.count_nonzero())
+            if 0 < live < tensor.numel() and not name.endswith("bias"):
+                self._look_at(name, tensor.bool(), live)
+
+    def _look_at(self, name: str, flags: Tensor, live: int) -> None:
+        outside_slices = flags.numel()
+        for dim, size in enumerate(flags.shape):
+            zero = ~flags.movedim(dim, 0).reshape(size, -1).any(1).cpu()
+            if zero.any():
+                self.slices[name, dim] = zero
+                outside_slices = outside_slices // size * int((~zero).sum())
+        if outside_slices - live > SCATTERED * flags.numel():
+            self.scattered[name] = outside_slices - live
+
+    def units(self, group: Group, whole: bool = True) -> dict[str, Tensor]:
+        """For each member with zeros, the units that are zero in it, or zero in part."""
+        found = {}
+        for member in group.members:
+            if (zero := self.slices.get((member.tensor, member.dim))) is not None:
+                # A fused weight holds a unit several times, and one zero run of them shows.
+                flags = zero[member.positions]
+                found[member.tensor] = flags.all(1) if whole else flags.any(1)
+        return found
+
+    def anywhere(self, group: Group, whole: bool = True) -> Tensor:
+        return torch.stack([every(group, False), *self.units(group, whole).values()]).any(0)
+
+
+def explain_groups(useless: Useless, zeros: Zeros, keep: Mapping[str, list[int]]) -> dict[str, str]:
+    """For each group that keeps units which look masked, the reason."""
+    structure = useless.structure
+    staying = structure.kept_positions(keep)
+    reasons = {}
+    for group in structure.groups:
+        stays = every(group, group.name not in keep)
+        stays[keep.get(group.name, [])] = True
+        seen = every(group, False)
+        for member in group.members:
+            if (zero := zeros.slices.get(key := (member.tensor, member.dim))) is not None:
+                left = torch.zeros_like(zero)
+                left[staying.get(key, slice(None))] = True
+                seen |= (zero & left)[member.positions].any(1)
+        stuck = stays & (seen | useless.free[group.name])
+        if stuck.any() and (reason := _why(useless, zeros, group, stuck)):
+            reasons[group.name] = reason
+    return reasons
+
+
+def _why(useless: Useless, zeros: Zeros, group: Group, stuck: Tensor) -> str | None:
+    free = useless.free[group.name]
+    if free.all():
+        return "nothing in it reaches the output. Remove its whole block with prunus.drop_blocks"
+    if (stuck & free).any():
+        return _about_counts(group)
+    if (masked := stuck & useless.masked(group)).any():
+        found = [each for each in useless.obstacles[group.name] if (each.units & masked).any()]
+        first = min(found, key=lambda each: list(Cause).index(each.cause))
+        return f"its masked units cannot go exactly: {first}. exact=False removes them"
+    holders = {n: units for n, units in zeros.units(group).items() if (units & stuck).any()}
+    advice = "sparsify(model, example, pattern='channel') masks whole coupled units"
+    if not holders:
+        # Zero rows of a projection are its heads' business, unless the head size is asked for.
+        unit = "head" if "heads" in group.kind else "unit"
+        return None if group.kind == "head_dim" else f"the masks cover parts of a {unit}. {advice}"
+    name, units = next(iter(holders.items()))
+    others = [
+        layer_name(node)
+        for node in useless.producers(group)
+        if (units & stuck & ~useless.unfed(group, node)).any()
+    ]
+    reads = useless.obstacles[group.name]
+    if len(others) == len(useless.producers(group)):
+        others = [layer_name(o.node) for o in reads if o.node and (o.units & units & stuck).any()]
+    other = next((each for each in others if not name.startswith(f"{each}.")), "another layer")
+    return f"coupled layers disagree: {name} masks units that {other} keeps. {advice}"
+
+
+def _about_counts(group: Group) -> str:
+    if group.sections > 1:
+        return f"its {group.sections} sections must keep as many units each. Mask them evenly"
+    if group.tied_to:
+        return f"its width is tied to {', '.join(group.tied_to[:3])}. Mask as much of each"
+    return "its width is rounded up to a multiple that the code or round_to asks for"
+
+
+def summarise(
+    reasons: Mapping[str, str], zeros: Zeros, frozen: Sequence[Frozen], freed: bool
+) -> list[str]:
+    """A sentence for each kind of zero that stays."""
+    notes = [*_about_groups(reasons), *_about_frozen(zeros, frozen)]
+    if zeros.scattered:
+        notes.append(
+            f"{display.quantity(sum(zeros.scattered.values()))} zeros in "
+            f"{some(list(zeros.scattered))} are unstructured, and only whole channels can be "
+            "removed. Use sparsify(pattern='channel') or prunus.prune. For 2:4 masks on a GPU, "
+            "see prunus.to_semi_structured."
+        )
+    if not notes and not freed:
+        notes.append(
+            "No channel is masked. Pass masks=, or make some with sparsify(pattern='channel')."
+        )
+    return notes
+
+
+def _about_groups(reasons: Mapping[str, str]) -> Iterator[str]:
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name, reason in reasons.items():
+        alike[" ".join(reason.split()[:3])].append(name)
+    for first, *others in alike.values():
+        more = f" The like holds for {some(others)}." if others else ""
+        yield f"{first}: {reasons[first]}.{more}"
+
+
+def _about_frozen(zeros: Zeros, frozen: Sequence[Frozen]) -> Iterator[str]:
+    found = {f.tensor: f for f in frozen if (f.tensor, f.dim) in zeros.slices}
+    if found:
+        first = next(iter(found.values()))
+        yield (
+            f"Masked channels of {some(list(found))} are frozen. For the first, {first.reason}. "
+            "Mask the groups that prunus.analyze lists."
+        )

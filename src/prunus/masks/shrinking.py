@@ -1,0 +1,119 @@
+"""``shrink``: from masks, or from zeros, to a smaller model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import prune as torch_prune
+
+from prunus.analyzing import Analysis, analyze
+from prunus.errors import PrunusError
+from prunus.masks.comparing import Reference
+from prunus.masks.explaining import Zeros, explain_groups, summarise
+from prunus.masks.formats import MaskSource, read_masks
+from prunus.masks.units import Flags
+from prunus.masks.useless import Useless
+from prunus.masks.weights import require_values
+from prunus.report import Report
+from prunus.state import join
+from prunus.support import require_supported, unwrap
+from prunus.surgery import Surgery
+
+
+@dataclass(frozen=True)
+class ShrinkReport(Report):
+    output_change: float = 0.0  # on the examples, relative to the largest of the masked output
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "output_change": self.output_change}
+
+
+def shrink(
+    model: nn.Module,
+    example: Any,
+    *,
+    masks: MaskSource | None = None,
+    exact: bool = True,
+    round_to: int = 1,
+    more_examples: Iterable[Any] = (),
+) -> ShrinkReport:
+    """Remove, in place, every unit that the masks or the model's own zeros make useless.
+
+    The result equals the masked model in eval mode. With ``exact=False``, masked units also go
+    where that moves the output. If anything fails, the model stays exactly as it was.
+    """
+    inner = unwrap(model)
+    require_supported(inner)
+    require_values(inner)
+    with Surgery(inner) as surgery:
+        live = _make_permanent(inner)
+        given = {} if masks is None else read_masks(inner, masks)
+        apply_masks(surgery, given)
+        analysis = analyze(inner, example, more_examples=more_examples)
+        analysis.require_sound()
+        report, advice = _cut(model, analysis, {*live, *given}, exact, round_to)
+    if live:
+        note = "The masks of torch.nn.utils.prune are now part of the weights."
+        report = replace(report, notes=(*report.notes, note))
+    if advice:
+        outcome = "less than they seem to" if report.plan.keep else "nothing"
+        warnings.warn("\n  ".join([f"The masks free {outcome}.", *advice]), stacklevel=2)
+    return report
+
+
+def apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
+    for name, mask in masks.items():
+        tensor = surgery.tensor(name)
+        if not mask.all():
+            surgery.set_value(name, tensor.masked_fill(~mask, 0))
+
+
+def _cut(
+    model: nn.Module, analysis: Analysis, masked: Collection[str], exact: bool, round_to: int
+) -> tuple[ShrinkReport, list[str]]:
+    reference = Reference(analysis.model, analysis.findings.tape)
+    useless = Useless(analysis.findings, reference.steady, exact)
+    zeros = Zeros(dict(analysis.model.named_parameters()))
+    keep = useless.keep(_short_of_empty(useless, zeros, masked), round_to)
+    reasons = explain_groups(useless, zeros, keep)
+    advice = summarise(reasons, zeros, analysis.frozen, bool(keep))
+    plan = analysis.plan_for(keep, ())
+    plan.checks = reference.checks(plan.checks, exact)
+    report = plan.apply_with(model, useless.new_values(keep))
+    plan.checks = analysis.plan_for(keep, ()).checks  # another model has other outputs
+    moved = f"The output moved by {reference.change:.2g} of its largest value."
+    fields = {**vars(report), "left_alone": reasons, "notes": (*report.notes, *advice, moved)}
+    return ShrinkReport(**fields, output_change=reference.change), advice
+
+
+def _short_of_empty(useless: Useless, zeros: Zeros, masked: Collection[str]) -> Flags:
+    """A branch that ends in zeros, as a fresh one may, loses only the units that look masked."""
+    free = dict(useless.free)
+    for group in (group for group in useless.structure.groups if free[group.name].all()):
+        free[group.name] = zeros.anywhere(group)
+        if free[group.name].all():
+            if names := [name for name in zeros.units(group) if name in masked]:
+                raise PrunusError(
+                    f"The masks of {', '.join(names)} would empty {group.name}: between them they "
+                    "remove every unit. Let them keep the same units."
+                )
+            free[group.name] = ~free[group.name]
+    return free
+
+
+def _make_permanent(model: nn.Module) -> list[str]:
+    """Multiply the masks of ``torch.nn.utils.prune`` in. Returns the tensors that had one."""
+    names = []
+    for name, module in model.named_modules():
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, torch_prune.BasePruningMethod):
+                key = hook._tensor_name
+                names.append(join(name, key))
+                if (mask := getattr(module, f"{key}_mask")).dim() > 1 and not mask.any():
+                    raise PrunusError(f"The mask of {names[-1]} would empty the layer. Prune less.")
+                torch_prune.remove(module, key)
+    return names
