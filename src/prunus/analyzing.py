@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from prunus import display
 from prunus.algebra.polynomial import settle
 from prunus.analysis.findings import Findings, examine
 from prunus.blocks.block import Block
 from prunus.blocks.finding import Blocks
 from prunus.blocks.naming import resolve
 from prunus.blocks.removal import plan_removal
+from prunus.display import Shown, overview, rows
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.planning.counts import choose_counts
@@ -29,9 +30,6 @@ from prunus.surgery.checks import Check
 from prunus.surgery.cutting import require_same_model
 from prunus.tracing.trace import trace
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
 
 def analyze(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()) -> Analysis:
     """Find the model's coupled groups by running it on the example. The model does not change."""
@@ -43,7 +41,7 @@ def analyze(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     return Analysis(model, examine(model, tape))
 
 
-class Analysis:
+class Analysis(Shown):
     def __init__(self, model: nn.Module, findings: Findings) -> None:
         self.model, self.findings, self.structure = model, findings, findings.structure
         self.groups: tuple[Group, ...] = self.structure.groups
@@ -158,13 +156,21 @@ class Analysis:
         ]
         frozen = [asdict(each) for each in self.frozen]
         totals = {"params": self.params, "macs": self.macs}
-        return {**totals, "groups": groups, "frozen": frozen, "notes": self.notes}
+        blocks = [asdict(block) for block in self.blocks]
+        return {**totals, "groups": groups, "blocks": blocks, "frozen": frozen, "notes": self.notes}
 
-    def __rich__(self) -> RenderableType:
-        return display.analysis(self.to_dict())
+    def _summary(self) -> rows.Summary:
+        return rows.of_analysis(self.to_dict())
 
-    def __str__(self) -> str:
-        return display.as_text(self)
+    def _overview(self, with_curves: bool) -> dict[str, Any]:
+        curves = {}
+        if with_curves:
+            with suppress(PrunusError):  # the weights of a model that was cut since say nothing
+                require_same_model(self.model, self.structure)
+                curves = overview.curves(self.model, self.groups, {}, {})
+        groups = overview.describe_groups(self.structure, {}, curves)
+        unchanged: dict[str, Any] = {"dropped": [], "left_alone": {}, "harm": {}}
+        return {**self.to_dict(), **unchanged, "title": type(self.model).__name__, "groups": groups}
 
     def __repr__(self) -> str:
         return f"Analysis({len(self.groups)} groups, {self.params} parameters, {self.macs} MACs)"

@@ -5,18 +5,16 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from prunus import display
+from prunus.display import Shown, overview, rows
 from prunus.structure import Frozen
 from prunus.surgery import Edit
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
-
     from prunus.planning.plan import Plan
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Shown):
     plan: Plan = field(repr=False)
     params_before: int
     params_after: int
@@ -26,6 +24,8 @@ class Report:
     frozen: tuple[Frozen, ...] = field(repr=False)
     notes: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = field(default=(), repr=False)  # the structural ones, in order
+    curves: dict[str, overview.Curve] = field(default_factory=dict, repr=False, compare=False)
+    title: str = field(default="", repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         keep = self.plan.keep
@@ -39,14 +39,19 @@ class Report:
                 for g in self.plan.structure.groups
                 if g.name in keep
             ],
+            "blocks": [asdict(block) for block in self.plan.blocks],
             "dropped": self.plan.dropped,
+            "dropped_layers": list(self.plan.removal.layers),
+            "harm": self.plan.harm,
             "left_alone": self.left_alone,
             "frozen": [asdict(frozen) for frozen in self.frozen],
             "notes": list(self.notes),
         }
 
-    def __rich__(self) -> RenderableType:
-        return display.report(self.to_dict())
+    def _summary(self) -> rows.Summary:
+        return rows.of_report(self.to_dict())
 
-    def __str__(self) -> str:
-        return display.as_text(self)
+    def _overview(self, with_curves: bool) -> dict[str, Any]:
+        groups = overview.describe_groups(self.plan.structure, self.plan.keep, self.curves)
+        totals = {"params": self.params_before, "macs": self.macs_before}
+        return {**self.to_dict(), **totals, "title": self.title, "groups": groups}

@@ -26,7 +26,7 @@ class Edge:
 class Branch:
     edges: list[Edge]  # several where one computation feeds two streams
     core: set[Node]  # what lies between the fork and the additions
-    depth: int  # the fewest layers on a way through it
+    major: bool  # two layers deep at least, and ending in one with weights
     nested: list[Branch] = field(default_factory=list)
 
 
@@ -48,8 +48,8 @@ def find_branches(run: Run, attention: Collection[Node]) -> tuple[list[Branch], 
     """The innermost branches in execution order, and the shortcut of every residual addition."""
     search = _Search(run, attention)
     found = list(search.branches())
-    # A lone layer or product beside a shortcut is a detail of the branch around it.
-    outer = {branch for branch in found if any(inner.depth > 1 for inner in branch.nested)}
+    # A lone layer or a scan beside a shortcut is a detail of the branch around it.
+    outer = {branch for branch in found if any(inner.major for inner in branch.nested)}
     details = {inner for branch in found if branch not in outer for inner in branch.nested}
     innermost = [branch for branch in found if branch not in outer and branch not in details]
     return _merge(innermost), search.shortcuts
@@ -115,10 +115,12 @@ class _Search:
         if not any(map(is_heavy, core)) or (depths[0] and all(map(_is_linear, core))):
             return []  # a linear detour around a layer is an adapter
         self.shortcuts[node] = shortcut
+        last = next(each for each in reversed(nodes) if each in core and is_heavy(each))
+        major = depths[1] > 1 and last.weight is not None
         nested = [inner for each in nodes if each in core for inner in self._branches.get(each, ())]
         parts = self._parallel(operand, core, shared) or [(Edge(node, operand, shortcut), core)]
         return [
-            Branch([edge], part, depths[1], [b for b in nested if b.edges[0].node in part])
+            Branch([edge], part, major, [b for b in nested if b.edges[0].node in part])
             for edge, part in parts
         ]
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.blocks.block import Block, Removal
+from prunus.display import overview
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.report import Report
@@ -66,6 +67,7 @@ class Plan:
         checks = (
             self.checks if example is None else (*self.checks, observe(inner, as_call(example)))
         )
+        curves = overview.curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
         with Surgery(model) as surgery:
             surgery.apply(SetValue(name, value) for name, value in values.items())
             notes = cut(surgery, structure, keep)
@@ -85,6 +87,8 @@ class Plan:
             frozen=self.frozen,
             notes=(*self.notes, *notes),
             edits=edits,
+            curves=curves,
+            title=type(inner).__name__,
         )
 
     def validated(self) -> dict[str, list[int]]:
