@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.checkpoint import tensors
-from prunus.checkpoint.manifest import WEIGHTS, Manifest
+from prunus.checkpoint.manifest import Manifest
 from prunus.errors import PrunusError
 from prunus.libraries import LIBRARIES, library_of
 from prunus.libraries.base import Library
@@ -41,7 +41,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
 
 
 def _read_values(path: Path, manifest: Manifest) -> dict[str, Tensor]:
-    values = tensors.read([path / WEIGHTS])
+    values = tensors.read(path / name for name in manifest.files)
     if manifest.plain is None:
         return values
     weights = tensors.read(path / name for name in manifest.plain_files)

@@ -25,6 +25,8 @@ class Manifest:
     edits: History
     transient: list[str]
     """Saved tensors that a fresh model may lack."""
+    files: list[str]
+    """Tensors under the names that they have in the model."""
     library: str
     dense: Recipe | None
     """How the library builds the model that the edits apply to."""
@@ -64,10 +66,13 @@ class Manifest:
             field("model_class", str),
             History.from_json(field("edits", dict)),
             field("transient", list, lambda name: isinstance(name, str)),
+            field("files", list, _is_file_name),
             field("library", str),
             field("dense", dict | None),
             field("plain", dict | None),
-            field(
-                "plain_files", list, lambda name: isinstance(name, str) and Path(name).name == name
-            ),
+            field("plain_files", list, _is_file_name),
         )
+
+
+def _is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and Path(name).name == name

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from prunus.cli import output
 from prunus.cli.data.batches import Batch, FolderClass
@@ -46,7 +47,8 @@ class _LiveBytes(TorchDispatchMode):
 
 
 def _storages(value: Any) -> list[torch.UntypedStorage]:
-    return [x.untyped_storage() for x in tensors_in(value) if x.layout == torch.strided]
+    tensors = (x for x in tree_leaves(value) if isinstance(x, Tensor))
+    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
 
 
 @torch.no_grad()

@@ -10,8 +10,10 @@ import prunus
 from prunus import checkpoint
 from prunus.cli import options, output
 from prunus.cli.data import DataOptions, calibration
+from prunus.cli.depth import DropBlocks, WholeLayers, combined, parse_depth
 from prunus.cli.examples import describe, make_example, with_input_advice
 from prunus.cli.models import Weights, open_model
+from prunus.display import export_path
 from prunus.errors import PrunusError
 from prunus.planning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.planning.selection import check_ratio
@@ -28,6 +30,8 @@ def prune(
             "selectors for different shares.",
         ),
     ] = None,
+    drop_blocks: DropBlocks = None,
+    whole_layers: WholeLayers = False,
     data: options.Data = None,
     no_calibration: Annotated[
         bool, Option("--no-calibration", help="Use no data, not even text that the model writes.")
@@ -58,11 +62,16 @@ def prune(
     random_weights: options.RandomWeights = False,
     device: options.Device = "cpu",
     dtype: options.Dtype = None,
+    report_file: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Prune a model and save it in a new folder."""
     # Whatever can be refused at once is, before minutes of loading and calibration.
-    shares = parse_ratio(ratio)
+    depth = parse_depth(drop_blocks, whole_layers)
+    shares = parse_ratio(ratio) if ratio or not depth else None
+    if uniform and "ratio" in depth:
+        depth["whole_layers"] = True
+    report_file = report_file and export_path(report_file)
     resolve(importance, has_data=not no_calibration)
     checkpoint.require_free(out)
     if no_calibration and data is not None:
@@ -74,21 +83,34 @@ def prune(
         example = make_example(opened, inputs)
         progress("Loading", 1, 1)
         source = DataOptions(data, column, None, samples, length, batch_size)
-        batches = None if no_calibration else calibration(opened, example, source, progress)
+        needs_data = not no_calibration and (shares is not None or "ratio" in depth)
+        batches = calibration(opened, example, source, progress) if needs_data else None
+        selected: dict[str, Any] = {
+            "kinds": split_list([kind.lower() for kind in kinds or ()]),
+            "only": split_list(only),
+            "ignore": split_list(ignore),
+        }
+        report = None
         with with_input_advice(opened, example):
-            report = prunus.prune(
-                opened.model,
-                example,
-                ratio=shares,
-                kinds=split_list([kind.lower() for kind in kinds or ()]),
-                only=split_list(only),
-                ignore=split_list(ignore),
-                round_to=round_to,
-                data=batches,
-                importance=importance,
-                uniform=uniform,
-                progress=progress,
-            )
+            if shares is not None:
+                report = prunus.prune(
+                    opened.model,
+                    example,
+                    ratio=shares,
+                    round_to=round_to,
+                    data=batches,
+                    importance=importance,
+                    uniform=uniform,
+                    progress=progress,
+                    **selected,
+                )
+                selected = {"ignore": selected["ignore"]} if "ratio" in depth else {}
+            if depth:
+                dropped = prunus.drop_blocks(
+                    opened.model, example, data=batches, progress=progress, **depth, **selected
+                )
+                report = combined(report, dropped)
+        assert report is not None
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
     plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
@@ -99,6 +121,8 @@ def prune(
         output.show(report)
         loaders = "from_pretrained or prunus.load" if plain else "prunus.load"
         output.show(f"Saved in {out}. Load it with {loaders}.")
+    if report_file:
+        report.export(report_file, title=model)
 
 
 def parse_ratio(texts: list[str] | None, flag: str = "--ratio") -> float | dict[Any, float]:

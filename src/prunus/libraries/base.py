@@ -19,6 +19,7 @@ Recipe = dict[str, Any]
 
 EXTRAS = {
     "PIL": "vision",
+    "accelerate": "transformers",
     "datasets": "data",
     "diffusers": "diffusers",
     "soundfile": "audio",

@@ -27,7 +27,7 @@ class UniformAnalysis(Analysis):
 
     def counts_for(self, ratios: Mapping[str, float], round_to: int | None) -> Counts:
         movable = {name: ratios[name] for name in self.widths.movable(ratios)}
-        return self.widths.even_out(super().counts_for(movable, round_to), round_to)
+        return self.widths.even_out(super().counts_for(movable, round_to), round_to, movable)
 
     def plan_for(self, keep: dict[str, list[int]], selected: Iterable[str]) -> Plan:
         plan = UniformPlan(**vars(super().plan_for(keep, selected)), widths=self.widths)

@@ -41,7 +41,7 @@ class Field:
     def value_at(self, structure: Structure, counts: Counts) -> int | float | None:
         """None if that is not a value of the field's type."""
         value = Fraction(self.value)
-        for atom in self.groups[0].members[0].atoms:
+        for atom in _stated_atoms(self.groups[0]):
             value *= Fraction(counts.get(atom, 1), structure.full.get(atom, 1))
         if isinstance(self.value, float):
             return float(value)
@@ -53,7 +53,12 @@ class Builder:
 
     def __init__(self, library: Library, recipe: Recipe) -> None:
         self.library, self.recipe = library, recipe
-        self.implied = library.implied_settings(recipe["config"])
+        self.implied: dict[Path, int] = {}
+        plain = self.build({})
+        for path, value in library.implied_settings(recipe["config"]).items():
+            # Keep it if the model reads it, and is the same with it.
+            if self.build({path: value}) == plain != self.build({path: 2 * value}):
+                self.implied[path] = value
 
     def build(self, values: Mapping[Path, Any], implied: bool = True) -> Blueprint | None:
         """None if the library refuses these values."""
@@ -67,8 +72,8 @@ class Builder:
 
 
 def find_fields(builder: Builder, dense: Blueprint, structure: Structure) -> list[Field]:
-    sizes, fields = {group.size for group in structure.groups}, []
-    for path, value in (dict(_leaves(builder.recipe["config"], ())) | builder.implied).items():
+    sizes, fields = {_stated_size(group) for group in structure.groups}, []
+    for path, value in (dict(leaves(builder.recipe["config"], ())) | builder.implied).items():
         label = attributes.Attribute("", path).label
         is_ratio = bool(STATES_A_RATIO.search(label)) and type(value) in (int, float)
         if value is None and MAY_BE_UNSET.search(label):
@@ -87,18 +92,27 @@ def find_fields(builder: Builder, dense: Blueprint, structure: Structure) -> lis
             group
             for group in structure.groups
             if (group.kind in COUNTED_KINDS) == counts
-            and (group.kind == "hidden" if is_ratio else value in (None, group.size))
+            and (group.kind == "hidden" if is_ratio else value in (None, _stated_size(group)))
             and (_touches(group, dimensions) or (counts and _is_inside(group, dense, changed)))
         ]
-        if groups and (is_ratio or len({group.size for group in groups}) == 1):
-            fields.append(Field(path, value or groups[0].size, tuple(groups), dimensions))
+        if groups and (is_ratio or len(set(map(_stated_size, groups))) == 1):
+            fields.append(Field(path, value or _stated_size(groups[0]), tuple(groups), dimensions))
     return fields
 
 
-def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _stated_atoms(group: Group) -> tuple[int, ...]:
+    """A config counts all the query heads, but the dimensions of one head."""
+    return (group.atom,) if group.kind == "head_dim" else group.members[0].atoms
+
+
+def _stated_size(group: Group) -> int:
+    return group.section_size if group.kind == "head_dim" else group.size
+
+
+def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, dict | list):
         for key, item in attributes.entries(value):
-            yield from _leaves(item, (*path, key))
+            yield from leaves(item, (*path, key))
     else:
         yield path, value
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from torch import nn
 
-from prunus.algebra.layout import width
 from prunus.attributes import Path
 from prunus.errors import PrunusError
 from prunus.libraries import library_of
@@ -99,9 +98,13 @@ class Widths:
         advice = "Nothing can be pruned with uniform=True. Select more kinds, or leave it out."
         return PrunusError("\n".join([advice, *lines]))
 
-    def even_out(self, wanted: Counts, round_to: int | None = None) -> dict[int, int]:
+    def even_out(
+        self, wanted: Counts, round_to: int | None, ratios: Mapping[str, float] | None = None
+    ) -> dict[int, int]:
         """The nearest counts from which the library builds exactly the pruned shapes."""
-        options = [self._options(linked, wanted, round_to) for linked in self._linked()]
+        options = [
+            self._options(linked, wanted, round_to, ratios or {}) for linked in self._linked()
+        ]
         full = dict(self.structure.full)
         counts = full | {atom: n for choices in options for atom, n in choices[0].items()}
         if not self.can_state(counts):
@@ -129,16 +132,24 @@ class Widths:
         return sorted(sets, key=lambda linked: min(g.size for f in linked for g in f.groups))
 
     def _options(
-        self, linked: Sequence[Family], wanted: Counts, round_to: int | None
+        self,
+        linked: Sequence[Family],
+        wanted: Counts,
+        round_to: int | None,
+        ratios: Mapping[str, float],
     ) -> list[dict[int, int]]:
         targets = [
             Fraction(sum(wanted[g.atom] for g in f.groups), sum(g.section_size for g in f.groups))
             for f in linked
         ]
+        # The wanted counts were rounded once already, so aim for the ratio itself if there is one.
+        asked = {ratios.get(group.name) for family in linked for group in family.groups}
+        ratio = asked.pop() if len(asked) == 1 else None
+        total = math.prod(targets) if ratio is None else 1 - Fraction(str(ratio))
 
         def distance(shares: Sequence[Fraction]) -> tuple[Any, Any]:
             apart = (abs(share - target) for share, target in zip(shares, targets, strict=True))
-            return abs(math.prod(shares) - math.prod(targets)), sum(apart)
+            return abs(math.prod(shares) - total), sum(apart)
 
         options = []
         for shares in sorted(
@@ -159,29 +170,36 @@ class Widths:
         if not all(condition.holds(counts) for condition in self.structure.conditions):
             return False
         built = self.builder.build(self.values(counts))
+        if built is None or _scales(built) != _scales(self.dense):
+            return False
         shapes = {name: list(shape) for name, shape in self.dense.shapes.items()}
         for member in (member for group in self.structure.groups for member in group.members):
             if member.tensor in shapes:
-                shapes[member.tensor][member.dim] = width(member.layout)(counts)
-        return built is not None and shapes == {k: list(v) for k, v in built.shapes.items()}
+                shapes[member.tensor][member.dim] = sum(
+                    math.prod(counts.get(factor.atom, factor.size) for factor in box.factors)
+                    for box in member.layout
+                )
+        return shapes == {k: list(v) for k, v in built.shapes.items()}
+
+
+def _scales(blueprint: Blueprint) -> list[float]:
+    """A config that changed one of these would change what the kept weights compute."""
+    return [value for value in blueprint.numbers.values() if isinstance(value, float)]
 
 
 def _families(structure: Structure, fields: Sequence[Field]) -> list[Family]:
     family_of = {group.atom: Family([group], []) for group in structure.groups}
     free = {group.atom for field in fields if field.dimensions for group in field.groups}
+    outer = {group.atom for group in structure.groups if group.kind != "head_dim"}
     layouts = {(m.tensor, m.dim): m.layout for group in structure.groups for m in group.members}
     for field in fields:
         own = [group.atom for group in field.groups]
         # A width with no field of its own, such as 4 * hidden_size, follows this one.
         boxes = (box for dim in sorted(field.dimensions) for box in layouts.get(dim, ()))
-        followers = [
-            atom
-            for box in boxes
-            if free.isdisjoint(a for a in box.atoms if structure.by_atom[a].kind != "head_dim")
-            and not set(own).intersection(box.atoms)
-            for atom in box.atoms
-            if structure.by_atom[atom].kind != "head_dim"
-        ]
+        factors = ([atom for atom in box.atoms if atom in outer] for box in boxes)
+        followers = [atom for atoms in factors if free.isdisjoint(atoms) for atom in atoms]
+        if own[0] not in outer:
+            followers = []
         parts = list(dict.fromkeys(family_of[atom] for atom in (*own, *followers)))
         groups = [group for part in parts for group in part.groups]
         joined = Family(groups, [*(f for part in parts for f in part.fields), field])

@@ -17,6 +17,7 @@ from prunus.state import named_tensors
 from prunus.structure import Counts
 from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
 from prunus.tracing.variants import outputs_of
+from prunus.uniform.fields import leaves
 from prunus.uniform.settings import ADD_SETTING
 from prunus.uniform.widths import Widths
 
@@ -39,13 +40,17 @@ def write_config(surgery: Surgery, widths: Widths, counts: Counts, calls: Sequen
 
 
 def _config_edits(widths: Widths, model: nn.Module, counts: Counts) -> Iterator[Edit]:
+    recipes = widths.builder.recipe, widths.builder.library.recipe(model) or {}
+    before, now = (dict(leaves(recipe["config"], ())) for recipe in recipes)
+    rewritten = {path: old for path, old in before.items() if now.get(path, old) != old}
     dense = {field.path: field.value for field in widths.fields}
     values = widths.values(counts)
     # An implied setting is written only if the model would otherwise derive another value.
     implied = widths.builder.implied
     if widths.builder.build(values) != widths.builder.build(values, implied=False):
         dense, values = implied | dense, implied | values
-    for path, value in values.items():
+    # The cut rewrites the fields that it can tell by name. What was built here overrules that.
+    for path, value in (rewritten | values).items():
         path_in_model = (widths.builder.library.config_attribute, *path)
         holder = attributes.read(model, path_in_model[:-1])
         if (old := dict(attributes.entries(holder)).get(path[-1])) is None:
