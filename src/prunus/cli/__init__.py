@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from prunus.cli import compare, inspect, output, prune
+from prunus.cli import bench, compare, inspect, output, prune, shrink, sparsify
 from prunus.errors import PrunusError
 
 app = typer.Typer(
@@ -25,7 +25,10 @@ def prunus() -> None:
 
 app.command()(inspect.inspect)
 app.command()(prune.prune)
+app.command()(sparsify.sparsify)
+app.command()(shrink.shrink)
 app.command()(compare.compare)
+app.command()(bench.bench)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,116 @@
+"""prunus bench: how much faster a model runs once it is compiled."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from rich.table import Table
+from torch import nn
+from typer import Option
+
+import prunus
+from prunus.cli import options, output
+from prunus.cli.examples import describe, make_example
+from prunus.cli.models import open_model
+from prunus.errors import PrunusError
+from prunus.inputs import Call, Inputs, tensors_in
+from prunus.timing import compare
+
+
+def bench(
+    model: options.Model,
+    inputs: options.Input = None,
+    subfolder: options.Subfolder = "",
+    device: options.Device = "cpu",
+    dtype: options.Dtype = None,
+    random_weights: options.RandomWeights = False,
+    threads: Annotated[
+        int | None, Option("--threads", min=1, max=1024, help="CPU threads. Default: torch's.")
+    ] = None,
+    seconds: Annotated[
+        float, Option("--seconds", min=0, max=3600, help="The least time to measure for.")
+    ] = 5,
+    torch_compile: Annotated[
+        bool, Option("--torch-compile", help="Also time torch.compile.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time a model as it is and after prunus.compile, and check that both agree."""
+    if threads:
+        torch.set_num_threads(threads)
+    with output.working(), torch.no_grad():
+        weights: Any = "random" if random_weights else "stored"
+        opened = open_model(model, subfolder=subfolder, device=device, dtype=dtype, weights=weights)
+        example, fast = make_example(opened, inputs), prunus.compile(opened.model)
+        forms: dict[str, Any] = {"eager": opened.model, "prunus": fast}
+        if torch_compile:
+            forms["torch.compile"] = torch.compile(opened.model)
+        results = _measure(forms, example, seconds)
+    report = {
+        "model": model,
+        "inputs": describe(example),
+        "device": device,
+        "threads": torch.get_num_threads(),
+        "compiled": fast.compilations > 0,
+        "results": results,
+    }
+    if as_json:
+        output.show_json(report)
+    else:
+        _show(report)
+
+
+def _measure(
+    forms: dict[str, nn.Module], example: Call, seconds: float
+) -> dict[str, dict[str, float]]:
+    try:
+        wanted = example(forms["eager"])
+    except Exception as error:
+        raise PrunusError(
+            f"The model does not run on this input: {error}\nGive one that fits with --input."
+        ) from error
+    first = {name: _first_call(partial(example, form), wanted) for name, form in forms.items()}
+    call = example.call_directly if isinstance(example, Inputs) else example
+    calls = {name: partial(call, form) for name, form in forms.items()}
+    return {
+        name: {"ms": 1000 * timing.median, "spread_ms": 1000 * timing.spread, "ratio": timing.ratio}
+        | first[name]
+        for name, timing in compare(calls, rounds=5, seconds=seconds, warmup=1).items()
+    }
+
+
+def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
+    """Its duration, and its largest error as a share of the largest value of the same output."""
+    start = time.perf_counter()
+    got = call()
+    duration = time.perf_counter() - start
+    errors = [
+        float((ours.double() - want.double()).abs().max() / want.double().abs().max().clamp(1e-30))
+        for ours, want in zip(tensors_in(got), tensors_in(wanted), strict=True)
+        if want.numel()
+    ]
+    return {"first_call_s": duration, "error": max(errors, default=0.0)}
+
+
+def _show(report: dict[str, Any]) -> None:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in report["inputs"].values())
+    output.show(f"{report['model']} on {report['device']}, threads: {report['threads']}, {shapes}")
+    table = Table("", box=None)
+    for heading in "Latency", "Spread", "Of eager", "First call", "Error":
+        table.add_column(heading, justify="right")
+    for name, row in report["results"].items():
+        table.add_row(
+            name,
+            f"{row['ms']:.2f} ms",
+            f"{row['spread_ms']:.2f} ms",
+            f"{row['ratio']:.2f}",
+            f"{row['first_call_s']:.1f} s",
+            f"{row['error']:.0e}",
+        )
+    output.show(table)
+    if not report["compiled"]:
+        output.note("Nothing was compiled, so the prunus row times the eager model.")
