@@ -65,9 +65,10 @@ def prune(
     keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in decided}
     values = refit(calibration, keep, undecided) if calibration else {}
     for group in (group for group in groups if group.name not in keep):
-        scores = rank("l2", [group], analysis.model)
+        scores |= rank("l2", [group], analysis.model)
         keep[group.name] = best_units(group, scores[group.name], counts[group.atom])
     plan = analysis.plan_for({group.name: keep[group.name] for group in groups}, ratios)
+    plan.scores = scores
     plan.notes += calibration.notes if calibration else [NO_DATA]
     tell("Cutting", 0, 1)
     report = plan.apply_with(model, values)

@@ -11,7 +11,7 @@ from torch import nn
 
 from prunus.analyzing import Analysis, analyze
 from prunus.blocks.block import BLOCK_KINDS
-from prunus.blocks.naming import resolve
+from prunus.blocks.naming import resolve, touching
 from prunus.blocks.ranking import least_useful
 from prunus.blocks.removal import plan_removal
 from prunus.blocks.stubbing import Refusal, Replacement
@@ -85,11 +85,8 @@ def _units(
     allowed = BLOCK_KINDS if kinds is None else [kinds] if isinstance(kinds, str) else list(kinds)
     for kind in (kind for kind in allowed if kind not in BLOCK_KINDS):
         raise PrunusError(f"No block has the kind {kind!r}. They are {', '.join(BLOCK_KINDS)}.")
-
-    def within(selectors: Selectors) -> set[str]:
-        return {n for unit in resolve(blocks, selectors) for n in blocks.layers.get(unit, [unit])}
-
-    chosen = within("*" if only is None else only) - within(ignore or ())
+    chosen = set(blocks.within(resolve(blocks, "*" if only is None else only)))
+    chosen -= touching(blocks, ignore)
     chosen = {name for name in chosen if blocks.by_name[name].kind in allowed}
     units = blocks.layers if whole_layers else {name: [name] for name in blocks.by_name}
     if found := {unit: names for unit, names in units.items() if chosen.issuperset(names)}:
@@ -114,7 +111,9 @@ def _plan_by_ratio(
             f"Use at least {math.ceil(50 / len(units) - 1e-9) / 100:g}."
         )
     if not analysis.findings.proven:
-        raise PrunusError("Blocks cannot be ranked on the meta device. Load weights, or give names.")
+        raise PrunusError(
+            "Blocks cannot be ranked on the meta device. Load weights, or give names."
+        )
     analysis.require_sound()
     candidates, refused = _candidates(analysis, units)
 

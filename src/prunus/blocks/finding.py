@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -29,7 +30,9 @@ class Blocks:
             self._groups.setdefault(group.members[0].tensor, []).append(group.name)
         branches = sorted(self.graph.branches, key=self._start)
         kinds = [self._kind(branch) for branch in branches]
-        self.branches = dict(zip(_names(branches, kinds), branches, strict=True))
+        holders = [common_scope(filter(is_heavy, branch.core)).name for branch in branches]
+        self.branches = dict(zip(_names(holders, kinds), branches, strict=True))
+        self.holders = dict(zip(self.branches, holders, strict=True))  # of each block's layers
         self.by_name = {
             name: self._describe(name, kind)
             for name, kind in zip(self.branches, kinds, strict=True)
@@ -38,6 +41,11 @@ class Blocks:
         for block in self.by_name.values():
             if block.layer:
                 self.layers.setdefault(block.layer, []).append(block.name)
+
+    def within(self, units: Iterable[str]) -> list[str]:
+        """The blocks of these blocks and layers."""
+        names = ([unit] if unit in self.by_name else self.layers[unit] for unit in units)
+        return list(dict.fromkeys(name for each in names for name in each))
 
     def _start(self, branch: Branch) -> int:
         return min(self.graph.position[node] for node in branch.core if is_heavy(node))
@@ -95,7 +103,7 @@ class Blocks:
         for item in (name, *parents(name))[:-1]:
             stack, _, key = item.rpartition(".")
             keys = layer_keys(self.stubbing.modules[stack])
-            if key in keys:
+            if key in keys and any(letter.isdigit() for letter in key):
                 classes = [type(self.stubbing.modules.get(join(stack, each))) for each in keys]
                 if len(keys) == 1 or classes.count(type(self.stubbing.modules[item])) > 1:
                     return item
@@ -111,9 +119,8 @@ def _slides(node: Node) -> bool:
     return "conv" in node.name and node.weight is not None and math.prod(node.weight.shape[2:]) > 1
 
 
-def _names(branches: list[Branch], kinds: list[str]) -> list[str]:
+def _names(holders: list[str], kinds: list[str]) -> list[str]:
     """The module that holds its layers, with the kind and a number where it holds other blocks."""
-    holders = [common_scope(filter(is_heavy, branch.core)).name for branch in branches]
     held = Counter(name for holder in holders for name in (holder, *parents(holder)))
     names, taken = [], Counter[str]()
     for holder, kind in zip(holders, kinds, strict=True):

@@ -13,18 +13,21 @@ from prunus.attributes import RECORD, Attribute
 
 
 def layer_keys(module: nn.Module) -> list[str]:
-    """The keys of a list of layers that are numbered from 0, and none for any other module."""
-    keys = list(module._modules) if isinstance(module, nn.ModuleList | nn.Sequential) else []
-    return keys if keys == [str(number) for number in range(len(keys))] else []
+    """The keys of a container of layers, and none for any other module."""
+    is_container = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    return list(module._modules) if is_container else []
 
 
 def keep_layers(module: nn.Module, size: Any = None, keep: Any = None) -> None:
     _require_indices(size, keep)
-    if len(layer_keys(module)) != size:
+    keys, layers = layer_keys(module), list(module._modules.values())
+    if len(keys) != size:
         raise ValueError(f"it has no list of {size} layers there")
-    layers = list(module._modules.values())
+    # Layers that are known by their position close ranks. Others keep their names.
+    numbered = keys == list(map(str, range(size))) and not isinstance(module, nn.ModuleDict)
     module._modules.clear()
-    module._modules.update({str(new): layers[old] for new, old in enumerate(keep)})
+    for new, old in enumerate(keep):
+        module._modules[keys[new if numbered else old]] = layers[old]
 
 
 def keep_entries(module: nn.Module, path: Any = None, size: Any = None, keep: Any = None) -> None:

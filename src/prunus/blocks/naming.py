@@ -7,13 +7,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from prunus.blocks.block import Block
+from prunus.blocks.block import BLOCK_KINDS, Block
 from prunus.blocks.finding import Blocks
-from prunus.blocks.graph import common_scope
-from prunus.blocks.residuals import is_heavy
 from prunus.blocks.stubbing import parents
 from prunus.errors import PrunusError
 from prunus.planning.selection import Selectors, as_list
+from prunus.structure import KINDS
 
 
 def resolve(blocks: Blocks, selectors: Selectors) -> list[str]:
@@ -23,26 +22,47 @@ def resolve(blocks: Blocks, selectors: Selectors) -> list[str]:
             "This model has no blocks: the example reaches no residual addition. "
             "Make it narrower with prunus.prune instead."
         )
-    return list(dict.fromkeys(n for each in as_list(selectors) for n in _resolve(blocks, each)))
+    texts = (_as_text(blocks, each) for each in as_list(selectors))
+    return list(dict.fromkeys(name for text in texts for name in _resolve(blocks, text)))
 
 
-def _resolve(blocks: Blocks, selector: object) -> list[str]:
-    modules = blocks.stubbing.modules
+def touching(blocks: Blocks, selectors: Selectors | None) -> set[str]:
+    """The blocks that hold, or lie in, any of these blocks, groups, kinds or modules."""
+    groups, found = blocks.findings.structure.by_name, set()
+    for selector in (_as_text(blocks, each) for each in as_list(selectors)):
+        names = (*blocks.stubbing.modules, *blocks.by_name, *groups)
+        matched = {name for name in names if fnmatchcase(name, selector)}
+        matched |= {name for name, group in groups.items() if group.kind == selector}
+        if not matched and selector not in (*KINDS, *BLOCK_KINDS):
+            raise PrunusError(f"{selector!r} matches nothing.{_hint(blocks, selector)}")
+        above = {parent for name in matched for parent in (name, *parents(name))}
+        for name, block in blocks.by_name.items():
+            own = (name, *block.groups, blocks.holders[name], *parents(blocks.holders[name]))
+            if block.kind == selector or matched & {*own} or above & {*block.modules}:
+                found.add(name)
+    return found
+
+
+def _as_text(blocks: Blocks, selector: object) -> str:
     if isinstance(selector, Block):
-        selector = selector.name
+        return selector.name
     if isinstance(selector, nn.Module):
-        name = next((name for name, module in modules.items() if module is selector), None)
-        if name is None:
-            raise PrunusError(f"The {type(selector).__name__} given is not part of this model.")
-        selector = name or "*"
+        for name, module in blocks.stubbing.modules.items():
+            if module is selector:
+                return name or "*"
+        raise PrunusError(f"The {type(selector).__name__} given is not part of this model.")
     if not isinstance(selector, str):
         raise PrunusError(f"A block is named by a name, a glob or a module, not {selector!r}.")
+    return selector
+
+
+def _resolve(blocks: Blocks, selector: str) -> list[str]:
     if selector in blocks.by_name:
         return [selector]
-    matched = {name for name in (*modules, *blocks.by_name) if fnmatchcase(name, selector)}
-    found = []
+    names = (*blocks.stubbing.modules, *blocks.by_name)
+    matched, found = {n for n in names if n == selector or fnmatchcase(n, selector)}, []
     for name, block in blocks.by_name.items():
-        holder = common_scope(filter(is_heavy, blocks.branches[name].core)).name
+        holder = blocks.holders[name]
         if block.layer and matched.intersection((block.layer, *parents(block.layer))):
             found.append(block.layer)
         elif matched.intersection((name, holder, *parents(holder))):

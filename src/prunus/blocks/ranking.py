@@ -123,7 +123,7 @@ class _Trial:
         return record
 
     def _distance(self, outputs: list[Tensor]) -> float:
-        """KL divergence for logits, and squared error relative to the output's size for the rest."""
+        """KL divergence for logits, and relative squared error for other outputs."""
         total = 0.0
         for pair in zip(outputs, self.dense, strict=True):
             if pair[0].shape != pair[1].shape:  # a detector found other boxes

@@ -75,7 +75,7 @@ class _Zeroing(Watcher):
 def zeroed_outputs(
     model: nn.Module, run: Run, sites: dict[Site, list[int]], skipped: Sequence[Replacement]
 ) -> list[Tensor]:
-    """The skipped layers still run, so that they fill their caches, and their results are unused."""
+    """Skipped layers still run, so that they fill their caches, but their results go unused."""
     watcher = _Zeroing(sites)
     with dry_run(model, watcher), unfused():
         for name, module in model.named_modules():

@@ -29,7 +29,7 @@ def plan_removal(analysis: Analysis, units: Sequence[str]) -> Plan:
     require_same_model(analysis.model, analysis.structure)
     blocks, plan = analysis.depth, analysis.plan_for({}, ())
     layers = [unit for unit in units if unit not in blocks.by_name]
-    names = list(dict.fromkeys(n for unit in units for n in blocks.layers.get(unit, [unit])))
+    names = blocks.within(units)
     loose = [name for name in names if blocks.by_name[name].layer not in layers]
     try:
         removal, notes = _Attempts(blocks, loose, layers, plan).first_that_holds()
@@ -83,11 +83,14 @@ class _Attempts:
         passing = (each.module for each in replacements if each.passes_through)
         layers = [name for name in passing if name in self.blocks.layers]
         # A list keeps at least one layer, since code often looks at its first.
-        return [n for s, keep in self._keep(layers).items() if keep for n in layers if _stack(n) == s]
+        return [
+            n for s, keep in self._keep(layers).items() if keep for n in layers if _stack(n) == s
+        ]
 
     def _keep(self, removed: list[str]) -> dict[str, list[int]]:
+        keys = self.stacks.keys
         return {
-            stack: [i for i in range(self.stacks.sizes[stack]) if join(stack, str(i)) not in removed]
+            stack: [i for i, key in enumerate(keys[stack]) if join(stack, key) not in removed]
             for stack in map(_stack, removed)
         }
 
@@ -141,7 +144,9 @@ class _Attempts:
             surgery.apply(list(renumber(model, stack, paths, types)))
 
     def _notes(self, removed: list[str], hoped: list[str]) -> list[str]:
-        stayed = [name for name in (*hoped, *(s.module for s in self.skipped)) if name not in removed]
+        stayed = [
+            name for name in (*hoped, *(s.module for s in self.skipped)) if name not in removed
+        ]
         if not stayed:
             return []
         return [

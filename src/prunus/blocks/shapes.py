@@ -1,4 +1,4 @@
-"""State the shape of a module's result in terms of its arguments, so that it holds for any input."""
+"""The shape of a module's result in terms of its arguments, so that it holds for any input."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from prunus.tracing.tape import Node, Scope, Value
 
 
 def zeros_for(graph: Graph, scope: Scope, value: Value, arguments: Mapping[str, Value]) -> Result:
-    """A stub's result that is zeros of this value's shape, or None if the shape is not understood."""
+    """A stub's result of zeros in this value's shape, or None if the shape is not understood."""
     floats = {name: each for name, each in arguments.items() if each.dtype.is_floating_point}
     if not floats or not value.dtype.is_floating_point:
         return None
@@ -31,7 +31,8 @@ def zeros_for(graph: Graph, scope: Scope, value: Value, arguments: Mapping[str, 
             if each.shape[d] == size > 1
         ]
         same = [source for identical, source in equal if identical]
-        is_width = find(axis) in made or bool(graph.findings.atoms.of([axis]).keys() & _live(graph))
+        atoms = graph.findings.atoms.of([axis])
+        is_width = find(axis) in made or any(atom in graph.findings.producers for atom in atoms)
         entry: Any = size
         if same:
             entry = next((source for source in same if source[:2] == [like, dim]), same[0])
@@ -45,10 +46,6 @@ def zeros_for(graph: Graph, scope: Scope, value: Value, arguments: Mapping[str, 
             return None
         shape.append(entry)
     return {"like": like, "shape": shape}
-
-
-def _live(graph: Graph) -> Any:
-    return graph.findings.producers.keys()
 
 
 def _likeness(value: Value, argument: Value) -> tuple[bool, int, int]:

@@ -33,7 +33,8 @@ class Stacks:
     def __init__(self, model: nn.Module, layers: Collection[str]) -> None:
         self.model = model
         names = dict.fromkeys(layer.rpartition(".")[0] for layer in layers)
-        self.sizes = {name: len(layer_keys(model.get_submodule(name))) for name in names}
+        self.keys = {name: layer_keys(model.get_submodule(name)) for name in names}
+        self.sizes = {name: len(keys) for name, keys in self.keys.items()}
         self._counts: dict[str, list[Attribute]] = defaultdict(list)
         self._entries: dict[str, list[Attribute]] = defaultdict(list)
         holders = [Attribute(name, ()) for name, _ in model.named_modules()]
@@ -68,7 +69,8 @@ class Stacks:
                 words = _words(str(path[-1]))
                 rivals = (_qualifiers(other) for other in claimed.values() if other != count)
                 if _qualifiers(count) & words or not (
-                    any(rival & words for rival in rivals) or (len(claimed) > 1 and _qualifiers(count))
+                    any(rival & words for rival in rivals)
+                    or (len(claimed) > 1 and _qualifiers(count))
                 ):
                     self._entries[stack].append(Attribute(at.module, (*at.path, *path)))
 
@@ -109,17 +111,16 @@ def renumber(
 
     A cache answers how long the sequence is from its first slot, so that one must never be empty.
     """
-    layers = list(model.get_submodule(stack)._modules.values())
+    layers = model.get_submodule(stack)._modules
     for at in paths:
         free: dict[str, list[int]] = defaultdict(list)
-        for position, layer in enumerate(layers):
+        for position, (key, layer) in enumerate(layers.items()):
             module = _reach(layer, at.module)
             old = None if module is None else vars(module).get(str(at.path[0]))
             if old is not None or isinstance(module, Stub):
                 free[repr(types[position])].append(position)
             if type(old) is int and (new := free[repr(types[position])].pop(0)) != old:
-                name = join(stack, str(position), at.module)
-                yield SetAttribute(Attribute(name, at.path), old, new)
+                yield SetAttribute(Attribute(join(stack, key, at.module), at.path), old, new)
         if hasattr(model, "generate") and any(0 in slots for slots in free.values()):
             raise Refusal(
                 f"no other {at.module or 'layer'} of its type would be left in {stack} to take the "

@@ -27,8 +27,8 @@ class Stub(nn.Module):
         super().__init__()
         self.training, self.script = training, script
         # Plain integers, which a later analysis follows and a later pruning rewrites.
-        self.widths = [dim for r in results if isinstance(r, dict) for dim in r["shape"]]
-        self.widths = [dim for dim in self.widths if isinstance(dim, int)]
+        dims = (dim for result in results if isinstance(result, dict) for dim in result["shape"])
+        self.widths = [dim for dim in dims if isinstance(dim, int)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self.script.bind(args, kwargs)

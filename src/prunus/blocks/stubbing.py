@@ -126,7 +126,9 @@ class Stubbing:
             raise Refusal(f"{scope.name} returns neither a tensor nor a tuple of them")
         for value in (value for node in self.graph.nodes(scope) for value in node.outputs):
             if value not in results and self.graph.leaves(scope, value):
-                raise Refusal(f"{scope.name} passes on more than its result, as a shared cache does")
+                raise Refusal(
+                    f"{scope.name} passes on more than its result, as a shared cache does"
+                )
         return results
 
     def _zeros(self, scope: Scope) -> Replacement:

@@ -10,6 +10,7 @@ import prunus
 from prunus.cli import options, output
 from prunus.cli.examples import describe, make_example, with_input_advice
 from prunus.cli.models import open_model
+from prunus.display import export_path
 
 
 def inspect(
@@ -22,9 +23,11 @@ def inspect(
     random_weights: options.RandomWeights = False,
     device: options.Device = "cpu",
     dtype: options.Dtype = None,
+    report_file: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the groups that can be pruned, and what is frozen and why."""
+    """Show the groups and blocks that can be pruned, and what is frozen and why."""
+    report_file = report_file and export_path(report_file)
     with output.working() as progress:
         progress("Building the model", 0, 1)
         opened = open_model(
@@ -44,3 +47,5 @@ def inspect(
     else:
         output.show(f"{model} ({type(opened.model).__name__}) on {describe(example)}")
         output.show(analysis)
+    if report_file:
+        analysis.export(report_file, title=model)

@@ -33,6 +33,10 @@ RandomWeights = Annotated[
     bool, Option("--random-weights", help="Build the model from its config and load no weights.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Report = Annotated[
+    Path | None,
+    Option("--report", metavar="FILE", help="Also write a .html page, or .json or Graphviz .dot."),
+]
 Out = Annotated[Path, Option("--out", help="A new or empty folder for the result.")]
 
 Data = Annotated[

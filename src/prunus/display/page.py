@@ -5,25 +5,21 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import re
 from html import escape
 from importlib.resources import files
 from string import Template
 from typing import Any
 
-from prunus.display.rows import frozen_by_reason
-
-# The page gets passed around, and where libraries are installed is of no use to its readers.
-_INSTALLED = re.compile(r"(?:[A-Za-z]:)?[/\\][^,()]*?[/\\](?:site|dist)-packages[/\\]")
+from prunus.display.rows import frozen_by_reason, short
 
 
 def to_html(data: dict[str, Any]) -> str:
     shown = {
         **data,
-        "frozen": [[_short(why), tensors] for why, tensors in frozen_by_reason(data).items()],
-        "left_alone": [[name, _short(why)] for name, why in data["left_alone"].items()],
+        "frozen": list(frozen_by_reason(data).items()),
+        "left_alone": [[name, short(why)] for name, why in data["left_alone"].items()],
         "harm": list(data["harm"].items()),
-        "blocks": [{**block, "reason": _short(block["reason"])} for block in data["blocks"]],
+        "blocks": [{**block, "reason": short(block["reason"])} for block in data["blocks"]],
     }
     html, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
@@ -36,7 +32,3 @@ def to_html(data: dict[str, Any]) -> str:
         script=script,
         data=json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c"),
     )
-
-
-def _short(text: str) -> str:
-    return _INSTALLED.sub("", text)

@@ -14,6 +14,7 @@ Row = tuple[str, ...]
 
 _IN_NAME = re.compile(r"(?<![^.])\d+(?![^.:,# ])")
 _IN_TEXT = re.compile(r"(?<=\w\.)(?<!\d\.)\d+(?=[.,: )]|$)")
+_INSTALLED = re.compile(r"(?:[A-Za-z]:)?[/\\][^,()]*?[/\\](?:site|dist)-packages[/\\]")
 
 
 class Rows(NamedTuple):
@@ -57,7 +58,7 @@ def of_report(data: dict[str, Any]) -> Summary:
         *totals,
         fold(["Group", "Kind", "Units"], _widths(data["groups"])),
         fold(["Dropped", "Kind"], dropped, spell_out=True),
-        fold(["Left alone", "Why"], data["left_alone"].items()),
+        fold(["Left alone", "Why"], ((k, short(why)) for k, why in data["left_alone"].items())),
         *([_frozen(data)] if data["groups"] or not dropped else []),
         *data["notes"],
     ]
@@ -141,10 +142,16 @@ def _widths(groups: list[dict[str, Any]]) -> list[Row]:
     return rows
 
 
+def short(text: str) -> str:
+    """A library's files are named from its package on."""
+    return _INSTALLED.sub("", text)
+
+
 def frozen_by_reason(data: dict[str, Any]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for frozen in data["frozen"]:
-        found.setdefault(frozen["reason"], []).append(f"{frozen['tensor']}, dim {frozen['dim']}")
+        where = f"{frozen['tensor']}, dim {frozen['dim']}"
+        found.setdefault(short(frozen["reason"]), []).append(where)
     return found
 
 
