@@ -7,16 +7,25 @@ from prunus.checkpoint import load, save
 from prunus.compiler import compile
 from prunus.errors import PrunusError
 from prunus.inputs import Inputs
+from prunus.masks.formats import load_masks, save_masks
+from prunus.masks.semi_structured import to_semi_structured
+from prunus.masks.shrinking import shrink
+from prunus.masks.sparsifying import sparsify
 from prunus.planning.plan import Plan
 from prunus.pruning import prune
 from prunus.report import Report
 from prunus.structure import Frozen, Group, Member
 from prunus.tracing.rules.custom import register_rule
+from prunus.training.distillation import Distillation
+from prunus.training.distilling import distill
+from prunus.training.pruner import GradualPruner
 
 __all__ = [
     "Analysis",
     "Block",
+    "Distillation",
     "Frozen",
+    "GradualPruner",
     "Group",
     "Inputs",
     "Member",
@@ -25,9 +34,15 @@ __all__ = [
     "Report",
     "analyze",
     "compile",
+    "distill",
     "drop_blocks",
     "load",
+    "load_masks",
     "prune",
     "register_rule",
     "save",
+    "save_masks",
+    "shrink",
+    "sparsify",
+    "to_semi_structured",
 ]

@@ -1,0 +1,61 @@
+"""Lightning comes as two packages, each of which accepts only its own classes."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from prunus.errors import PrunusError
+from prunus.training.callbacks import figures
+from prunus.training.pruner import GradualPruner
+
+_PACKAGES = [
+    importlib.import_module(name)
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(name.partition(".")[0])
+]
+if not _PACKAGES:
+    raise PrunusError("prunus.lightning needs Lightning. Run: pip install 'prunus[lightning]'")
+
+if TYPE_CHECKING:
+    _CALLBACKS = _ERRORS = ()
+else:
+    _CALLBACKS = [package.Callback for package in _PACKAGES]
+    _ERRORS = [package.utilities.exceptions.MisconfigurationException for package in _PACKAGES]
+
+
+class Misconfiguration(PrunusError, *_ERRORS):  # type: ignore[misc]
+    """Caught as a ``PrunusError`` and as Lightning's own ``MisconfigurationException``."""
+
+
+@contextmanager
+def configuring() -> Iterator[None]:
+    try:
+        yield
+    except PrunusError as error:
+        raise Misconfiguration(str(error)) from error
+
+
+class PrunerCallback(*_CALLBACKS):  # type: ignore[misc]
+    """Owns the pruner of the present run, and logs its figures."""
+
+    pruner: GradualPruner | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        hiding = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"}
+        if stage == "fit" and hiding & {cls.__name__ for cls in type(trainer.strategy).__mro__}:
+            raise Misconfiguration(
+                f"{type(trainer.strategy).__name__} flattens the parameters, which hides their "
+                "shapes. Use strategy='ddp', or ModelParallelStrategy for FSDP2."
+            )
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self.pruner is not None:
+            self.pruner.remove()
+
+    def _log_figures(self, pl_module: Any) -> None:
+        if self.pruner is not None:
+            pl_module.log_dict(figures(self.pruner), sync_dist=True, batch_size=1)

@@ -1,0 +1,300 @@
+"""``ModelPruning``, with the arguments and override points of Lightning's own."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
+from prunus.lightning.methods import Method, take_torch_masks
+from prunus.state import named_tensors
+from prunus.training.parallel import Ranks, full, placed_like, reshard
+from prunus.training.pruner import GradualPruner
+from prunus.training.rewinding import Ticket
+
+Targets = Sequence[tuple[nn.Module, str]]
+
+# Below Lightning's logger, so that its handler and level apply.
+log = logging.getLogger("lightning.pytorch.callbacks.pruning")
+
+
+class _Holder(GradualPruner):
+    """A pruner whose masks and ticket come from outside."""
+
+    def held(self) -> dict[str, Tensor]:
+        return self._held.get()
+
+    def hold(self, masks: Mapping[str, Tensor]) -> None:
+        self._hold({**self.held(), **masks})
+
+    def mark(self, names: list[str]) -> None:
+        self._ticket = Ticket(self._model, self._optimizers)
+        self._ticket.take(names)
+
+    def rewind(self, instead: Mapping[str, Tensor]) -> None:
+        if self._ticket is None:
+            raise Misconfiguration("Rewinding needs use_lottery_ticket_hypothesis from the start.")
+        self._ticket.restore_weights({**self._ticket.values, **instead})
+        self._ticket.restore_optimizers()
+        self._held.apply()
+
+
+class ModelPruning(PrunerCallback):
+    """Masks weights after each epoch. Every argument means what it does in Lightning's callback.
+
+    ``amount`` is taken from what is left, so 0.5 gives 50%, 75% and 87.5% zeros. By default the
+    weights then go back to their first values: see ``use_lottery_ticket_hypothesis``.
+    """
+
+    PARAMETER_NAMES = ("weight", "bias")
+    pruner: _Holder | None = None
+
+    def __init__(
+        self,
+        pruning_fn: Callable[..., Any] | str,
+        parameters_to_prune: Targets = (),
+        parameter_names: Sequence[str] | None = None,
+        use_global_unstructured: bool = True,
+        amount: float | Callable[[int], float | None] = 0.5,
+        apply_pruning: bool | Callable[[int], bool] = True,
+        make_pruning_permanent: bool = True,
+        use_lottery_ticket_hypothesis: bool | Callable[[int], bool] = True,
+        resample_parameters: bool = False,
+        pruning_dim: int | None = None,
+        pruning_norm: float | None = None,
+        verbose: int = 0,
+        prune_on_train_epoch_end: bool = True,
+    ) -> None:
+        with configuring():
+            self._method = Method.of(pruning_fn, use_global_unstructured, pruning_dim, pruning_norm)
+        self._parameter_names = parameter_names or self.PARAMETER_NAMES
+        if not set(self._parameter_names) <= set(self.PARAMETER_NAMES):
+            raise Misconfiguration(
+                f"parameter_names is a list out of {self.PARAMETER_NAMES}, not {parameter_names!r}."
+            )
+        if not callable(amount):
+            _require_amount(amount)
+        if verbose not in (0, 1, 2):
+            raise Misconfiguration(f"verbose must be 0, 1 or 2, not {verbose!r}.")
+        _require_pairs(parameters_to_prune)
+        self.pruning_fn, self.amount, self._verbose = self._method.kind, amount, verbose
+        self._given = self._parameters_to_prune = parameters_to_prune
+        self._apply_pruning, self._make_pruning_permanent = apply_pruning, make_pruning_permanent
+        self._use_lottery_ticket_hypothesis = use_lottery_ticket_hypothesis
+        self._resample_parameters = resample_parameters
+        self._prune_on_train_epoch_end = prune_on_train_epoch_end
+        self._module: Any = None
+        self._loaded: dict[str, Any] | None = None
+        self._found: list[tuple[Tensor, Tensor]] = []
+        self._seed = 0
+        self._pruned_at: list[int] = []
+
+    @staticmethod
+    def sanitize_parameters_to_prune(
+        pl_module: nn.Module, parameters_to_prune: Targets = (), parameter_names: Sequence[str] = ()
+    ) -> Targets:
+        """By default, each parameter with such a word in its name, as ``weight_hh_l0`` has."""
+        if not parameters_to_prune:
+            return [
+                (module, key)
+                for word in parameter_names or ModelPruning.PARAMETER_NAMES
+                for module in pl_module.modules()
+                for key, parameter in module.named_parameters(recurse=False)
+                if word in key.split("_") and parameter.is_floating_point()
+            ]
+        _require_pairs(parameters_to_prune)
+        modules = set(pl_module.modules())
+        for module, key in parameters_to_prune:
+            if module not in modules or module._parameters.get(key) is None:
+                raise Misconfiguration(
+                    f"parameters_to_prune names {key!r} of a {type(module).__name__}, which is not "
+                    "a parameter of this model."
+                )
+        return parameters_to_prune
+
+    def filter_parameters_to_prune(self, parameters_to_prune: Targets = ()) -> Targets:
+        """Override this to choose among the parameters."""
+        return parameters_to_prune
+
+    def apply_pruning(self, amount: float) -> None:
+        """Mask ``amount`` more of the parameters."""
+        _require_amount(amount)
+        pruner, weights = self._running(), self._weights()
+        before = pruner.held()
+        with configuring(), self._own_randomness():
+            masks = self._method.masks({k: full(w) for k, w in weights.items()}, before, amount)
+        pruner.hold(masks)
+        if self._verbose and self._module.global_rank == 0:
+            _describe(self._method.kind.__name__, before, masks, self._verbose == 2)
+
+    def apply_lottery_ticket_hypothesis(self) -> None:
+        """Rewind the weights that are left, and their optimizer state."""
+        self._running().rewind(self._resampled() if self._resample_parameters else {})
+
+    def make_pruning_permanent(self, module: nn.Module) -> None:
+        """Fold in the masks of ``torch.nn.utils.prune``. Those held here are already zeros."""
+        take_torch_masks(module)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" or not self._make_pruning_permanent:
+            self._found = take_torch_masks(pl_module)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        state = self.state_dict() if self._module is pl_module or self._loaded else None
+        self._module, self._loaded = pl_module, state
+        reshard(pl_module)
+        targets = self.sanitize_parameters_to_prune(pl_module, self._given, self._parameter_names)
+        targets = self.filter_parameters_to_prune(targets)
+        self._parameters_to_prune = [t for t in targets if self._method.fits(getattr(*t))]
+        if not self._parameters_to_prune:
+            raise Misconfiguration(
+                "There is nothing to prune. Check parameters_to_prune and parameter_names, and "
+                "that the weights have a dimension pruning_dim."
+            )
+        with configuring():
+            self.pruner = _Holder(pl_module, optimizer=list(trainer.optimizers), masks={})
+        self.pruner.hold(self._found_masks(pl_module))
+        if self._use_lottery_ticket_hypothesis:
+            self.pruner.mark(list(self._weights()))
+        self._seed, self._pruned_at, self._found = torch.initial_seed(), [], []
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if (state := self._loaded) is not None:
+            with configuring():
+                self._running().load_state_dict(state["pruner"])
+            self._seed, self._loaded = state["seed"], None
+            self._pruned_at = state["pruned_at"] if trainer.global_step else []
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._prune_on_train_epoch_end:
+            self._run_pruning(pl_module.current_epoch)
+        self._log_figures(pl_module)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_fitting and not self._prune_on_train_epoch_end:
+            self._run_pruning(pl_module.current_epoch)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._make_pruning_permanent:
+            self.make_pruning_permanent(pl_module)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        if self._make_pruning_permanent:
+            return
+        state = self.state_dict() if self._loaded or stage == "fit" else None
+        masks = state["pruner"]["masks"] if state else self._found_masks(pl_module)
+        for name, mask in masks.items():
+            path, _, key = name.rpartition(".")
+            owner = pl_module.get_submodule(path)
+            prune.custom_from_mask(owner, key, placed_like(mask, getattr(owner, key)))
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded or self.pruner is None:
+            return self._loaded or {}
+        return {
+            "pruner": self.pruner.state_dict(),
+            "seed": self._seed,
+            "pruned_at": self._pruned_at,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def _run_pruning(self, current_epoch: int) -> None:
+        def value(option: Any) -> Any:
+            return option(current_epoch) if callable(option) else option
+
+        # A resumed run may repeat the hook that came just before its checkpoint.
+        moment = [current_epoch, self._module.global_step]
+        is_due, amount = value(self._apply_pruning), value(self.amount)
+        if is_due and amount and moment != self._pruned_at:
+            self._pruned_at = moment
+            self.apply_pruning(amount)
+            if value(self._use_lottery_ticket_hypothesis):
+                self.apply_lottery_ticket_hypothesis()
+
+    def _running(self) -> _Holder:
+        if self.pruner is None:
+            raise Misconfiguration("This callback can prune only once trainer.fit has started.")
+        reshard(self._module)
+        return self.pruner
+
+    def _weights(self) -> dict[str, Tensor]:
+        """By name, and a tied one once."""
+        names = _names(self._module)
+        tensors = (getattr(module, key) for module, key in self._parameters_to_prune)
+        return {names[id(tensor)]: tensor for tensor in tensors}
+
+    def _found_masks(self, pl_module: nn.Module) -> dict[str, Tensor]:
+        names = _names(pl_module)
+        return {names[id(tensor)]: mask for tensor, mask in self._found if id(tensor) in names}
+
+    def _resampled(self) -> dict[str, Tensor]:
+        names, wanted, ranks, fresh = _names(self._module), self._weights(), Ranks(self._module), {}
+        with self._own_randomness():
+            for module in dict.fromkeys(module for module, _ in self._parameters_to_prune):
+                if callable(reset := getattr(module, "reset_parameters", None)):
+                    kept = {key: value.clone() for key, value in module.state_dict().items()}
+                    reset()
+                    for parameter in module.parameters(recurse=False):
+                        if (name := names[id(parameter)]) in wanted:
+                            fresh[name] = ranks.agree(full(parameter).clone())
+                    module.load_state_dict(kept)
+        return fresh
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Checkpoints do not hold the global generator, so a resumed run would draw otherwise."""
+        device = next(self._module.parameters()).device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(self._seed)
+            self._seed = int(torch.randint(1 << 62, (), device="cpu"))
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(self._seed)
+            yield
+
+
+def _names(model: nn.Module) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in named_tensors(model).items()}
+
+
+def _require_amount(amount: object) -> None:
+    is_count = isinstance(amount, int) and amount >= 0
+    if not (is_count or (isinstance(amount, float) and 0 <= amount <= 1)):
+        raise Misconfiguration(
+            "amount is a share from 0.0 to 1.0, a count, or a function of the epoch, "
+            f"not {amount!r}."
+        )
+
+
+def _require_pairs(targets: object) -> None:
+    def is_pair(item: object) -> bool:
+        kinds = [nn.Module, str]
+        return (
+            isinstance(item, list | tuple) and len(item) == 2 and all(map(isinstance, item, kinds))
+        )
+
+    if targets and not (isinstance(targets, list | tuple) and all(map(is_pair, targets))):
+        raise Misconfiguration("parameters_to_prune is a list of (module, parameter name) pairs.")
+
+
+def _describe(
+    method: str, before: Mapping[str, Tensor], after: Mapping[str, Tensor], each: bool
+) -> None:
+    def line(names: Sequence[str]) -> str:
+        size = sum(after[name].numel() for name in names)
+        zeros = (sum(int((~m[n]).sum()) for n in names if n in m) for m in (before, after))
+        return " -> ".join(f"{count}/{size} ({count / size:.2%})" for count in zeros)
+
+    log.info("%s has masked %s", method, line(list(after)))
+    for name in after if each else ():
+        log.info("  %s: %s", name, line([name]))

@@ -1,0 +1,1 @@
+"""Prune while a model trains, and win accuracy back by distillation."""

@@ -1,0 +1,192 @@
+"""The options that ``GradualPruner`` and the callbacks share, checked before there is a model."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any
+
+from prunus.errors import PrunusError
+from prunus.masks.formats import MaskSource
+from prunus.masks.patterns import Pattern
+from prunus.planning.selection import Ratio, Selectors, check_ratio
+from prunus.structure import KINDS
+from prunus.training.schedule import CURVES
+
+GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")
+IMPORTANCES = ("magnitude", "taylor", "movement", "bn_scale")
+REGULARIZERS = ("group_lasso", "bn_slimming")
+INTERVALS = ("step", "epoch")
+
+# Where a callback knows the length of the run, pruning takes this part of it by default.
+DEFAULT_SPAN = 0.1, 0.6
+
+
+@dataclass
+class Options:
+    ratio: Ratio | None = None
+    keep_macs: float | None = None
+    keep_params: float | None = None
+    sparsity: float | None = None
+    masks: MaskSource | None = None
+
+    shrink: bool = True
+    pattern: str = "unstructured"
+    scope: str = "layer"
+    kinds: str | Iterable[str] | None = None
+    only: Selectors | None = None
+    ignore: Selectors | None = None
+    round_to: int | None = None
+    more_examples: list[Any] | tuple[Any, ...] = ()
+
+    schedule: str | None = None
+    start: Any = None
+    end: Any = None
+    every: int | None = None
+
+    importance: str = ""
+    regularizer: str | None = None
+    strength: float = 1e-4
+    rewind_to: int | None = None
+
+    @staticmethod
+    def read(given: Mapping[str, Any], shares: bool = False) -> Options:
+        """With ``shares``, ``start`` and ``end`` may be shares of a run of yet unknown length."""
+        for name in given:
+            choice("The option", name, [field.name for field in fields(Options)], exact=True)
+        options = Options(**given)
+        options._read_goal()
+        options._read_method()
+        options._read_schedule(shares)
+        return options
+
+    @property
+    def goal(self) -> str:
+        return next(name for name in GOALS if getattr(self, name) is not None)
+
+    @property
+    def removes_units(self) -> bool:
+        return self.goal not in ("sparsity", "masks")
+
+    @property
+    def resizes(self) -> bool:
+        return self.removes_units and self.shrink
+
+    def describe(self) -> str:
+        """What a saved state must agree on."""
+        value = getattr(self, self.goal)
+        text = f"{self.goal}={float(value) if isinstance(value, Real) else '...'}"
+        return text + ", shrink=False" * (self.removes_units and not self.shrink)
+
+    def for_run(self, length: float) -> dict[str, Any]:
+        """As keyword arguments, with shares of the run turned into steps."""
+        start, end = self.start, self.end
+        if isinstance(start, float) or isinstance(end, float):
+            if not 0 < length < math.inf:
+                raise PrunusError(
+                    "The length of this run is unknown. Give start and end as whole numbers."
+                )
+            start = int(start * length) if isinstance(start, float) else start
+            end = max(round(end * length), start + 1) if isinstance(end, float) else end
+        last = start if end is None else end
+        if 0 < length < last and self.goal != "masks":
+            warnings.warn(
+                f"Pruning ends at {last}, but this run ends at {length}, before it is complete.",
+                stacklevel=2,
+            )
+        return vars(replace(self, start=start, end=end))
+
+    def _read_goal(self) -> None:
+        pattern = Pattern.parse(self.pattern)
+        if pattern.kind == "n:m" or self.sparsity is not None:
+            self.sparsity = pattern.sparsity(self.sparsity)
+        goals = [name for name in GOALS if getattr(self, name) is not None]
+        if len(goals) != 1:
+            found = f", not {' and '.join(goals)}" if goals else ""
+            raise PrunusError(f"Give exactly one of {', '.join(GOALS)}{found}.")
+        if pattern.kind != "unstructured" and self.goal != "sparsity":
+            raise PrunusError(f"pattern goes with sparsity, not with {self.goal}.")
+        if pattern.kind == "channel":
+            self.ratio, self.sparsity, self.shrink = self.sparsity, None, False
+            self.pattern = "unstructured"
+        value = getattr(self, self.goal)
+        if self.goal == "ratio":
+            for share in value.values() if isinstance(value, Mapping) else [value]:
+                check_ratio(share)
+        elif self.goal.startswith("keep_") and not (_is_number(value) and 0 < value < 1):
+            raise PrunusError(f"{self.goal} is the share to keep, between 0 and 1, not {value!r}.")
+        self.scope = choice("scope", self.scope, ("layer", "global"))
+        if self.scope == "global" and (isinstance(self.ratio, Mapping) or pattern.kind == "n:m"):
+            raise PrunusError("scope='global' contradicts an N:M pattern or a ratio per selector.")
+        if self.kinds is not None:
+            kinds = [self.kinds] if isinstance(self.kinds, str) else self.kinds
+            self.kinds = [choice("The kind", kind, KINDS) for kind in kinds]
+        whole("round_to", self.round_to, 1)
+
+    def _read_method(self) -> None:
+        if self.regularizer is not None:
+            self.regularizer = choice("regularizer", self.regularizer, REGULARIZERS)
+        default = "bn_scale" if self.regularizer == "bn_slimming" else "magnitude"
+        self.importance = choice("importance", self.importance or default, IMPORTANCES)
+        if not (_is_number(self.strength) and 0 <= self.strength < math.inf):
+            raise PrunusError(f"strength must be a number of at least 0, not {self.strength!r}.")
+        whole("rewind_to", self.rewind_to, 0)
+        if not self.removes_units:
+            self._refuse("regularizer", "kinds", "round_to")
+            if self.importance == "bn_scale":
+                raise PrunusError("importance='bn_scale' ranks whole channels. Give a ratio.")
+        if self.goal == "masks":
+            self._refuse("only", "ignore", "end", "every", "rewind_to")
+
+    def _read_schedule(self, shares: bool) -> None:
+        spans = shares and self.goal != "masks"
+        default = "cubic" if spans or self.end is not None else "one_shot"
+        self.schedule = choice("schedule", self.schedule or default, CURVES)
+        gradual = self.schedule != "one_shot"
+        if spans and self.end is None:
+            self.start = DEFAULT_SPAN[0] if self.start is None else self.start
+            self.end = DEFAULT_SPAN[1] if gradual else None
+        self.start = self.start or 0
+        for name in ("start", "end"):
+            value = getattr(self, name)
+            if not (shares and isinstance(value, float) and 0 <= value <= 1):
+                whole(name, value, 0, " or a share of the run from 0.0 to 1.0" * shares)
+        whole("every", self.every, 1)
+        if gradual and self.end is None:
+            raise PrunusError(f"A {self.schedule} schedule needs end, the step of its last event.")
+        if not gradual and (self.end, self.every) != (None, None):
+            raise PrunusError(
+                "One-shot pruning happens at start. To prune gradually, give end, and a schedule "
+                "of 'cubic' or 'linear'."
+            )
+        if gradual and type(self.start) is type(self.end) and self.end <= self.start:
+            raise PrunusError(f"end ({self.end}) must come after start ({self.start}).")
+
+    def _refuse(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise PrunusError(f"{name} has no meaning with {self.goal}. Leave it out.")
+
+
+def choice(label: str, value: object, allowed: Collection[str], exact: bool = False) -> str:
+    word = value if exact else str(value).strip().lower().replace("-", "_")
+    if word not in allowed:
+        near = difflib.get_close_matches(str(word), allowed, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(allowed)}."
+        raise PrunusError(f"{label} {value!r} is unknown. {hint}")
+    return str(word)
+
+
+def whole(name: str, value: object, least: int, otherwise: str = "") -> None:
+    if value is not None and (type(value) is not int or value < least):
+        raise PrunusError(
+            f"{name} must be a whole number of at least {least}{otherwise}, not {value!r}."
+        )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

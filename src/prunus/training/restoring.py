@@ -1,0 +1,87 @@
+"""Bring a model to the shapes and the weights of a trainer's checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunus.errors import PrunusError
+from prunus.surgery import History, history
+
+EDITS = "prunus_edits"
+
+
+def edits_of(model: nn.Module) -> str:
+    return json.dumps(history(model).to_json())
+
+
+def read_file(path: str | os.PathLike[str], key: str) -> dict[str, Any]:
+    """A dict from ``torch.save`` that holds ``key``."""
+    try:
+        content = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise PrunusError(
+            f"{path} is damaged, or holds more than tensors and plain values. prunus unpickles "
+            "nothing else."
+        ) from error
+    except Exception as error:
+        raise PrunusError(f"Could not read the checkpoint {path}: {error!r}") from error
+    if not isinstance(content, dict) or key not in content:
+        raise PrunusError(f"{path} holds no {key!r}. Pass a checkpoint that the trainer wrote.")
+    return content
+
+
+def restore(model: nn.Module, edits: str | None, weights: Mapping[str, Any] | None = None) -> None:
+    """Replay the edits that the model lacks. If the weights do not fit, nothing changes."""
+    todo = History()
+    if edits is not None:
+        todo = _remainder(History.from_json(json.loads(edits)), history(model))
+    with todo.replay(model):
+        if weights is not None:
+            _require_fit(model, weights)
+    if weights is not None:
+        model.load_state_dict(weights, strict=False)
+
+
+def _require_fit(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    own = model.state_dict(keep_vars=True)
+    covered = {id(own[name]) for name in weights if name in own}  # tied ones may be saved once
+    for name in [*weights, *(name for name in own if id(own[name]) not in covered)]:
+        here, there = (
+            tuple(getattr(each[name], "shape", ())) if name in each else "absent"
+            for each in (own, weights)
+        )
+        if here != there:
+            raise PrunusError(
+                f"The checkpoint is of another model: {name} is {here} here and {there} in it."
+            )
+
+
+def _remainder(saved: History, present: History) -> History:
+    """The edits that lead from where the model is to where the checkpoint is."""
+    wanted = {(edit.tensor, edit.dim): edit for edit in saved.slices}
+    for done in present.slices:
+        goal, places = wanted.get((done.tensor, done.dim)), {p: i for i, p in enumerate(done.keep)}
+        if goal is None or not places.keys() >= set(goal.keep):
+            raise PrunusError(
+                f"The checkpoint holds parts of {done.tensor} that this model has lost since. "
+                "Load it into a freshly built model."
+            )
+        keep = tuple(places[position] for position in goal.keep)
+        wanted[done.tensor, done.dim] = replace(goal, size=len(places), keep=keep)
+    now = {edit.attribute: edit.new for edit in present.attributes}
+    attributes = (replace(edit, old=now.get(edit.attribute, edit.old)) for edit in saved.attributes)
+    return History(
+        tuple(edit for edit in saved.restructurings if edit not in present.restructurings),
+        tuple(edit for edit in wanted.values() if len(edit.keep) < edit.size),
+        tuple(edit for edit in attributes if edit.old != edit.new),
+        saved.optional,
+    )

@@ -1,0 +1,179 @@
+"""Gradual removal of whole units, by shrinking the model or by masking all of a unit's weights."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from prunus.errors import PrunusError
+from prunus.inputs import Call
+from prunus.planning.magnitude import best_units
+from prunus.planning.plan import Plan
+from prunus.structure import Group, Structure
+from prunus.surgery import SetValue, Surgery
+from prunus.surgery.checks import Check, observe
+from prunus.surgery.cutting import cut
+from prunus.surgery.transaction import rebuild_buckets
+from prunus.tracing.variants import variants
+from prunus.training.holding import HeldMasks
+from prunus.training.optimizers import slice_state
+from prunus.training.parallel import Ranks
+from prunus.training.rewinding import Ticket
+from prunus.training.scoring import NO_GRADIENTS, UnitScores
+from prunus.training.target import Target
+from prunus.training.units import Keep, UnitMap
+
+
+class UnitPruning:
+    """The dense model is analysed once, and ``keep`` goes on numbering the units as it did."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        examples: list[Call],
+        optimizers: list[Optimizer],
+        held: HeldMasks,
+        target: Target,
+    ) -> None:
+        self._model, self._examples = model, examples
+        self._optimizers, self._held, self._options = optimizers, held, target.options
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._start(target, {})
+        uses_scales = {self._options.importance, self._options.regularizer} & _NEED_BATCH_NORM
+        if uses_scales and not self.scores.scales:
+            raise PrunusError(
+                f"{min(map(str, uses_scales))} needs BatchNorm layers with a scale, and the "
+                "selected groups have none. Use magnitude and group_lasso instead."
+            )
+
+    def _start(self, target: Target, keep: Keep) -> None:
+        self._target, self._keep = target, keep
+        units = UnitMap(target.structure, keep, self._parameters, self._options.shrink)
+        self.scores = UnitScores(self._model, self._parameters, target.groups, units)
+        self.macs = Plan(keep if self._options.shrink else {}, target.structure).macs
+
+    @property
+    def plan(self) -> Plan:
+        return Plan({k: list(units) for k, units in self._keep.items()}, self._target.structure)
+
+    def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
+        self.scores.gather(self._options.importance, gradients, scale)
+
+    def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
+        keep = self._choose(progress, ranks)
+        if keep == self._keep:
+            return
+        if self._options.shrink:
+            self._shrink(self._target.structure, keep, ranks, ticket)
+        else:
+            if ticket is not None:
+                ticket.restore_weights()
+                ticket.restore_optimizers()
+            self._held.set(self._masks(keep))
+        gathered = self.scores.gathered
+        self._start(self._target, keep)
+        if self._options.importance == "movement":
+            self.scores.gathered = gathered
+
+    def _choose(self, progress: float, ranks: Ranks) -> Keep:
+        if self._options.importance in ("taylor", "movement") and not self.scores.gathered:
+            raise PrunusError(NO_GRADIENTS)
+        scores = {group: self._living_scores(group, ranks) for group in self._target.groups}
+        counts = self._target.counts(self._target.structure.counts(self._keep), progress, scores)
+        return {
+            group.name: best_units(group, score, counts[group.atom])
+            for group, score in scores.items()
+            if counts[group.atom] < group.section_size
+        }
+
+    def _living_scores(self, group: Group, ranks: Ranks) -> Tensor:
+        importance = self._options.importance
+        found = ranks.agree(self.scores.of(group, importance)).to("cpu").double()
+        living = self._keep.get(group.name, list(range(group.size)))
+        if importance == "magnitude":  # the norms of different layers are not comparable
+            found = found / found[living].mean().clamp(min=1e-30)
+        scores = torch.full_like(found, -torch.inf)
+        scores[living] = found[living]
+        return scores
+
+    def _shrink(
+        self, structure: Structure, keep: Keep, ranks: Ranks, ticket: Ticket | None = None
+    ) -> None:
+        checks = list(self._checks())
+        # The bare model, since a trainer may have wrapped it out of our sight.
+        with Surgery(self._model) as surgery:
+            values = {} if ticket is None else ticket.values
+            surgery.apply(SetValue(name, value) for name, value in values.items())
+            cut(surgery, structure, keep, self._keep)
+            torch.clear_autocast_cache()
+            for check in checks:
+                check.run(self._model)
+        if ticket is not None:
+            ticket.restore_optimizers()
+        slice_state(self._optimizers, self._parameters, surgery.edits)
+        if ticket is not None:
+            ticket.take(list(ticket.values))
+        for wrapper in ranks.wrappers:
+            rebuild_buckets(wrapper)
+
+    def _checks(self) -> Iterator[Check]:
+        """Whatever runs before the cut must run after it."""
+        yield from (observe(self._model, example) for example in self._examples)
+        extra = [
+            Check(call, False, None, False) for call in variants(self._model, self._examples[0])
+        ]
+        for check in extra + [Check(call, True, None, False) for call in self._examples]:
+            try:
+                check.run(self._model)
+            except PrunusError:
+                continue
+            yield check
+
+    def _masks(self, keep: Keep) -> dict[str, Tensor]:
+        masks: dict[str, Tensor] = {}
+        for (name, dim), kept in self._target.structure.kept_positions(keep).items():
+            if name in self._parameters:
+                shape = self._parameters[name].shape
+                mask = torch.zeros(shape, dtype=torch.bool, device="cpu").index_fill_(dim, kept, 1)
+                masks[name] = mask & masks.get(name, mask)
+        return masks
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "target": self._target.as_json,
+            "keep": json.dumps(self._keep),
+            "scores": {name: s.to("cpu", copy=True) for name, s in self.scores.gathered.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        target = Target.from_json(state["target"], self._options)
+        structure = target.structure
+        keep = Plan(json.loads(state["keep"]), structure).validated()
+        device = next(iter(self._parameters.values())).device
+        gathered = {name: scores.to(device) for name, scores in state["scores"].items()}
+        if not self._has_shapes(structure, keep if self._options.shrink else {}):
+            is_further = all(set(keep.get(k, [-1])) <= set(v) for k, v in self._keep.items())
+            if not (
+                is_further and self._options.shrink and self._has_shapes(structure, self._keep)
+            ):
+                raise PrunusError(
+                    "This state is of another model, or of units that this one has lost since. "
+                    "Load it with a freshly built model of the kind that it was saved with."
+                )
+            self._shrink(structure, keep, Ranks(self._model))
+        self._start(target, keep)
+        self.scores.gathered = gathered
+
+    def _has_shapes(self, structure: Structure, keep: Keep) -> bool:
+        shapes = {name: list(shape) for name, shape in structure.shapes.items()}
+        for (name, dim), kept in structure.kept_positions(keep).items():
+            shapes[name][dim] = len(kept)
+        return all(list(p.shape) == shapes.get(name) for name, p in self._parameters.items())
+
+
+_NEED_BATCH_NORM = {"bn_scale", "bn_slimming"}

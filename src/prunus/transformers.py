@@ -1,0 +1,135 @@
+"""A pruning callback for the ``Trainer`` of transformers."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from prunus.checkpoint import tensors
+from prunus.errors import PrunusError
+from prunus.libraries.base import require
+from prunus.training.callbacks import Recipe, advance, figures
+from prunus.training.pruner import GradualPruner
+from prunus.training.restoring import EDITS, edits_of, read_file, restore
+
+__all__ = ["PruningCallback", "load_checkpoint"]
+
+STATE = "prunus_pruner.pt"
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load_checkpoint(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """Resize a freshly built model, load the weights of a Trainer's checkpoint, and return it."""
+    path = Path(folder).expanduser()
+    edits = read_file(path / STATE, EDITS)[EDITS]
+    restore(model, edits, tensors.read(sorted(path.glob("model*.safetensors"))))
+    return model
+
+
+class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[misc]
+    """Takes the options of ``prunus.GradualPruner``, counted in optimizer steps or in epochs.
+
+    The example defaults to a training batch. ``start`` and ``end`` may be shares of the run, and
+    default to 0.1 and 0.6. Pass the callback to the ``Trainer``'s constructor.
+    """
+
+    def __init__(self, example: Any = None, *, interval: str = "step", **options: Any) -> None:
+        self._recipe = Recipe(example, interval, options)
+        self.pruner: GradualPruner | None = None
+        self._waiting: dict[str, Tensor] = {}
+        self._hook: Any = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if self._recipe.options.resizes and model is not None:
+            self._hook = model.register_load_state_dict_pre_hook(self._set_aside)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        model, recipe = parts["model"], self._recipe
+        if self._hook is not None:
+            self._hook.remove()
+        if self.pruner is not None:
+            self.pruner.remove()
+        waiting, self._waiting = self._waiting, {}
+        saved = _saved_state(args, state) if state.global_step else None
+        if saved is None and _misfits(model, waiting):
+            raise PrunusError(
+                f"The weights that were loaded have other shapes, and no {STATE} says how they "
+                "were cut. Name the folder in TrainingArguments(resume_from_checkpoint=...) too."
+            )
+        needs_example = recipe.example is None and recipe.options.removes_units
+        self.pruner = recipe.build(
+            model,
+            parts["optimizer"],
+            state.num_train_epochs if recipe.by_epoch else state.max_steps,
+            saved,
+            _small_batch(parts["train_dataloader"]) if needs_example else None,
+        )
+        if saved is not None and waiting:
+            model.load_state_dict(waiting, strict=False)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # An epoch ends here rather than in on_epoch_end, so that a checkpoint includes its event.
+        steps = int(state.epoch) if self._recipe.by_epoch else state.global_step
+        if self.pruner is not None and advance(self.pruner, steps):
+            # Earlier checkpoints are better only by being denser, and no longer fit the model.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+            control.should_log = True
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self.pruner is not None:
+            for record in (logs, *state.log_history[-1:]):
+                record.update(figures(self.pruner))
+
+    def on_save(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if self.pruner is None:
+            return
+        folder = _checkpoint(args, state)
+        saved = {
+            "step": state.global_step,
+            "pruner": self.pruner.state_dict(),
+            EDITS: edits_of(model),
+        }
+        if args.should_save:
+            torch.save(saved, folder / f"{STATE}.part")
+            (folder / f"{STATE}.part").replace(folder / STATE)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.pruner is not None:
+            self.pruner.remove()
+
+    def _set_aside(self, model: nn.Module, weights: dict[str, Tensor], *_: Any) -> None:
+        """The Trainer loads the weights before a callback can know that it resumes."""
+        self._waiting = dict(weights)
+        weights.update(_misfits(model, weights))
+
+
+def _misfits(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The model's own tensors, where the weights have other shapes."""
+    own = model.state_dict() if weights else {}
+    return {name: x for name, x in own.items() if weights.get(name, x).shape != x.shape}
+
+
+def _saved_state(args: Any, state: Any) -> dict[str, Any] | None:
+    named = args.resume_from_checkpoint
+    folders = [Path(named)] if isinstance(named, str) else []
+    for file in (folder / STATE for folder in (*folders, _checkpoint(args, state))):
+        if file.is_file() and (saved := read_file(file, "pruner"))["step"] == state.global_step:
+            return dict(saved["pruner"])
+    warnings.warn(f"Found no {file}, so pruning starts afresh from this step.", stacklevel=2)
+    return None
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _small_batch(loader: Any) -> Any:
+    """Not through the loader, whose sampler would count it as an epoch."""
+    return loader.collate_fn(list(islice(loader.dataset, 2)))
