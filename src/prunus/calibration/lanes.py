@@ -7,9 +7,11 @@ runs at any moment, so the order of everything is defined.
 from __future__ import annotations
 
 import contextvars
+import itertools
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import LayerWatcher, Use, View, Weights
 from prunus.running import Watcher
+from prunus.state import _contents, _refill
 
 
 class _Stop(BaseException):
@@ -58,6 +61,16 @@ class Lane(threading.Thread):
                 raise self._error
             raise self.batch.rejected(self._error) from self._error
 
+    def is_at(self, view: View) -> bool:
+        return self.at is not None and self.at.view == view
+
+    def inputs(self, part: int) -> tuple[Tensor, tuple[int, ...]]:
+        """What one part of the next layer takes as (*positions, *features), and the positions."""
+        assert self.at
+        parts, shape = self.at.layer.inputs(self.at.activation, self.at.ends)
+        x = parts[part] if shape else parts[part][None]
+        return x, tuple(x.shape[: max(len(shape), 1)])
+
     def cancel(self) -> None:
         self._is_cancelled = True
         if self.ident is not None:
@@ -78,7 +91,8 @@ class Lane(threading.Thread):
             self._paused.release()
 
     def _on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
-        if use.view not in self.done:
+        # An input of the wrong width goes straight on, for the model to reject.
+        if use.view not in self.done and use.fits():
             self.at = use
             self._paused.release()
             self._wait()
@@ -89,6 +103,40 @@ class Lane(threading.Thread):
             self._go.acquire()
         if self._is_cancelled:
             raise _Stop
+
+
+class Fields:
+    """Gives each lane its own view of what ``forward`` stores on the modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        holders = [vars(module) for module in model.modules()]
+        holders += [each for d in holders for each in d.values() if isinstance(each, dict | list)]
+        self._clean = [(holder, _contents(holder)) for holder in holders]
+        self._written: list[tuple[Any, list[Any]]] = []
+        self._saved: dict[Lane, list[list[Any]]] = {}
+
+    @contextmanager
+    def of(self, lane: Lane, search: bool) -> Iterator[None]:
+        """The first lane to run a stretch of the model shows what that stretch writes."""
+        saved = self._saved.get(lane, [])
+        for index, (holder, first) in enumerate(self._written):
+            _refill(holder, saved[index] if index < len(saved) else first)
+        yield
+        if search:
+            same = [_is_same(holder, first) for holder, first in self._clean]
+            self._written += [
+                pair for pair, kept in zip(self._clean, same, strict=True) if not kept
+            ]
+            self._clean = list(itertools.compress(self._clean, same))
+        self._saved[lane] = [_contents(holder) for holder, _ in self._written]
+
+
+def _is_same(holder: Any, contents: list[Any]) -> bool:
+    if len(holder) != len(contents):
+        return False
+    if isinstance(holder, dict):
+        return all(a is b for a, (_, b) in zip(holder.values(), contents, strict=True))
+    return all(a is b for a, b in zip(holder, contents, strict=True))
 
 
 def _thread_settings() -> Callable[[], ExitStack]:

@@ -30,15 +30,15 @@ def layer_errors(calibration: Calibration, groups: Sequence[Group], full: bool =
     """
     consumers, scores = calibration.consumers, _zeros(groups)
     layers = consumers.of(groups)
-    sensitivity: Sensitivity | None = None
     try:
-        sensitivity = calibration.sensitivity(layers) if layers else {}
+        if layers:
+            calibration.sensitivity(layers)
     except NoGradient as error:
         calibration.note(f"Layers were compared by their relative errors. {error}")
 
     def visit(at: Visit) -> None:
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
-        inverse, weight = solver.inverse(moments), _weighted(at, sensitivity)
+        inverse, weight = solver.inverse(moments), weighted(at, calibration.sensitivities)
         for group in (group for group in consumers.groups[at.layer.name] if group.name in scores):
             columns = at.layer.columns(group)
             assert columns is not None
@@ -48,12 +48,12 @@ def layer_errors(calibration: Calibration, groups: Sequence[Group], full: bool =
     return scores
 
 
-def _weighted(at: Visit, sensitivity: Sensitivity | None) -> Tensor:
+def weighted(at: Visit, sensitivity: Sensitivity) -> Tensor:
     """The weight, with each output scaled by how much the model's output depends on it."""
-    if sensitivity is None:
+    if not sensitivity:
         energy = at.weight.square().sum(0) @ at.statistics.squares()
         return at.weight / energy.sqrt().clamp(min=1e-12)
-    found = sensitivity.get((at.view, at.part), at.weight.new_zeros(1))
+    found = sensitivity.get((at.view, at.part), torch.zeros(1)).to(at.weight)
     # A transposed convolution's matrix has a row for each tap of each output.
     return at.weight * found.sqrt().repeat_interleave(len(at.weight) // len(found))[:, None]
 
@@ -83,4 +83,4 @@ def from_gradients(calibration: Calibration, groups: Sequence[Group], method: st
 
     if members:
         calibration.gradients(members, visit)
-    return scores
+    return calibration.ranks.add_up(scores)
