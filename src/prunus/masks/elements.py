@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from prunus.calibration.gradients import NoGradient, Sensitivity
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.scores import weighted
 from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
 from prunus.errors import PrunusError
 from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m
-from prunus.masks.requests import Requests
-from prunus.masks.sparsegpt import saliency, sparsegpt
+from prunus.masks.requests import Request, Requests
+from prunus.masks.sparsegpt import sparsegpt
 from prunus.masks.weights import Weight, some
 
 WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "wanda", "sparsegpt")
@@ -100,33 +103,53 @@ class _LayerByLayer:
         self.weights = {weight.name: weight for weight in requests}
         found = find_layers(calibration.findings)
         self.layers = {name: layer for name, layer in found.items() if name in self.weights}
-        self.scores: dict[Weight, Tensor] = {}
         self.given: dict[Weight, Tensor] = {}
         self.masks: dict[Weight, Tensor] = {}
 
     def run(self, notes: list[str]) -> Chosen:
         ranked = {name: layer for name, layer in self.layers.items() if not self._is_plain(layer)}
         if ranked:
-            self.calibration.lockstep("Ranking", ranked, self._rank, self.corrects)
-        for weight, mask in mask_weights(self.requests, self.scores).items():
-            self.given[weight] = _like(weight, False).copy_(mask)
-        self.scores.clear()
+            self._choose_beforehand(ranked, notes)
         values = {}
         if self.corrects or len(ranked) < len(self.layers):
             values = self.calibration.lockstep("Masking", self.layers, self._mask, self.corrects)
         masks = self.given | self.masks
         return masks | _from_scores(self.requests, {}, masks, notes), values
 
-    def _is_plain(self, layer: Layer) -> bool:
-        request = self.requests[self.weights[layer.name]]
-        return request.is_plain and layer.width // layer.taps % request.pattern.sizes[1] == 0
+    def _choose_beforehand(self, layers: dict[str, Layer], notes: list[str]) -> None:
+        """In a pool, an error counts by how much the model's output depends on it."""
+        scores: dict[Weight, Tensor] = {}
+        pooled = {n: each for n, each in layers.items() if self._request(each).pool is not None}
+        sensitivity: Sensitivity | None = None
+        try:
+            sensitivity = self.calibration.sensitivity(pooled) if pooled else {}
+        except NoGradient as error:
+            notes.append(f"Layers were compared by their relative errors. {error}")
 
-    def _rank(self, at: Visit) -> None:
-        weight = self.weights[at.layer.name]
-        if weight not in self.scores:
-            self.scores[weight] = _like(weight, 0.0)
-        score = saliency(at.weight, at.statistics.moments()) if self.corrects else _wanda(at)
-        _write(at, self.scores[weight], score)
+        def visit(at: Visit) -> None:
+            weight = self.weights[at.layer.name]
+            if weight not in scores:
+                scores[weight] = _like(weight, 0.0)
+            scaled = weighted(at, sensitivity) if at.layer.name in pooled else at.weight
+            _write(at, scores[weight], _wanda(replace(at, weight=scaled)))
+
+        self.calibration.lockstep("Ranking", layers, visit, full=False)
+        for weight, mask in mask_weights(self.requests, scores).items():
+            request = self.requests[weight]
+            is_free = request.pattern.kind == "unstructured" and not request.together
+            if self.corrects and is_free and not request.run:
+                # SparseGPT takes only the share, since it chooses better as it goes.
+                share = 1 - int(mask.sum()) / mask.numel()
+                self.requests[weight] = Request(request.pattern, share)
+            else:
+                self.given[weight] = _like(weight, False).copy_(mask)
+
+    def _request(self, layer: Layer) -> Request:
+        return self.requests[self.weights[layer.name]]
+
+    def _is_plain(self, layer: Layer) -> bool:
+        request = self._request(layer)
+        return request.is_plain and layer.width // layer.taps % request.pattern.sizes[1] == 0
 
     def _mask(self, at: Visit) -> Update:
         weight, layer = self.weights[at.layer.name], at.layer

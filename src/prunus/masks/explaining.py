@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunus import display
 from prunus.analysis.groups import layer_name
 from prunus.masks.units import every
 from prunus.masks.usage import Cause
 from prunus.masks.useless import Useless
-from prunus.masks.weights import some
+from prunus.masks.weights import all_weights, is_looked_up, some
 from prunus.structure import Frozen, Group
 
 # Below this share of a weight, zeros are taken to be chance.
@@ -23,13 +23,16 @@ SCATTERED = 0.01
 class Zeros:
     """Where the parameters look masked. Biases and fresh tensors are often zero without a mask."""
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.slices: dict[tuple[str, int], Tensor] = {}
         self.scattered: dict[str, int] = {}
-        for name, tensor in parameters.items():
+        for weight in all_weights(model):
+            name, tensor = weight.name, weight.tensor
             live = int(tensor.count_nonzero())
             if 0 < live < tensor.numel() and not name.endswith("bias"):
                 self._look_at(name, tensor.bool(), live)
+            if is_looked_up(model, weight):
+                self.slices.pop((name, 0), None)  # the padding token's row
 
     def _look_at(self, name: str, flags: Tensor, live: int) -> None:
         outside_slices = flags.numel()
@@ -41,36 +44,32 @@ class Zeros:
         if outside_slices - live > SCATTERED * flags.numel():
             self.scattered[name] = outside_slices - live
 
-    def units(self, group: Group, whole: bool = True) -> dict[str, Tensor]:
-        """For each member with zeros, the units that are zero in it, or zero in part."""
+    def units(self, group: Group) -> dict[str, Tensor]:
+        """For each member with zeros, the units that are zero in it."""
         found = {}
         for member in group.members:
             if (zero := self.slices.get((member.tensor, member.dim))) is not None:
-                # A fused weight holds a unit several times, and one zero run of them shows.
-                flags = zero[member.positions]
-                found[member.tensor] = flags.all(1) if whole else flags.any(1)
+                found[member.tensor] = zero[member.positions].all(1)
         return found
 
-    def anywhere(self, group: Group, whole: bool = True) -> Tensor:
-        return torch.stack([every(group, False), *self.units(group, whole).values()]).any(0)
+    def anywhere(self, group: Group) -> Tensor:
+        return torch.stack([every(group, False), *self.units(group).values()]).any(0)
 
 
 def explain_groups(useless: Useless, zeros: Zeros, keep: Mapping[str, list[int]]) -> dict[str, str]:
     """For each group that keeps units which look masked, the reason."""
-    structure = useless.structure
-    staying = structure.kept_positions(keep)
+    staying = useless.structure.kept_positions(keep)
     reasons = {}
-    for group in structure.groups:
-        stays = every(group, group.name not in keep)
-        stays[keep.get(group.name, [])] = True
-        seen = every(group, False)
+    for group in useless.structure.groups:
+        # A unit also goes with the larger one that holds it, as a query with its key-value head.
+        stays, suspect = every(group, True), useless.free[group.name].clone()
         for member in group.members:
-            if (zero := zeros.slices.get(key := (member.tensor, member.dim))) is not None:
-                left = torch.zeros_like(zero)
-                left[staying.get(key, slice(None))] = True
-                seen |= (zero & left)[member.positions].any(1)
-        stuck = stays & (seen | useless.free[group.name])
-        if stuck.any() and (reason := _why(useless, zeros, group, stuck)):
+            key, at = (member.tensor, member.dim), member.positions
+            left = torch.isin(at, staying[key]) if key in staying else at >= 0
+            stays &= left.any(1)
+            if key in zeros.slices:
+                suspect |= (zeros.slices[key][at] & left).any(1)
+        if (stuck := stays & suspect).any() and (reason := _why(useless, zeros, group, stuck)):
             reasons[group.name] = reason
     return reasons
 
@@ -88,7 +87,7 @@ def _why(useless: Useless, zeros: Zeros, group: Group, stuck: Tensor) -> str | N
     holders = {n: units for n, units in zeros.units(group).items() if (units & stuck).any()}
     advice = "sparsify(model, example, pattern='channel') masks whole coupled units"
     if not holders:
-        # Zero rows of a projection are its heads' business, unless the head size is asked for.
+        # Zeros across heads and head size are told once, for the heads.
         unit = "head" if "heads" in group.kind else "unit"
         return None if group.kind == "head_dim" else f"the masks cover parts of a {unit}. {advice}"
     name, units = next(iter(holders.items()))

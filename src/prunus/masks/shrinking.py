@@ -77,14 +77,16 @@ def _cut(
 ) -> tuple[ShrinkReport, list[str]]:
     reference = Reference(analysis.model, analysis.findings.tape)
     useless = Useless(analysis.findings, reference.steady, exact)
-    zeros = Zeros(dict(analysis.model.named_parameters()))
+    zeros = Zeros(analysis.model)
     keep = useless.keep(_short_of_empty(useless, zeros, masked), round_to)
     reasons = explain_groups(useless, zeros, keep)
-    advice = summarise(reasons, zeros, analysis.frozen, bool(keep))
     plan = analysis.plan_for(keep, ())
     plan.checks = reference.checks(plan.checks, exact)
     report = plan.apply_with(model, useless.new_values(keep))
     plan.checks = analysis.plan_for(keep, ()).checks  # another model has other outputs
+    if keep:
+        zeros = Zeros(analysis.model)
+    advice = summarise(reasons, zeros, analysis.frozen, bool(keep))
     moved = f"The output moved by {reference.change:.2g} of its largest value."
     fields = {**vars(report), "left_alone": reasons, "notes": (*report.notes, *advice, moved)}
     return ShrinkReport(**fields, output_change=reference.change), advice

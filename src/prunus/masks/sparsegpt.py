@@ -12,11 +12,6 @@ from prunus.masks.patterns import Pattern, lowest, n_of_m
 PANEL = 128  # columns whose effect on all the later ones is applied in one product
 
 
-def saliency(weight: Tensor, moments: Tensor) -> Tensor:
-    """The error from removing each weight alone, after the best correction of its row."""
-    return weight.square() / solver.inverse(moments).diagonal()
-
-
 def sparsegpt(
     weight: Tensor, moments: Tensor, pattern: Pattern, sparsity: float, given: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
