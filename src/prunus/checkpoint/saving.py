@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -88,6 +90,13 @@ def _recipes(
 def _dense_recipe(model: nn.Module, library: Library, edits: History) -> Recipe | None:
     if not library.owns(model):
         return None
+    with dense_settings(model, edits):
+        return library.recipe(model)
+
+
+@contextmanager
+def dense_settings(model: nn.Module, edits: History) -> Iterator[None]:
+    """For the block, the model's attributes and config are those that it was built with."""
     snapshot = Snapshot(model)
     try:
         for edit in edits.attributes:
@@ -102,7 +111,7 @@ def _dense_recipe(model: nn.Module, library: Library, edits: History) -> Recipe 
                 attributes.write(holder, (key,), None)
             else:
                 delattr(holder, key)
-        return library.recipe(model)
+        yield
     finally:
         snapshot.restore()
 
