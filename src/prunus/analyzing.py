@@ -46,17 +46,11 @@ class Analysis(Shown):
         self.model, self.findings, self.structure = model, findings, findings.structure
         self.groups: tuple[Group, ...] = self.structure.groups
         self.frozen: tuple[Frozen, ...] = findings.frozen
+        self.depth = Blocks(model, findings)
+        self.blocks: tuple[Block, ...] = tuple(self.depth.by_name.values())
         self.params = int(self.structure.params(self.structure.full))
         self.macs = int(self.structure.macs(self.structure.full))
         self.notes = [] if findings.proven else ["On the meta device, only shapes were checked."]
-
-    @cached_property
-    def depth(self) -> Blocks:
-        return Blocks(self.model, self.findings)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return tuple(self.depth.by_name.values())
 
     @cached_property
     def selection(self) -> Selection:
@@ -102,7 +96,8 @@ class Analysis(Shown):
         """A plan that is checked on the analysed examples, and explains what it leaves whole."""
         checks = tuple(Check.of(run) for run in self.findings.tape.runs if run.finished)
         reasons = {name: why for name, why in self._reasons(selected).items() if name not in keep}
-        return Plan(keep, self.structure, [], checks, self.frozen, reasons, list(self.notes))
+        notes = list(self.notes)
+        return Plan(keep, self.structure, [], checks, self.frozen, reasons, notes, self.blocks)
 
     def require_sound(self) -> None:
         """Units cannot be ranked in a model that has changed since, or that computes NaN."""

@@ -18,7 +18,7 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
         raise PrunusError(f"The model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
     if isinstance(model, DataParallel | DistributedDataParallel):
         return [model, *wrappers(model.module)]
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return [model] if inner is None else [model, *wrappers(inner)]
 
 

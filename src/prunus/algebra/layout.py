@@ -71,7 +71,7 @@ def width(layout: Layout) -> Polynomial:
 
 
 class Atoms:
-    """Numbers the unfrozen atoms in order of first sight, and answers questions in those numbers."""
+    """Numbers the unfrozen atoms in order of first sight, and answers in those numbers."""
 
     def __init__(self) -> None:
         self.sizes: dict[int, int] = {}

@@ -88,7 +88,7 @@ def describe_groups(
 def _name_groups(
     atoms: Atoms, producers: Mapping[int, list[Node]], kinds: Mapping[int, str]
 ) -> dict[int, str]:
-    """After the first layer that produces it, with the kind and a number where that is ambiguous."""
+    """After the first layer that produces it, with the kind and a number if that is ambiguous."""
     names: dict[int, str] = {}
     taken: Counter[str] = Counter()
     for atom in (atom for atom in producers if atom in kinds):
@@ -140,5 +140,8 @@ def list_frozen(
             is_lost = find(axis) in made and atoms.of([axis]).keys() <= held.keys()
             told = dict.fromkeys(reason for reason in reasons if not reason.routine)
             told = told or dict.fromkeys(reasons[: is_lost and axis.size > 1])
-            found += [Frozen(name, dim, str(reason), reason.operator) for reason in told]
+            found += [
+                Frozen(name, dim, str(reason), "" if reason.routine else reason.operator)
+                for reason in told
+            ]
     return tuple(found)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from prunus.algebra.layout import Atoms
 from prunus.tracing.tape import Node, Origin, Role, Tape, Value
 
+MAX_SCORE_TERMS = 8  # content and relative positions make three; a recurrence would never stop
 _LINEAR = ("mul", "div", "add", "sub", "neg", "dropout", "batch_norm", "pad", "constant_pad_nd")
 
 
@@ -47,23 +48,23 @@ def attention_products(tape: Tape, atoms: Atoms) -> dict[Node, bool]:
     True marks the scores of a softmax over positions, whose every prunable factor counts heads.
     """
     found: dict[Node, bool] = {}
-    scores: dict[Value, Node] = {}
+    scores: dict[Value, dict[Node, None]] = {}  # the products that each value is made of
     weights: set[Value] = set()
     made = atoms.of(axis for node in tape.nodes for axis in node.made)
     for node in tape.nodes:
         if node.role is Role.ATTENTION:
             found[node] = False
         elif node.role is Role.CONTRACTION and node.weight is None and node.macs:
-            scores[node.outputs[0]] = node
+            scores[node.outputs[0]] = {node: None}
             if weights.intersection(node.inputs) or made.keys() & atoms.of(node.batched):
                 found[node] = False
         elif node.role in (Role.POINTWISE, Role.MOVEMENT, Role.NORM):
-            source = next((scores[value] for value in node.inputs if value in scores), None)
-            if source and "softmax" in node.name:
-                found[source] = not made.keys() & atoms.of(node.mixed)
+            sources = {source: None for value in node.inputs for source in scores.get(value, ())}
+            if sources and "softmax" in node.name:
+                found.update(dict.fromkeys(sources, not made.keys() & atoms.of(node.mixed)))
                 weights.update(node.outputs)
-            elif source and node.role is not Role.NORM:
-                scores.update(dict.fromkeys(node.outputs, source))
+            elif sources and node.role is not Role.NORM and len(sources) <= MAX_SCORE_TERMS:
+                scores.update(dict.fromkeys(node.outputs, sources))
             elif weights.intersection(node.inputs):
                 weights.update(node.outputs)
     return found

@@ -6,6 +6,8 @@ sharpen them. The weights that the queries last pass through make up for that.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -13,118 +15,132 @@ from torch import Tensor
 
 from prunus.algebra.axes import Axis, Reason, find
 from prunus.algebra.layout import Atoms
+from prunus.algebra.polynomial import Polynomial
 from prunus.analysis.kinds import attention_products
 from prunus.structure import Rescale
-from prunus.tracing.tape import Node, Origin, Role, Tape, Value
+from prunus.tracing.tape import Node, Role, Tape, Value
 
 _PIECES = ("split", "split_with_sizes", "chunk", "unbind", "slice", "select", "narrow")
 
-
-class _NotLinear(Exception):
-    """The queries are not proportional to any of the model's weights."""
+Path = tuple[tuple[Node, Value], ...]  # operators in order, each with the output that goes on
+Rows = frozenset[tuple[str, int, int]]  # tensor, dimension and position
 
 
 def find_rescales(
     tape: Tape, atoms: Atoms, kinds: Mapping[int, str], scales: Collection[int]
 ) -> tuple[list[Rescale], dict[int, Reason]]:
-    """What to multiply by the root of (new size / old size), and the atoms where nothing will do."""
-    rescales: dict[Rescale, None] = {}
+    """What to multiply by the root of new size over old, and the atoms where nothing will do."""
+    rescales: list[Rescale] = []
     stuck: dict[int, Reason] = {}
+    scaled: set[tuple[str, int, int]] = set()
+    spared: set[tuple[str, int, int]] = set()
     for node, is_scores in attention_products(tape, atoms).items():
-        size = [atom for atom in atoms.of(node.summed) if kinds.get(atom) == "head_dim"]
-        follows = node.scaled or any(atom in scales for atom in size)
+        size = {atom for atom in atoms.of(node.summed) if kinds.get(atom) == "head_dim"}
+        follows = node.scaled or size.intersection(scales)
         if not size or not follows or not (is_scores or node.role is Role.ATTENTION):
             continue
-        query = next(value for value in node.inputs if size[0] in atoms.of(value.axes))
-        try:
-            for tensor, dim, positions in _last_weights(query, set(size), atoms):
-                rescales[Rescale(atoms.volume(node.summed), tensor, dim, positions)] = None
-        except _NotLinear:
+        # Each product of the scores needs exactly one of its two operands scaled.
+        operands = [value for value in node.inputs if size & atoms.of(value.axes).keys()]
+        first, second = (
+            _last_weights(value, size, atoms) for value in (operands[0], operands[:2][-1])
+        )
+        for rows, others in ((first, second), (second, first)):
+            if rows and rows.isdisjoint(others) and not (rows & spared or others & scaled):
+                rescales += _as_rescales(rows - scaled, atoms.volume(node.summed))
+                scaled |= rows
+                spared |= others
+                break
+        else:
             text = "attention's scale follows it, and no weight can make up for that"
-            stuck.update(dict.fromkeys(size, Reason(text, node.place)))
-    return list(rescales), stuck
+            stuck.update(dict.fromkeys(sorted(size), Reason(text, node.place)))
+    return rescales, stuck
 
 
-Part = tuple[str, int, tuple[int, ...]]  # positions along a dimension of a tensor
+def _as_rescales(rows: Rows, width: Polynomial) -> list[Rescale]:
+    by_dim = itertools.groupby(sorted(rows), key=lambda row: row[:2])
+    return [Rescale(width, *key, tuple(row[2] for row in found)) for key, found in by_dim]
 
 
-def _last_weights(query: Value, size: set[int], atoms: Atoms) -> list[Part]:
-    """Walk back from the queries through what is linear in them, such as rotary positions."""
-    parts: dict[Part, None] = {}
-    seen: set[tuple[Value, Value | None]] = set()
-    pending: list[tuple[Value, tuple[tuple[Node, Value], ...]]] = [(query, ())]
+def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> Rows:
+    """The weights that an operand is proportional to, or none.
+
+    Walks back through what is linear in it, such as rotary positions.
+    """
+    rows: set[tuple[str, int, int]] = set()
+    seen: set[tuple[Value, tuple[Value, ...]]] = set()
+    pending: list[tuple[Value, Path]] = [(operand, ())]
     while pending:
         value, path = pending.pop()
-        node = value.source
+        node, pieces = value.source, tuple(out for step, out in path if step.name in _PIECES)
         if node is None:
-            raise _NotLinear
-        piece = next((out for step, out in path if step.name in _PIECES), None)
-        if (value, piece) in seen:
+            return frozenset()
+        if (value, pieces) in seen:
             continue
-        seen.add((value, piece))
+        seen.add((value, pieces))
         carriers = [each for each in node.inputs if size & atoms.of(each.axes).keys()]
-        learned = [each for each in carriers if each.origin is Origin.WEIGHT]
+        learned = [each for each in carriers if each.weight]
         if node.activation or (learned and node.name in ("mul", "layer_norm", "rms_norm")):
-            axis = node.made[0] if node.activation else learned[0].axes[-1]
-            positions = _used_positions(value, axis, path, size, atoms)
-            parts.update(dict.fromkeys(_part(each, axis, positions) for each in learned))
+            weights = [each for each in (node.weight, node.bias) if each] or learned
+            axis = node.made[0] if node.made else learned[0].axes[-1]
+            found = [_rows_of(each, axis, _used(value, axis, path)) for each in weights]
+            if not all(found):
+                return frozenset()
+            rows.update(*found)
         elif node.role is Role.MOVEMENT or node.name in ("add", "sub", "neg", "dropout"):
-            if learned:
-                raise _NotLinear
             pending += [(each, ((node, value), *path)) for each in carriers]
         elif node.name in ("mul", "div") and carriers:
-            # Rotary tables hold the head size too, but never the heads or the batch.
-            pending.append((max(carriers, key=_elements), ((node, value), *path)))
+            # Rotary tables hold the head size too, but never the heads.
+            main = max(carriers, key=lambda each: math.prod(each.shape))
+            if any(_is_norm(each, size, atoms) for each in node.inputs if each is not main):
+                return frozenset()
+            pending.append((main, ((node, value), *path)))
         else:
-            raise _NotLinear
-    merged: dict[tuple[str, int], set[int]] = {}
-    for tensor, dim, positions in parts:
-        merged.setdefault((tensor, dim), set()).update(positions)
-    return [(tensor, dim, tuple(sorted(positions))) for (tensor, dim), positions in merged.items()]
+            return frozenset()
+    return frozenset(rows)
 
 
-def _elements(value: Value) -> int:
-    return torch.Size(value.shape).numel()
+def _is_norm(factor: Value, size: set[int], atoms: Atoms) -> bool:
+    """Whether a factor comes from a sum over the head, and so would undo any scaling before it."""
+    node = factor.source
+    while node and node.inputs and not node.macs:
+        if size & atoms.of(node.summed + node.mixed).keys():
+            return True
+        node = node.inputs[0].source
+    return False
 
 
-def _dim_of(value: Value, axis: Axis) -> int:
-    dims = [dim for dim, each in enumerate(value.axes) if find(each) is find(axis)]
-    if len(dims) != 1:
-        raise _NotLinear
-    return dims[0]
+def _dims_of(value: Value, axis: Axis) -> list[int]:
+    return [dim for dim, each in enumerate(value.axes) if find(each) is find(axis)]
 
 
-def _part(value: Value, axis: Axis, positions: tuple[int, ...]) -> Part:
-    tensor = value
+def _used(value: Value, axis: Axis, path: Path) -> list[int]:
+    """Which of a layer's outputs become the operand: a fused layer makes keys and values too."""
+    last = max((index for index, (node, _) in enumerate(path) if node.name in _PIECES), default=-1)
+    if last < 0:
+        return list(range(axis.size))
+    return (
+        _follow(value, _dims_of(value, axis)[-1], path[: last + 1]) if _dims_of(value, axis) else []
+    )
+
+
+def _rows_of(weight: Value, axis: Axis, used: list[int]) -> Rows:
+    """The same positions in the model's own tensor, of which the layer may see only a piece."""
+    tensor = weight
+    path: Path = ()
     while tensor.source and tensor.weight:
-        tensor = tensor.source.inputs[0]
-    if tensor.weight is None:
-        raise _NotLinear
-    if not any(find(each) is find(axis) for each in tensor.axes):  # the layer uses a piece of it
-        dim = next(
-            d for d, (a, b) in enumerate(zip(tensor.shape, value.shape, strict=False)) if a != b
-        )
-        steps, out = [], value
-        while out.source:
-            steps.insert(0, (out.source, out))
-            out = out.source.inputs[0]
-        rows = _replay(tensor, dim, tuple(steps))
-        return tensor.weight, dim, tuple(rows.unique()[list(positions)].tolist())
-    return tensor.weight, _dim_of(tensor, axis), positions
+        tensor, path = tensor.source.inputs[0], ((tensor.source, tensor), *path)
+    dims = _dims_of(tensor, axis)
+    if not dims and len(tensor.shape) == len(weight.shape):
+        dims = [dim for dim, size in enumerate(tensor.shape) if size != weight.shape[dim]]
+        piece = _follow(tensor, dims[0], path) if len(dims) == 1 else []
+        used = [piece[position] for position in used] if len(piece) == axis.size else []
+    if tensor.weight is None or len(dims) != 1:
+        return frozenset()
+    return frozenset((tensor.weight, dims[0], position) for position in used)
 
 
-def _used_positions(
-    value: Value, axis: Axis, path: tuple[tuple[Node, Value], ...], size: set[int], atoms: Atoms
-) -> tuple[int, ...]:
-    """Which of a layer's outputs become queries: a fused layer also makes keys and values."""
-    last = max((i for i, (node, _) in enumerate(path) if node.name in _PIECES), default=-1)
-    if last < 0 or value.device.type == "meta":
-        return tuple(range(axis.size))
-    return tuple(_replay(value, _dim_of(value, axis), path[: last + 1]).unique().tolist())
-
-
-def _replay(start: Value, dim: int, path: tuple[tuple[Node, Value], ...]) -> Tensor:
-    """Send the indices along ``dim`` down a path of movements."""
+def _follow(start: Value, dim: int, path: Path) -> list[int]:
+    """The indices along ``dim`` that are left after a path of movements."""
     indices = torch.arange(start.shape[dim], dtype=torch.int32, device="cpu")
     tensor = indices.view(-1, *[1] * (len(start.shape) - dim - 1)).expand(start.shape)
     for node, out in path:
@@ -132,7 +148,15 @@ def _replay(start: Value, dim: int, path: tuple[tuple[Node, Value], ...]) -> Ten
             continue
         if len(node.inputs) > 1:
             break
-        args, kwargs = node.arguments(lambda _, given=tensor.contiguous(): given)  # type: ignore[misc]
-        result = node.func(*args, **kwargs)
-        tensor = result if isinstance(result, Tensor) else result[node.outputs.index(out)]
-    return tensor
+        tensor = _move(node, out, tensor)
+    # Whatever was broadcast is still a view, and need not be looked at more than once.
+    distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    return distinct.flatten().bincount().nonzero().flatten().tolist()
+
+
+def _move(node: Node, out: Value, tensor: Tensor) -> Tensor:
+    if node.name in ("view", "_unsafe_view"):
+        return tensor.reshape(out.shape)
+    args, kwargs = node.arguments(lambda _: tensor)
+    result = node.func(*args, **kwargs)
+    return result if isinstance(result, Tensor) else result[node.outputs.index(out)]

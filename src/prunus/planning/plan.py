@@ -54,7 +54,7 @@ class Plan:
         return int(self.structure.macs(self.structure.counts(self.validated()))) - self.removal.macs
 
     def apply(self, model: nn.Module, example: Any = None) -> Report:
-        """Cut the model in place, and run it to check. A plan from JSON runs only on ``example``."""
+        """Cut in place and run to check. A plan from JSON needs ``example`` for that."""
         return self.apply_with(model, {}, example)
 
     def apply_with(

@@ -13,7 +13,7 @@ from prunus.attributes import Attribute, read
 from prunus.errors import PrunusError
 from prunus.state import named_tensors
 from prunus.structure import Counts, Structure
-from prunus.surgery.edits import Edit, Restructure, SetAttribute, Slice
+from prunus.surgery.edits import CACHE_SHAPE, Edit, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery
 
 # torch's fused transformer kernels read attention's weights directly. These switch them off.
@@ -29,7 +29,7 @@ def require_same_model(model: nn.Module, structure: Structure) -> None:
         want, got = structure.shapes.get(name, "absent"), found.get(name, "absent")
         if want != got and name not in structure.optional:
             raise PrunusError(
-                f"The plan was made for another model: {name} is {got} here and {want} in the plan. "
+                f"The plan is for another model: {name} is {got} here and {want} in the plan. "
                 "A model that was pruned since needs a new analysis."
             )
 
@@ -66,6 +66,12 @@ def cut(
         if new != old:
             surgery.apply([SetAttribute(binding.attribute, old, new)])
     surgery.apply(_free_heads(surgery.model))
+    if any(structure.by_name[name].kind not in ("hidden", "experts") for name in keep):
+        surgery.apply(
+            Restructure(name, "size_cache_lazily")
+            for name, module in surgery.model.named_modules()
+            if hasattr(type(module), CACHE_SHAPE) and CACHE_SHAPE not in vars(module)
+        )
     if not stale:
         return []
     note = (

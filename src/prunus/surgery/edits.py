@@ -16,7 +16,7 @@ from prunus.blocks.stub import make_stub
 
 @dataclass(frozen=True)
 class Slice:
-    """Keep these indices, ascending, along one dimension of a tensor that is ``size`` long there."""
+    """Keep these indices, ascending, along a dimension of a tensor that is ``size`` long."""
 
     tensor: str
     dim: int
@@ -48,11 +48,24 @@ class Restructure:
 
 Edit = Slice | SetValue | SetAttribute | Restructure
 
+CACHE_SHAPE = "_get_static_cache_init_shape"
+
 
 def _free_heads(module: nn.Module) -> None:
     if type(module) not in (nn.MultiheadAttention, MultiheadAttention):
         raise ValueError("it is no nn.MultiheadAttention")
     module.__class__ = MultiheadAttention
+
+
+def _unknown_shape() -> None:
+    return None
+
+
+def _size_cache_lazily(module: nn.Module) -> None:
+    """Have ``generate()`` size a static cache from the first keys. No config can state them."""
+    if not hasattr(module, CACHE_SHAPE):
+        raise ValueError("it has no static cache")
+    vars(module)[CACHE_SHAPE] = _unknown_shape
 
 
 # Checkpoints name these, so that a file chooses among them and never brings code. Each takes the
@@ -61,5 +74,6 @@ RESTRUCTURINGS: dict[str, Callable[..., None]] = {
     "free_heads": _free_heads,
     "keep_entries": keep_entries,
     "keep_layers": keep_layers,
+    "size_cache_lazily": _size_cache_lazily,
     "stub": make_stub,
 }

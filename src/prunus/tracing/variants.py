@@ -25,7 +25,7 @@ def _is_cache(item: Any) -> bool:
 
 
 def variants(model: nn.Module, example: Call) -> list[Call]:
-    """A padded call and one step of cached decoding, which read sizes that a plain call does not."""
+    """A padded call and a step of cached decoding, which read sizes that a plain call does not."""
     if not isinstance(example, Inputs) or len(example.args) > 1:
         return []
     accepted = _keywords(model)

@@ -12,7 +12,8 @@ from prunus.tracing.tape import Role
 
 @rule(
     Role.POINTWISE,
-    """add masked_fill where.self where.ScalarSelf where.ScalarOther where.Scalar max.other min.other
+    """add masked_fill where.self where.ScalarSelf where.ScalarOther where.Scalar
+    max.other min.other
     dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout bernoulli uniform
     normal.default exponential fill zero gelu hardswish hardsigmoid hardtanh leaky_relu elu celu
     selu relu6 mish softplus softshrink hardshrink threshold log_sigmoid rrelu floor_divide rsub

@@ -12,12 +12,22 @@ from prunus.tracing.tape import Role, Value
 
 def look_up(op: Step, axis: Axis, index: Value) -> None:
     named = index.refers
+    if written := _written_from_the_end(index):
+        _, axis = op.cut(axis, [axis.size - written, written])
     if named is None or frozen(named) or named.size < axis.size:
         op.freeze([axis], "it is indexed by position", routine=op.node.name == "embedding")
         return
     # A table of indices may end in a spare entry that stands for "none".
     op.node.chosen += (op.unify(axis, op.cut(named, [axis.size, named.size - axis.size])[0]),)
     op.followed.append(index)
+
+
+def _written_from_the_end(index: Value) -> int:
+    """How far back a list such as ``x[..., [-2]]`` reaches, which leaves all before it free."""
+    is_list = index.source is not None and index.source.name == "lift_fresh"
+    if not is_list or index.sample is None or index.sample.is_meta or not index.sample.numel():
+        return 0
+    return -int(index.sample.min()) if index.sample.max() < 0 else 0
 
 
 @rule(Role.CONTRACTION, "embedding")
@@ -42,7 +52,7 @@ def select(op: Step) -> None:
         look_up(op, axis, index)
         op.node.inputs.append(index)
     else:
-        op.freeze([axis], "the code picks a fixed index from it")
+        op.freeze([axis], "the code picks a fixed index from it", routine=True)
     op.out.axes = replaced(op.x.axes, op.dim())
 
 
