@@ -4,6 +4,7 @@ The text is the Python language reference that ships with Python, so only the mo
 """
 
 import copy
+import logging
 import math
 import tempfile
 import time
@@ -53,6 +54,7 @@ def continuation(model, tokenizer):
 @torch.no_grad()
 def main():
     start = time.perf_counter()
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"Loading {MODEL}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -112,10 +113,12 @@ def model_class(library: Any, name: Any, base: type) -> Any:
     return cls if isinstance(cls, type) and issubclass(cls, base) else None
 
 
-def refuse_incomplete(info: dict[str, Any], source: object) -> None:
-    """``from_pretrained`` fills what it does not find with random values, and only logs that."""
-    if missing := sorted(info["missing_keys"]):
-        raise PrunusError(
-            f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
-            "Check that config.json belongs to these weights."
-        )
+def check_complete(model: nn.Module, info: dict[str, Any], source: object) -> None:
+    """``from_pretrained`` fills what it does not find with fresh values, and only logs that."""
+    if not (missing := sorted(info["missing_keys"])):
+        return
+    problem = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+    # Published checkpoints leave out vectors that only training uses, such as a mask token.
+    if any(x.dim() > 1 for name, x in model.state_dict().items() if name in missing):
+        raise PrunusError(f"{problem} Check that config.json belongs to these weights.")
+    warnings.warn(f"{problem} They have fresh values.", stacklevel=2)

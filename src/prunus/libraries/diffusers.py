@@ -17,8 +17,8 @@ from prunus.libraries.base import (
     Library,
     Preprocessing,
     Recipe,
+    check_complete,
     model_class,
-    refuse_incomplete,
     require,
 )
 from prunus.libraries.empty import build_empty
@@ -67,7 +67,7 @@ class Diffusers(Library):
             use_safetensors=True,
             output_loading_info=True,
         )
-        refuse_incomplete(info, location)
+        check_complete(model, info, location)
         return model
 
     def example(self, model: Any) -> Inputs | None:

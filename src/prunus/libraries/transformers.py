@@ -15,8 +15,8 @@ from prunus.libraries.base import (
     Library,
     Preprocessing,
     Recipe,
+    check_complete,
     model_class,
-    refuse_incomplete,
     require,
 )
 from prunus.libraries.files import Location
@@ -105,7 +105,7 @@ class Transformers(Library):
             trust_remote_code=False,
             output_loading_info=True,
         )
-        refuse_incomplete(info, location)
+        check_complete(model, info, location)
         return model
 
     def example(self, model: Any) -> Inputs | None:
@@ -138,7 +138,8 @@ class Transformers(Library):
         model, info = cls.from_pretrained(
             None, config=config, state_dict=weights, output_loading_info=True
         )
-        refuse_incomplete(info, "The checkpoint")
+        if missing := sorted(info["missing_keys"]):
+            raise ValueError(f"its weights lack {missing[0]}")
         return model
 
 
