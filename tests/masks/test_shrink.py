@@ -320,3 +320,17 @@ def test_dtype_and_mode_stay(dtype):
         prunus.shrink(model, VECTORS.to(dtype), masks={"0": rows(model[0], [0])})
     assert model.training and model[2].bias.dtype == dtype and model[2].in_features == 7
     model(VECTORS.to(dtype)).sum().backward()
+
+
+def test_weights_that_are_cast_or_looked_up():
+    def forward(m, x):
+        hidden = nn.functional.linear(x, m.a.weight.type_as(x)).relu()
+        return sum(hidden @ m.stack[index] for index in x[:1, 0].gt(0).long())
+
+    model = Calls(forward, a=nn.Linear(4, 6, bias=False))
+    model.stack = nn.Parameter(torch.randn(2, 6, 3))
+    zero(model.a.weight, [0])
+    zero(model.stack, [1], dim=1)
+    model.stack.data[0, 2] = 0  # the example shows only this one of the two
+    with pytest.warns(UserWarning, match="unstructured"):
+        assert shrunk(model, VECTORS, -VECTORS).plan.keep == {"a": [2, 3, 4, 5]}

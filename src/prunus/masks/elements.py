@@ -120,7 +120,7 @@ class _LayerByLayer:
         """In a pool, an error counts by how much the model's output depends on it."""
         scores: dict[Weight, Tensor] = {}
         pooled = {n: each for n, each in layers.items() if self._request(each).pool is not None}
-        sensitivity: Sensitivity | None = None
+        sensitivity: Sensitivity = {}
         try:
             sensitivity = self.calibration.sensitivity(pooled) if pooled else {}
         except NoGradient as error:

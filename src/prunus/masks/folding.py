@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunus.masks.constants import LIVE, Constants
+from prunus.masks.constants import Constants
 from prunus.masks.linear import Linear
+from prunus.masks.states import LIVE
 from prunus.masks.units import Flags
 from prunus.tracing.tape import Node, Role, Run, Value
 

@@ -77,13 +77,14 @@ class Weights:
         ignore: Selectors | None,
     ) -> Requests:
         """In a mapping of selectors to shares, later entries win."""
+        shares: Mapping[str, object]
         if isinstance(sparsity, Mapping):
             shares = {n: share for key, share in sparsity.items() for n in self._select([key])}
         else:
-            shares = dict.fromkeys(self.default if only is None else self.all, sparsity)  # type: ignore[arg-type]
-        chosen = (
-            shares.keys() if only is None else shares.keys() & self._select(as_list(only))
-        ) - (self._select(as_list(ignore)))
+            shares = dict.fromkeys(self.default if only is None else self.all, sparsity)
+        chosen = shares.keys() - self._select(as_list(ignore))
+        if only is not None:
+            chosen &= self._select(as_list(only))
         if not chosen:
             raise PrunusError(
                 "No weight is selected. By default that is every matrix and kernel of a layer, "
