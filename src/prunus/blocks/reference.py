@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from prunus.blocks.residuals import Edge
 from prunus.blocks.stub import Stub
 from prunus.blocks.stubbing import Refusal, Replacement
+from prunus.inputs import Inputs
 from prunus.running import Watcher, dry_run
 from prunus.tracing.recorder import source_line
 from prunus.tracing.rules import rule_for
@@ -83,6 +84,17 @@ def zeroed_outputs(
         for each in skipped:
             _bypass(model.get_submodule(each.module), each)
         return outputs_of(_run_traced(model, run))
+
+
+def generation(model: nn.Module, example: Run) -> list[Run]:
+    """Two steps of an encoder-decoder's ``generate``, which sizes its cache from the config."""
+    call, config = example.call, getattr(model, "config", None)
+    if not isinstance(call, Inputs) or not getattr(config, "is_encoder_decoder", False):
+        return []
+    given = {k: v for k, v in call.kwargs.items() if not k.startswith(("decoder_", "labels"))}
+    given |= {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1, "use_cache": True}
+    given |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return [Run(lambda model: model.generate(*call.args[:1], **given).logits)]  # type: ignore[operator]
 
 
 def plain_outputs(model: nn.Module, run: Run) -> list[Tensor]:

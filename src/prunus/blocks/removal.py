@@ -19,6 +19,7 @@ from prunus.planning.plan import Plan
 from prunus.state import count_parameters, join
 from prunus.surgery import Restructure, SetAttribute, Surgery
 from prunus.surgery.cutting import require_same_model, unfuse
+from prunus.tracing.tape import Run
 
 if TYPE_CHECKING:
     from prunus.analyzing import Analysis
@@ -59,7 +60,14 @@ class _Attempts:
         options = list(self._options())
         edges = [edge for branch in self.branches for edge in branch.edges]
         sites = reference.sites_of(self.blocks.graph.run, edges)
-        wanted = [reference.zeroed_outputs(self.model, r, sites, self.skipped) for r in self.runs]
+        with _refusing("the model cannot run with it switched off"):
+            wanted = {
+                run: reference.zeroed_outputs(self.model, run, sites, self.skipped)
+                for run in self.runs
+            }
+        with suppress(Exception):  # a model that cannot generate from the example need not learn to
+            for run in reference.generation(self.model, self.runs[0]):
+                wanted[run] = reference.zeroed_outputs(self.model, run, sites, self.skipped)
         refusals: list[Refusal] = []
         for replacements, removed in options:
             try:
@@ -95,21 +103,14 @@ class _Attempts:
         }
 
     def _try(
-        self, replacements: list[Replacement], removed: list[str], wanted: list[list[Tensor]]
+        self, replacements: list[Replacement], removed: list[str], wanted: dict[Run, list[Tensor]]
     ) -> Removal:
-        with _rehearsal(self.model) as surgery:
-            try:
-                self._operate(surgery, replacements, removed)
-                for run, want in zip(self.runs, wanted, strict=True):
-                    reference.require_equal(reference.plain_outputs(self.model, run), want)
-                for check in (check for check in self.checks if check.training):
-                    check.run(self.model)
-            except Refusal:
-                raise
-            except Exception as error:
-                cause = (isinstance(error, PrunusError) and error.__cause__) or error
-                problem = f"{type(cause).__name__}: {str(cause).rstrip('.')}"
-                raise Refusal(f"the code around it fails without it ({problem})") from error
+        with _rehearsal(self.model) as surgery, _refusing("the code around it fails without it"):
+            self._operate(surgery, replacements, removed)
+            for run, want in wanted.items():
+                reference.require_equal(reference.plain_outputs(self.model, run), want)
+            for check in (check for check in self.checks if check.training):
+                check.run(self.model)
             params = self.params - count_parameters(self.model)
         graph = self.blocks.graph
         calls = [call for each in replacements for call in graph.calls[each.module]]
@@ -164,6 +165,17 @@ def _rehearsal(model: nn.Module) -> Iterator[Surgery]:
     with suppress(_Rehearsed), Surgery(model) as surgery:
         yield surgery
         raise _Rehearsed
+
+
+@contextmanager
+def _refusing(why: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        cause = (isinstance(error, PrunusError) and error.__cause__) or error
+        raise Refusal(f"{why} ({type(cause).__name__}: {str(cause).rstrip('.')})") from error
 
 
 def _stack(layer: str) -> str:

@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from torch import nn
 
 from prunus.blocks.graph import Graph
-from prunus.blocks.residuals import Branch, Edge, flowing, is_heavy, main_input
+from prunus.blocks.residuals import Branch, flowing, is_heavy, main_input
 from prunus.blocks.shapes import zeros_for
 from prunus.blocks.stub import Result, argument_name, positional_names
+from prunus.blocks.zeros import Zeros
 from prunus.state import join
 from prunus.surgery import Restructure
-from prunus.tracing.tape import Node, Role, Scope, Value
+from prunus.tracing.tape import Node, Scope, Value
 
 _SAME_VALUES = {
     *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as"),
     *("contiguous", "clone", "alias", "to", "_to_copy", "type_as", "dropout"),
-}
-_KEEP_ZERO = {
-    *("dropout", "feature_dropout", "neg", "relu", "gelu", "silu", "tanh", "leaky_relu"),
-    *("hardswish", "nan_to_num", "div", "masked_fill"),
 }
 
 
@@ -84,7 +81,7 @@ class Stubbing:
 
         visit(graph.run.scopes[0])
         if lean:
-            self._spare_norms(found, edges)
+            self._spare_norms(found, branches)
         self._require_gone(branches, region, found, obstacles)
         return outermost(list(found.values()))
 
@@ -177,7 +174,9 @@ class Stubbing:
         first = node.inputs[0] if node.inputs else None
         if node.name in _SAME_VALUES or (node.name in ("mul", "div") and node.args[1] == 1):
             return first
-        return first if node.name == "relu" and self._is_rectified(first, cut) else None
+        if node.name == "relu":
+            return first if self._is_rectified(first, cut) else None
+        return self._beside_zero(node)
 
     def _is_rectified(self, value: Value | None, cut: Collection[tuple[Node, Value]]) -> bool:
         while value and value.source and value.source.name != "relu":
@@ -185,7 +184,8 @@ class Stubbing:
         return bool(value and value.source)
 
     def _carried(self, node: Node) -> Value | None:
-        return self.graph.shortcuts.get(node) or (None if is_heavy(node) else main_input(node))
+        shortcut = self.graph.shortcuts.get(node) or self._beside_zero(node)
+        return shortcut or (None if is_heavy(node) else main_input(node))
 
     def _require_all_seen(self, scope: Scope) -> None:
         """A part that the example does not reach may belong to a branch that is to stay."""
@@ -195,11 +195,11 @@ class Stubbing:
             if names and not any(n in reached or n not in self._parameters for n in names):
                 raise Refusal(f"the example does not reach {join(scope.name, key)}")
 
-    def _spare_norms(self, found: dict[str, Replacement], edges: list[Edge]) -> None:
+    def _spare_norms(self, found: dict[str, Replacement], branches: Sequence[Branch]) -> None:
         for name in list(found):
             nodes = self.graph.nodes(self.graph.calls[name][0])
-            others = {key: each for key, each in found.items() if key != name}
-            if not any(map(is_heavy, nodes)) and not any(self._not_zero(edges, others)):
+            others = found.keys() - {name}
+            if not any(map(is_heavy, nodes)) and not any(self._not_zero(branches, others)):
                 del found[name]
 
     def _require_gone(
@@ -217,39 +217,25 @@ class Stubbing:
                     or f"its {node.name} ({node.place}) is in the code of a module that also "
                     "computes something else, so no module can be replaced to remove it"
                 )
-        for node in self._not_zero([edge for b in branches for edge in b.edges], found):
+        for node in self._not_zero(branches, found):
             raise Refusal(f"its {node.name} ({node.place}) would still add something to the stream")
 
-    def _not_zero(self, edges: list[Edge], found: dict[str, Replacement]) -> Iterator[Node]:
+    def _not_zero(self, branches: Sequence[Branch], found: Collection[str]) -> Iterator[Node]:
         """Operators between the stubs and the additions that turn zeros into something else."""
-        known: dict[Node, Node | None] = {}
+        for branch in branches:
+            zeros = Zeros(self.graph, self.graph.home(branch), found)
+            for edge in (edge for edge in branch.edges if not zeros.is_stubbed(edge.node)):
+                if node := zeros.spoiler(edge.operand, edge.node):
+                    yield node
 
-        def culprit(value: Value, user: Node) -> Node | None:
-            node = value.source
-            if node is None:
-                return user
-            if node not in known:
-                known[node] = judge(node)
-            return known[node]
-
-        def judge(node: Node) -> Node | None:
-            if any(scope.name in found for scope in node.scope.outward()):
-                return None
-            if node.name == "mul":
-                factors = [culprit(value, node) for value in flowing(node)]
-                return None if None in factors else node
-            if node.name in _KEEP_ZERO or node.role is Role.WINDOW:
-                return culprit(node.inputs[0], node)
-            is_sum = node.name in ("add", "sub") and len(node.inputs) == 2
-            floats = [value for value in node.inputs if value.dtype.is_floating_point]
-            if floats and (is_sum or node.role is Role.MOVEMENT or node.name in ("sum", "mean")):
-                return next(filter(None, (culprit(value, node) for value in floats)), None)
-            return node
-
-        for edge in edges:
-            replaced = any(scope.name in found for scope in edge.node.scope.outward())
-            if not replaced and (node := culprit(edge.operand, edge.node)):
-                yield node
+    def _beside_zero(self, node: Node) -> Value | None:
+        """The other term of a sum with a branch that was dropped earlier."""
+        if node.name == "add" and len(node.inputs) == 2:
+            zeros = Zeros(self.graph, node.scope, ())
+            for term, other in (node.inputs, node.inputs[::-1]):
+                if zeros.spoiler(term, node) is None:
+                    return other
+        return None
 
 
 def _all_cut(value: Value | None, cut: Collection[tuple[Node, Value]]) -> bool:
