@@ -55,9 +55,11 @@ def speed_ups(models: dict[str, nn.Module], ids: torch.Tensor) -> dict[str, list
         lambda model: model.generate(ids[:, :4], **options),
     ]
     found: dict[str, list[float]] = {name: [] for name in models}
+    # One thread's own time does not depend on what else the machine is doing.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     for job in work:
         calls = {name: partial(job, model) for name, model in models.items()}
-        for name, result in timing.compare(calls, rounds=9, warmup=1).items():
+        for name, result in timing.compare(calls, rounds=7, warmup=1, clock=clock).items():
             found[name].append(1 / result.ratio)
     return found
 

@@ -47,11 +47,11 @@ def compare(
         # Each round starts one later, so that no callable always has the same place in it.
         start = len(first) % len(names)
         for name in names[start:] + names[:start]:
-            samples[name].append(_time(calls[name], clock))
+            samples[name].append(time_once(calls[name], clock))
     return {name: _summarise(times, first) for name, times in samples.items()}
 
 
-def _time(call: Callable[[], object], clock: Callable[[], float]) -> float:
+def time_once(call: Callable[[], object], clock: Callable[[], float]) -> float:
     _synchronize()
     start = clock()
     call()

@@ -49,6 +49,9 @@ function table(titles, rows) {
 
 const row = (className, cells) => element("tr", className, cells.map((cell) => element("td", "", cell)));
 
+// A long name wraps at its dots.
+const breakable = (name) => name.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]);
+
 function link(item) {
   const button = element("button", "", item.name);
   button.onclick = () => choose(item);
@@ -156,7 +159,7 @@ function drawMap() {
 }
 
 function groupDetail(group) {
-  const members = group.members.map(([tensor, dim, shape]) => row("", [tensor, `${dim}`, shape.join(" × ")]));
+  const members = group.members.map(([tensor, dim, shape]) => row("", [breakable(tensor), `${dim}`, shape.join(" × ")]));
   const facts = [
     ["Kind", words(group.kind)],
     ["Units", width(group)],
@@ -167,8 +170,10 @@ function groupDetail(group) {
     ["Tied to", group.tied_to.join(", ")],
     ["Left alone", leftAlone.get(group.name)],
   ];
-  const removed = group.curve?.kept.length ? " Red units were removed." : "";
-  const plot = group.curve
+  const kept = group.curve?.kept ?? [];
+  const isOrdered = kept.every((share, index) => share <= (kept[index - 1] ?? 1));
+  const removed = !kept.length ? "" : isOrdered ? " Red ones were removed." : " Red ones were removed, not by this order alone.";
+  const plot = group.curve && group.kept
     ? [element("h4", "", group.curve.measure), curve(group.curve), faint(`Units from the largest to the smallest.${removed}`)]
     : [];
   return [element("dl", "", ...terms(facts)), plot, element("h4", "", "Members"), table(["Tensor", "Dim", "Shape"], members)];
@@ -249,7 +254,7 @@ drawTable("groups", data.groups, ["Name", "Kind", "Units", "Parameters", "MACs",
   [filled(element("span", "meter"), group), width(group)],
   quantity(group.params),
   quantity(group.macs),
-  group.curve ? curve(group.curve) : "",
+  group.curve && group.kept ? curve(group.curve) : "",
 ]);
 drawTable("blocks", data.blocks, ["Name", "Kind", "Parameters", "MACs", "State", harm.size ? "Harm" : ""], (block) => [
   quantity(block.params),
