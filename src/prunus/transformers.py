@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from prunus.checkpoint import tensors
+from prunus.checkpoint.saving import dense_settings
 from prunus.errors import PrunusError
 from prunus.libraries.base import require
+from prunus.surgery import history
 from prunus.training.callbacks import Recipe, advance, figures
 from prunus.training.pruner import GradualPruner
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
@@ -73,6 +76,8 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
         )
         if saved is not None and waiting:
             model.load_state_dict(waiting, strict=False)
+        if recipe.options.resizes and hasattr(type(model), "save_pretrained"):
+            model.save_pretrained = partial(_save_with_dense_config, model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An epoch ends here rather than in on_epoch_end, so that a checkpoint includes its event.
@@ -100,7 +105,8 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
             torch.save(saved, folder / f"{STATE}.part")
             (folder / f"{STATE}.part").replace(folder / STATE)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        vars(model).pop("save_pretrained", None)
         if self.pruner is not None:
             self.pruner.remove()
 
@@ -108,6 +114,12 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
         """The Trainer loads the weights before a callback can know that it resumes."""
         self._waiting = dict(weights)
         weights.update(_misfits(model, weights))
+
+
+def _save_with_dense_config(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A stock config may refuse the pruned widths, and the edits start from the dense ones."""
+    with dense_settings(model, history(model)):
+        return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def _misfits(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -118,7 +118,12 @@ def test_budgets(goal, scope):
     model, field = Net(), goal.removeprefix("keep_")
     optimizer, dense = adam(model), getattr(prunus.analyze(model, EXAMPLE), field)
     options = {goal: 0.3, "scope": scope, "importance": "taylor", "kinds": KINDS}
-    train(model, optimizer, GradualPruner(model, EXAMPLE, optimizer=optimizer, end=4, **options), range(5))
+    train(
+        model,
+        optimizer,
+        GradualPruner(model, EXAMPLE, optimizer=optimizer, end=4, **options),
+        range(5),
+    )
     assert 0.26 < getattr(prunus.analyze(model, EXAMPLE), field) / dense <= 0.3
 
 
@@ -380,7 +385,9 @@ def test_state_that_cannot_be_sliced_is_refused_unless_masking(make):
     model = mlp()
     with pytest.raises(PrunusError, match="does not line up"):
         GradualPruner(model, ROW, optimizer=make(model.parameters()), ratio=0.5)
-    assert GradualPruner(model, ROW, optimizer=make(model.parameters()), ratio=0.5, shrink=False).step()
+    assert GradualPruner(
+        model, ROW, optimizer=make(model.parameters()), ratio=0.5, shrink=False
+    ).step()
 
 
 def test_an_unknown_optimizer_with_plain_state_shrinks():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
 import prunus
 from prunus import checkpoint
-from prunus.cli import options, output
+from prunus.cli import budgets, options, output
 from prunus.cli.data import DataOptions, calibration
 from prunus.cli.depth import DropBlocks, WholeLayers, combined, parse_depth
 from prunus.cli.examples import describe, make_example, with_input_advice
@@ -30,6 +32,11 @@ def prune(
             "selectors for different shares.",
         ),
     ] = None,
+    keep_params: budgets.KeepParams = None,
+    keep_macs: budgets.KeepMacs = None,
+    speedup: budgets.Speedup = None,
+    max_ratio: budgets.MaxRatio = None,
+    global_ranking: budgets.GlobalRanking = False,
     drop_blocks: DropBlocks = None,
     whole_layers: WholeLayers = False,
     data: options.Data = None,
@@ -53,10 +60,18 @@ def prune(
             "Default: obs with data, else l2."
         ),
     ] = None,
+    refit: budgets.Refit = None,
+    steps: budgets.Steps = 1,
+    reestimate_bn: budgets.ReestimateBn = False,
+    max_memory: budgets.MaxMemory = 8,
     uniform: Annotated[
         bool,
         Option("--uniform", help="Keep to widths that the config can state, for from_pretrained."),
     ] = False,
+    distill_steps: Annotated[
+        int, Option(min=0, help="Then train for this many steps to imitate the dense model.")
+    ] = 0,
+    distill_lr: Annotated[float, Option(min=1e-9, help="The peak learning rate for that.")] = 1e-4,
     inputs: options.Input = None,
     subfolder: options.Subfolder = "",
     random_weights: options.RandomWeights = False,
@@ -68,7 +83,12 @@ def prune(
     """Prune a model and save it in a new folder."""
     # Whatever can be refused at once is, before minutes of loading and calibration.
     depth = parse_depth(drop_blocks, whole_layers)
-    shares = parse_ratio(ratio) if ratio or not depth else None
+    shares = parse_ratio(ratio) if ratio else None
+    goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
+    if not goal and not depth:
+        raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
+    if max_ratio and goal:
+        goal["max_ratio"] = parse_ratio(max_ratio, "--max-ratio")
     if uniform and "ratio" in depth:
         depth["whole_layers"] = True
     report_file = report_file and export_path(report_file)
@@ -83,8 +103,12 @@ def prune(
         example = make_example(opened, inputs)
         progress("Loading", 1, 1)
         source = DataOptions(data, column, None, samples, length, batch_size)
-        needs_data = not no_calibration and (shares is not None or "ratio" in depth)
+        needs_data = not no_calibration and (bool(goal) or "ratio" in depth)
+        needs_data |= distill_steps > 0 and not no_calibration
         batches = calibration(opened, example, source, progress) if needs_data else None
+        if distill_steps and not batches:
+            raise PrunusError("--distill-steps needs samples to train on. Pass --data.")
+        teacher = copy.deepcopy(opened.model) if distill_steps else None
         selected: dict[str, Any] = {
             "kinds": split_list([kind.lower() for kind in kinds or ()]),
             "only": split_list(only),
@@ -92,14 +116,18 @@ def prune(
         }
         report = None
         with with_input_advice(opened, example):
-            if shares is not None:
+            if goal:
                 report = prunus.prune(
                     opened.model,
                     example,
-                    ratio=shares,
+                    **goal,
                     round_to=round_to,
                     data=batches,
                     importance=importance,
+                    refit=budgets.REFITS[refit],
+                    steps=steps,
+                    reestimate_bn=reestimate_bn,
+                    max_memory=int(max_memory * 2**30),
                     uniform=uniform,
                     progress=progress,
                     **selected,
@@ -111,6 +139,17 @@ def prune(
                 )
                 report = combined(report, dropped)
         assert report is not None
+        if teacher is not None and batches:
+            recovery = prunus.distill(
+                opened.model.requires_grad_(),
+                example,
+                teacher=teacher,
+                data=batches,
+                steps=distill_steps,
+                lr=distill_lr,
+                progress=progress,
+            )
+            report = replace(report, notes=(*report.notes, str(recovery)))
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
     plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
@@ -132,11 +171,7 @@ def parse_ratio(texts: list[str] | None, flag: str = "--ratio") -> float | dict[
     shares = {}
     for text in texts:
         selector, _, number = (part.strip() for part in text.rpartition("="))
-        try:
-            value = float(number.removesuffix("%").replace(",", "."))
-        except ValueError:
-            raise PrunusError(f"{flag} {text!r} is not a share, such as 0.3 or 30%.") from None
-        shares[selector or "*"] = check_ratio(value / 100 if "%" in number else value, flag)
+        shares[selector or "*"] = check_ratio(budgets.parse_number(number, flag), flag)
     if "*" not in shares:
         return shares
     return shares["*"] if len(shares) == 1 else {"*": shares["*"]} | shares

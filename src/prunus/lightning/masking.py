@@ -166,11 +166,17 @@ class ModelPruning(PrunerCallback):
         self._seed, self._pruned_at, self._found = torch.initial_seed(), [], []
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if (state := self._loaded) is not None:
-            with configuring():
-                self._running().load_state_dict(state["pruner"])
-            self._seed, self._loaded = state["seed"], None
-            self._pruned_at = state["pruned_at"] if trainer.global_step else []
+        if (state := self._loaded) is None:
+            return
+        with configuring():
+            self._running().load_state_dict(state["pruner"])
+        self._seed, self._loaded = state["seed"], None
+        self._pruned_at = state["pruned_at"] if trainer.global_step else []
+        # A run that resumes after an epoch's last batch skips the end of that epoch.
+        epoch, period = trainer.current_epoch, trainer.check_val_every_n_epoch
+        validates = trainer.enable_validation and period and epoch % period == 0
+        if state["epoch"] < epoch and (self._prune_on_train_epoch_end or validates):
+            self._run_pruning(epoch - 1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._prune_on_train_epoch_end:
@@ -202,6 +208,7 @@ class ModelPruning(PrunerCallback):
             return self._loaded or {}
         return {
             "pruner": self.pruner.state_dict(),
+            "epoch": self._module.current_epoch,
             "seed": self._seed,
             "pruned_at": self._pruned_at,
         }

@@ -45,6 +45,8 @@ class StructuredPruning(PrunerCallback):
                 trainer.precision_plugin.convert_input(pl_module.example_input_array),
             )
         self._loaded, self._module = None, pl_module
+        if self._recipe.by_epoch:  # a run that resumes after an epoch's last batch skips its end
+            advance(self.pruner, trainer.current_epoch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if self.pruner is not None and not self._recipe.by_epoch:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from prunus.calibration.data import real_positions, reporting_padding
 from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, as_call, as_calls, tensors_in
+from prunus.inputs import Call, Inputs, as_call, as_calls
 from prunus.support import unwrap
 from prunus.tracing.variants import outputs_of
 from prunus.training.matching import Matcher, repeated_layers
@@ -90,9 +90,8 @@ class Distillation:
                 states.setdefault(name, []).append(floats[0].clone())
 
         states: States = {}
-        device = next(model.parameters()).device
-        if isinstance(call, Inputs) and any(t.device != device for t in tensors_in(vars(call))):
-            call = call.map(lambda tensor: tensor.to(device))
+        if isinstance(call, Inputs):
+            call = call.map(partial(_suited, next(model.parameters()))).call_directly
         with ExitStack() as hooks:
             for name in self._layers:
                 layer = unwrap(model).get_submodule(name)
@@ -139,6 +138,12 @@ def modes(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in before:
             module.training = training
+
+
+def _suited(weight: Tensor, tensor: Tensor) -> Tensor:
+    """A copy on the weight's device. Half-precision inputs follow a model that trains wider."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to(weight.device, weight.dtype if is_half else None, copy=True)
 
 
 def _compared(output: Any) -> dict[object, Tensor]:

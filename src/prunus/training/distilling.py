@@ -90,11 +90,10 @@ def distill(
             loss_of = Distillation(wrapped, example, teacher=teacher, **options)
             for step, batch in zip(range(steps), itertools.chain(probes, batches), strict=False):
                 (progress or silent)("Distilling", step, steps)
-                _step(loss_of(batch)[0], optimizer, lr * _share(step, steps), accelerator)
+                _step(_loss(loss_of, batch), optimizer, lr * _share(step, steps), accelerator)
         after = _mean_loss(model, measure, probes, accelerator)
     finally:
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        accelerator.free_memory()
         if not after < before:
             model.load_state_dict(backup, strict=False)
     (progress or silent)("Distilling", steps, steps)
@@ -139,16 +138,20 @@ def _mean_loss(
 ) -> float:
     with torch.no_grad(), modes(model):
         model.eval()
-        try:
-            loss = torch.stack([loss_of(batch)[0] for batch in batches]).mean()
-        except PrunusError:
-            raise
-        except Exception as error:
-            raise PrunusError(
-                f"The model or the teacher rejects the data: {type(error).__name__}: {error}\n"
-                "Each batch must have the form of the example."
-            ) from error
+        loss = torch.stack([_loss(loss_of, batch) for batch in batches]).mean()
     return float(accelerator.reduce(loss, "mean"))
+
+
+def _loss(loss_of: Distillation, batch: Any) -> Tensor:
+    try:
+        return loss_of(batch)[0]
+    except PrunusError:
+        raise
+    except Exception as error:
+        raise PrunusError(
+            f"The model or the teacher rejects a batch: {type(error).__name__}: {error}\n"
+            "Each batch must have the form of the example. No weight was changed."
+        ) from error
 
 
 @contextmanager

@@ -1,0 +1,70 @@
+"""The callback for the Trainer of transformers."""
+
+import model_folders as folders
+import pytest
+import torch
+from training_support import assert_same_weights, zeros
+from transformers import AutoConfig, Trainer, TrainingArguments
+
+import prunus
+from prunus.transformers import PruningCallback, load_checkpoint
+
+IDS = torch.randint(3, folders.VOCAB, (12, 6), generator=torch.Generator().manual_seed(0))
+ROWS = [{"input_ids": ids, "labels": ids} for ids in IDS]
+
+
+def trainer(folder, callback, name="GPT2LMHeadModel", **options):
+    settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "learning_rate": 0.01}
+    settings |= {"save_steps": 2, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    arguments = TrainingArguments(folder, **settings | options)
+    model = folders.transformer(name)
+    return Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[callback])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GPT2LMHeadModel", {"ratio": 0.5, "importance": "taylor", "end": 5, "every": 2}),
+        ("LlamaForCausalLM", {"keep_params": 0.6, "interval": "epoch", "end": 2}),
+        ("GPT2LMHeadModel", {"sparsity": 0.5, "importance": "movement", "end": 5}),
+    ],
+)
+def test_a_resumed_run_ends_with_the_same_weights(name, options, tmp_path):
+    whole = trainer(tmp_path / "a", PruningCallback(**options), name)
+    dense = sum(p.numel() for p in whole.model.parameters())
+    whole.train()
+    logged, parameters = whole.state.log_history[-1], list(whole.model.parameters())
+    assert logged["pruning/params"] == sum(p.numel() for p in parameters)
+    assert logged["pruning/sparsity"] == pytest.approx(zeros(*parameters), abs=1e-3)
+    assert logged["pruning/params"] * (1 - logged["pruning/sparsity"]) < 0.65 * dense
+
+    checkpoint = str(tmp_path / "a" / "checkpoint-4")
+    resumed = trainer(
+        tmp_path / "b", PruningCallback(**options), name, resume_from_checkpoint=checkpoint
+    )
+    resumed.train(checkpoint)
+    assert_same_weights(resumed.model, whole.model)
+
+    last = tmp_path / "a" / "checkpoint-6"
+    fresh = load_checkpoint(type(whole.model)(AutoConfig.from_pretrained(last)), last)
+    generated = (model.eval().generate(IDS[:1], max_new_tokens=3) for model in (fresh, whole.model))
+    assert torch.equal(*generated)
+    assert_same_weights(fresh, whole.model)
+
+
+def test_the_best_checkpoint_is_one_of_the_final_shape(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    run = trainer(tmp_path, PruningCallback(ratio=0.5), **options)
+    run.train()
+    assert run.state.best_global_step == 4
+    again = trainer(tmp_path, PruningCallback(ratio=0.5))
+    again.train(str(tmp_path / "checkpoint-2"))
+    assert again.model.transformer.h[0].attn.num_heads == 2
+
+    (tmp_path / "checkpoint-4" / "prunus_pruner.pt").unlink()
+    with (
+        pytest.warns(UserWarning, match="Found no"),
+        pytest.raises(prunus.PrunusError, match="cut"),
+    ):
+        trainer(tmp_path, PruningCallback(ratio=0.5)).train(str(tmp_path / "checkpoint-4"))
