@@ -75,6 +75,14 @@ def test_uneven_ratios_are_evened_out_and_pruning_again_stays_plain(tmp_path):
     assert stock_config(model, example, tmp_path)["n_inner"] == 32
 
 
+def test_a_budget_is_met_with_plain_widths(tmp_path):
+    model = folders.transformer("Qwen2ForCausalLM")
+    example = folders.example_of(model)
+    report = prunus.prune(model, example, keep_params=0.7, data=[example], uniform=True)
+    assert 0.55 < report.params_after / report.params_before <= 0.7
+    stock_config(model, example, tmp_path)
+
+
 def test_save_pretrained_and_a_static_cache_work_directly(tmp_path):
     model = folders.transformer("Qwen2ForCausalLM")
     ids = folders.example_of(model)["input_ids"]

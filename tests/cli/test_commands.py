@@ -37,6 +37,9 @@ def cnn():
 
 def broken():
     return 1 / 0
+
+def failing():
+    yield 1 / 0
 """
 
 
@@ -164,6 +167,18 @@ def test_a_plain_image_model_gets_a_standard_transform(run, code, tmp_path):
     images = folders.write_images(tmp_path / "images")
     options = "--input", "1x3x12x16", "--data", images, "--out", tmp_path / "out", "--json"
     assert run("prune", f"{code}:cnn", "--ratio", 0.5, *options)["groups"][0]["kept"] == 4
+
+
+def test_a_model_saved_in_another_dtype_is_compared(run, code, tmp_path):
+    model, out = f"{code}:with_example", tmp_path / "out"
+    run("prune", model, "--ratio", 0.5, "--dtype", "bf16", "--out", out)
+    result = run("compare", model, out, "--data", f"{code}:batches", "--seconds", 0, "--json")
+    assert result["pruned"]["weight_bytes"] == 2 * 67
+
+
+def test_a_loader_that_fails_midway_is_named(run, code, tmp_path):
+    options = "--ratio", 0.5, "--data", f"{code}:failing", "--out", tmp_path / "out"
+    assert "ZeroDivisionError" in run("prune", f"{code}:with_example", *options, status=1)
 
 
 def test_compare_reports_the_models_own_perplexity(run, llama, tmp_path):

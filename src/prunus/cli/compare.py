@@ -15,7 +15,7 @@ import prunus
 from prunus import timing
 from prunus.cli import measures, options, output
 from prunus.cli.data import DataOptions, read_data
-from prunus.cli.examples import describe, make_example
+from prunus.cli.examples import describe, make_example, with_input_advice
 from prunus.cli.models import Opened, open_model
 from prunus.inputs import Call
 
@@ -76,15 +76,17 @@ def costs(
     calls: dict[str, Callable[[], object]] = {}
     for side, opened in zip(SIDES, models, strict=True):
         progress("Measuring", len(calls), 3)
-        analysis = prunus.analyze(opened.model, example)
+        call = opened.adopt(example)  # the two may differ in dtype
+        with with_input_advice(opened, call):
+            analysis = prunus.analyze(opened.model, call)
         result[side] = {
             "model": opened.name,
             "params": analysis.params,
             "macs": analysis.macs,
             "weight_bytes": measures.weight_bytes(opened.model),
-            "activation_bytes": measures.peak_activation_bytes(opened.model, example),
+            "activation_bytes": measures.peak_activation_bytes(opened.model, call),
         }
-        calls[side] = partial(getattr(example, "call_directly", example), opened.model)
+        calls[side] = partial(getattr(call, "call_directly", call), opened.model)
     progress("Measuring", 2, 3)
     with torch.no_grad():
         times = timing.compare(calls, seconds=seconds)

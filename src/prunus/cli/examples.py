@@ -38,7 +38,7 @@ def make_example(opened: Opened, specs: Sequence[str] | None = None) -> Call:
             f"{opened.name} does not say what input it takes. Give its arguments ({arguments}) "
             f"with --input, {FORM}."
         )
-    return opened.place(example) if isinstance(example, Inputs) else example
+    return opened.adopt(example)
 
 
 def describe(example: Call) -> dict[str, list[int]]:

@@ -111,7 +111,7 @@ def _main_output(opened: Opened, call: Call) -> tuple[Tensor, bool]:
     """The logits, else the first floating-point output; and whether it scores classes."""
     torch.manual_seed(0)
     try:
-        result = call(opened.model)
+        result = opened.adopt(call)(opened.model)
     except Exception as error:
         raise PrunusError(f"{opened.name} rejects the data: {error}") from error
     if isinstance(result, Mapping) and isinstance(result.get("logits"), Tensor):

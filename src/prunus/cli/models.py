@@ -17,7 +17,7 @@ from prunus import checkpoint
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.options import MODEL_FORMS
 from prunus.errors import PrunusError
-from prunus.inputs import Inputs
+from prunus.inputs import Call, Inputs
 from prunus.libraries import LIBRARIES, library_of
 from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.empty import skeleton
@@ -61,6 +61,10 @@ class Opened:
             return tensor.to(weight) if tensor.is_floating_point() else tensor.to(weight.device)
 
         return inputs.map(move)
+
+    def adopt(self, call: Call) -> Call:
+        """``place``, for a call that may be a function instead."""
+        return self.place(call) if isinstance(call, Inputs) else call
 
 
 def open_model(

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from prunus.cli import output
 from prunus.cli.data import batches, sources
 from prunus.cli.data.batches import Batch
 from prunus.cli.data.sources import DataOptions
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.models import Opened
+from prunus.errors import PrunusError
 from prunus.inputs import Call
 from prunus.libraries.transformers_inputs import is_causal
 
@@ -17,10 +21,11 @@ __all__ = ["Batch", "DataOptions", "calibration", "read_data"]
 def read_data(opened: Opened, example: Call, options: DataOptions) -> list[Batch]:
     """The batches that ``options.path`` holds, ready for the model."""
     assert options.path is not None
-    if is_factory(options.path):
-        return batches.from_factory(opened, call_factory(options.path), example, options)
-    samples = sources.read_samples(batches.media(opened, example), options)
-    return batches.prepare(opened, example, samples, options)
+    with _explaining(f"Could not prepare {options.path} for {opened.name}"):
+        if is_factory(options.path):
+            return batches.from_factory(opened, call_factory(options.path), example, options)
+        samples = sources.read_samples(batches.media(opened, example), options)
+        return batches.prepare(opened, example, samples, options)
 
 
 def calibration(
@@ -32,4 +37,16 @@ def calibration(
     if not is_causal(opened.model):
         return None
     output.note("No --data was given, so the model writes its own calibration text.")
-    return [batch.call for batch in batches.sampled_text(opened, options, progress)]
+    with _explaining(f"{opened.name} could not write text, so it needs --data"):
+        return [batch.call for batch in batches.sampled_text(opened, options, progress)]
+
+
+@contextmanager
+def _explaining(problem: str) -> Iterator[None]:
+    """Processors, data loaders and ``generate`` raise whatever they like on data that is off."""
+    try:
+        yield
+    except PrunusError:
+        raise
+    except Exception as error:
+        raise PrunusError(f"{problem}: {type(error).__name__}: {error}") from error
