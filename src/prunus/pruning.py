@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from prunus.analyzing import analyze
+from prunus.analyzing import Analysis, analyze
 from prunus.calibration.data import Progress, read_batches, silent
-from prunus.calibration.refit import refit
+from prunus.calibration.gradients import Loss
+from prunus.calibration.memory import MAX_MEMORY
+from prunus.calibration.ranks import Ranks
 from prunus.calibration.session import Calibration
+from prunus.errors import PrunusError
 from prunus.inputs import as_call
-from prunus.planning.importance import Importance, rank, resolve
-from prunus.planning.magnitude import best_units
+from prunus.planning.goals import Goal, Target
+from prunus.planning.importance import Importance
+from prunus.planning.lineage import Lineage
+from prunus.planning.method import Method, Refit, Step
 from prunus.planning.selection import Ratio, Selectors
+from prunus.planning.speed import checked, measure_speedup
 from prunus.report import Report
+from prunus.support import require_supported, unwrap
+from prunus.surgery import Surgery
+from prunus.twin import twin
 from prunus.uniform import UniformAnalysis
 
+MAX_STEPS = 1000
 NO_DATA = (
-    "No data was given, so units were ranked by their weights and nothing was refitted. A pretrained "
-    "model loses much of its accuracy that way: prune it with data, or fine-tune it now."
+    "No data was given, so nothing was refitted. A pretrained model loses much of its accuracy "
+    "that way: prune it with data, or fine-tune it now."
 )
 
 
@@ -28,49 +39,112 @@ def prune(
     model: nn.Module,
     example: Any,
     *,
-    ratio: Ratio,
+    ratio: Ratio | None = None,
+    keep_params: float | None = None,
+    keep_macs: float | None = None,
+    speedup: float | None = None,
+    max_ratio: Ratio | None = None,
     kinds: str | Iterable[str] | None = None,
     only: Selectors | None = None,
     ignore: Selectors | None = None,
     round_to: int | None = None,
     data: Iterable[Any] | None = None,
     importance: Importance | None = None,
+    loss: Loss | None = None,
+    refit: Refit | None = None,
+    global_ranking: bool = False,
+    steps: int = 1,
+    reestimate_bn: bool = False,
+    max_memory: int = MAX_MEMORY,
+    distributed: bool = True,
     uniform: bool = False,
     more_examples: Iterable[Any] = (),
     progress: Progress | None = None,
 ) -> Report:
-    """Make the model smaller, in place. If anything fails, it stays exactly as it was."""
+    """Make the model smaller, in place. If anything fails, it stays exactly as it was.
+
+    Give one of ``ratio``, the share to remove from each group, and the budgets ``keep_params``,
+    ``keep_macs`` and ``speedup``. With ``data``, some batches of inputs, units are chosen by their
+    effect and the layers that consume them are refitted. Under ``torchrun``, call it on all ranks.
+    """
     tell = progress or silent
-    importance = resolve(importance, data is not None)
-    batches = None if data is None else read_batches(data, as_call(example))
-    tell("Analysing", 0, 1)
-    analysis = analyze(model, example, more_examples=more_examples)
-    if uniform:
-        analysis = UniformAnalysis(analysis)
-    tell("Analysing", 1, 1)
-    ratios = analysis.selection.ratios(ratio, kinds, only, ignore)
-    counts = analysis.counts_for(ratios, round_to)
-    analysis.require_sound()
-    groups = [group for group in analysis.groups if counts[group.atom] < group.section_size]
-    calibration = (
-        Calibration(analysis.model, analysis.findings, batches, None, tell) if batches else None
+    budgets = {"keep_params": keep_params, "keep_macs": keep_macs, "speedup": speedup}
+    goal = Goal.of(global_ranking, ratio=ratio, **budgets)
+    method = Method.of(importance, refit, reestimate_bn, has_data=data is not None)
+    _check_options(steps, max_memory, uniform, loss, data)
+    # Without data, a timing or random numbers, every rank gets the same result by itself.
+    ranks = Ranks(distributed and (data is not None or bool(speedup) or importance == "random"))
+
+    def look() -> Analysis:
+        tell("Analysing", 0, 1)
+        found = analyze(model, example, more_examples=more_examples)
+        tell("Analysing", 1, 1)
+        return UniformAnalysis(found) if uniform else found
+
+    require_supported(unwrap(model))
+    with Surgery(model) as surgery, ranks.together():
+        batches = None if data is None else ranks.share(data, read_batches(data, as_call(example)))
+        analysis = first = look()
+        selectors = {"kinds": kinds, "only": only, "ignore": ignore}
+        target = Target(goal, first, selectors, max_ratio, round_to)
+        first.require_sound()
+        lineage, reports, dense = Lineage(first.structure), [], speedup and twin(first.model)
+        speed = None
+        for steps_left in range(steps, 0, -1):
+            analysis = look() if reports and reports[-1].plan.keep else analysis
+            calibration = None
+            if batches is not None:
+                calibration = Calibration(
+                    analysis.model,
+                    analysis.findings,
+                    batches,
+                    loss,
+                    tell,
+                    [],
+                    int(max_memory),
+                    ranks,
+                )
+            step, origins = (
+                Step(method, analysis, calibration, ranks),
+                lineage.origins(analysis.structure),
+            )
+            estimate = step.comparable if goal.option == "global" else step.damage
+            so_far = speed.factor if speed else 1
+            counts = ranks.agree(
+                target.counts(analysis, origins, steps_left, estimate, tell, so_far)
+            )
+            tell("Pruning", steps - steps_left, steps)
+            reports.append(step.cut(counts, target.floors, surgery))
+            lineage.record(analysis.structure, reports[-1].plan.keep)
+            if dense:
+                speed = ranks.agree(measure_speedup(dense, twin(first.model), first.findings))
+        tell("Pruning", steps, steps)
+        report = reports[0] if steps == 1 else _joined(reports, first, lineage, target)
+    if data is None:
+        report = replace(report, notes=(*report.notes, NO_DATA))
+    return checked(report, speed, goal.value) if speed else report
+
+
+def _check_options(steps: int, max_memory: int, uniform: bool, loss: Any, data: Any) -> None:
+    if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
+        raise PrunusError(f"steps is a whole number from 1 to {MAX_STEPS}, not {steps!r}.")
+    if uniform and steps > 1:
+        raise PrunusError("uniform works in one step. Leave out one of uniform and steps.")
+    if not isinstance(max_memory, int | float) or not 1 << 10 <= max_memory < 1 << 60:
+        raise PrunusError(f"max_memory is a number of bytes, such as 4 << 30, not {max_memory!r}.")
+    if loss is not None and (data is None or not callable(loss)):
+        raise PrunusError("loss is a function of the model's output and the batch, and needs data.")
+
+
+def _joined(reports: list[Report], first: Analysis, lineage: Lineage, target: Target) -> Report:
+    """One report for all the steps, in the dense model's names and indices."""
+    plan = first.plan_for(lineage.keep(), target.floors)
+    return replace(
+        reports[0],
+        plan=plan,
+        params_after=reports[-1].params_after,
+        macs_after=reports[-1].macs_after,
+        left_alone=plan.left_alone,
+        notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
+        edits=tuple(edit for report in reports for edit in report.edits),
     )
-    undecided = {
-        group.name: counts[group.atom]
-        for group in groups
-        if calibration and importance == "obs" and calibration.consumers.is_local(group)
-    }
-    decided = [group for group in groups if group.name not in undecided]
-    scores = rank(importance, decided, analysis.model, calibration)
-    keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in decided}
-    values = refit(calibration, keep, undecided) if calibration else {}
-    for group in (group for group in groups if group.name not in keep):
-        scores |= rank("l2", [group], analysis.model)
-        keep[group.name] = best_units(group, scores[group.name], counts[group.atom])
-    plan = analysis.plan_for({group.name: keep[group.name] for group in groups}, ratios)
-    plan.scores = scores
-    plan.notes += calibration.notes if calibration else [NO_DATA]
-    tell("Cutting", 0, 1)
-    report = plan.apply_with(model, values)
-    tell("Cutting", 1, 1)
-    return report

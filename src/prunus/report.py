@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Speedup:
+    """As measured on the example. ``spread`` combines the two timings' interquartile ranges."""
+
+    factor: float
+    spread: float
+    seconds_before: float
+    seconds_after: float
+
+
+@dataclass(frozen=True)
 class Report(Shown):
     plan: Plan = field(repr=False)
     params_before: int
@@ -26,6 +36,7 @@ class Report(Shown):
     edits: tuple[Edit, ...] = field(default=(), repr=False)  # the structural ones, in order
     curves: dict[str, overview.Curve] = field(default_factory=dict, repr=False, compare=False)
     title: str = field(default="", repr=False, compare=False)
+    speedup: Speedup | None = None  # only where one was asked for
 
     def to_dict(self) -> dict[str, Any]:
         keep = self.plan.keep
@@ -46,6 +57,7 @@ class Report(Shown):
             "left_alone": self.left_alone,
             "frozen": [asdict(frozen) for frozen in self.frozen],
             "notes": list(self.notes),
+            **({"speedup": asdict(self.speedup)} if self.speedup else {}),
         }
 
     def _summary(self) -> rows.Summary:

@@ -30,6 +30,10 @@ class Batch:
     raw: Any  # as the user gave it, labels included
     number: int
 
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in tensors_in(self.raw))
+
     def rejected(self, error: BaseException) -> PrunusError:
         if isinstance(error, PrunusError):
             return error
@@ -74,7 +78,7 @@ def _placed(call: Call, example: Call) -> Call:
 
 def spread(batches: list[Batch], count: int) -> list[Batch]:
     """At most ``count`` batches, from all over the data."""
-    count = max(1, min(count, len(batches)))
+    count = min(max(1, count), len(batches))
     return [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
 
 

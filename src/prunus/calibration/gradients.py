@@ -17,6 +17,8 @@ from prunus.errors import PrunusError
 from prunus.running import Watcher
 from prunus.tracing.variants import outputs_of
 
+MANY_CLASSES = 4096  # above this, drawing one label is far cheaper than a sign for each class
+
 Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it was given
 
 # For each part of each layer, the sum over positions of the squared gradient of each output.
@@ -65,9 +67,8 @@ def backpropagate(
                     _loss(loss, output, batch) if loss else _projection(output, batch, tap.masks)
                 )
             del output
-            for name, gradient in zip(
-                wanted, _differentiate(value, [*wanted.values(), tap.anchor])
-            ):
+            *gradients, _ = _differentiate(value, [*wanted.values(), tap.anchor])
+            for name, gradient in zip(wanted, gradients, strict=True):
                 if gradient is not None:
                     visit(name, _finite(gradient.to_dense()))
         progress(stage, len(batches), len(batches))
@@ -141,17 +142,27 @@ def _projection(output: Any, batch: Batch, masks: list[Tensor]) -> Tensor:
     total = torch.zeros((), device="cpu")
     for tensor in tensors:
         generator = torch.Generator(tensor.device).manual_seed(batch.number)
-        probe = torch.empty_like(wide(tensor)).random_(2, generator=generator).mul_(2).sub_(1)
-        if logits is not None:
-            shares = wide(tensor).softmax(-1)
-            probe *= shares.sqrt()
-            probe -= shares.mul_(probe.sum(-1, keepdim=True))
-        if (
-            real := real_positions(masks, tuple(tensor.shape[:2]))
-        ) is not None and tensor.dim() > 2:
+        probe = _probe(wide(tensor), logits is not None, generator)
+        real = real_positions(masks, tuple(tensor.shape[:2])) if tensor.dim() > 2 else None
+        if real is not None:
             probe *= real.view(*tensor.shape[:2], *[1] * (tensor.dim() - 2)).to(probe.device)
-        total = total + (tensor * probe).sum()
+        total = total + torch.dot(tensor.flatten().to(probe.dtype), probe.flatten())
     return total
+
+
+def _probe(output: Tensor, is_logits: bool, generator: torch.Generator) -> Tensor:
+    """A random vector whose covariance is the curvature of the distance at this output."""
+    if is_logits and output.shape[-1] > MANY_CLASSES:
+        shares = output.softmax(-1)
+        draws = torch.empty_like(shares[..., :1]).uniform_(generator=generator)
+        labels = torch.searchsorted(shares.cumsum(-1), draws).clamp(max=shares.shape[-1] - 1)
+        return shares.scatter_add_(-1, labels, torch.full_like(draws, -1))
+    signs = torch.empty_like(output).random_(2, generator=generator).mul_(2).sub_(1)
+    if not is_logits:
+        return signs
+    shares = output.softmax(-1)
+    signs *= shares.sqrt()
+    return signs - shares * signs.sum(-1, keepdim=True)
 
 
 def _logits(output: Any) -> Tensor | None:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
-from prunus.calibration.lanes import Lane
+from prunus.calibration.lanes import Fields, Lane
 from prunus.calibration.layers import Layer
+from prunus.calibration.ranks import ALONE, Ranks
 from prunus.calibration.statistics import Statistics, wide
 from prunus.calibration.watching import View, Weights, opened
-from prunus.errors import PrunusError
 from prunus.running import Watcher
 
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
@@ -56,86 +56,103 @@ def lockstep(
     visit: Visitor,
     *,
     full: bool = True,
+    widest: float = math.inf,
+    ranks: Ranks = ALONE,
     stage: str = "Calibrating",
     progress: Progress = silent,
 ) -> dict[str, Tensor]:
     """Visit ``layers`` in order, and return the new values of the model's tensors by name.
 
-    With ``full=False`` the statistics hold only their diagonal. A layer that runs several times
-    is visited at its first call, and one that the data never reaches is not visited.
+    The statistics hold only their diagonal with ``full=False``, or for more than ``widest`` inputs.
+    A layer that runs several times is visited at its first call, and one that the data never
+    reaches is not visited.
     """
-    order = {name: index for index, name in enumerate(layers)}
-    progress(stage, 0, len(layers))
-    with Convoy.of(model, batches, layers) as convoy:
-        while waiting := convoy.waiting():
-            view = min(waiting, key=lambda view: (order[view.name], view))
+    with Convoy.of(model, batches, layers, ranks) as convoy:
+        while view := convoy.next():
             layer = layers[view.name]
-            _visit_parts(convoy, layer, view, visit, full)
-            progress(stage, order[view.name], len(layers))
-            if order[view.name] == len(layers) - 1 and layer.is_single and len(waiting) == 1:
-                break
+            progress(stage, convoy.order[view.name], len(layers))
+            for part in range(len(layer.parts(view.of(convoy.weights.current(view.name))))):
+                weight = convoy.matrix(layer, view, part)
+                statistics = Statistics(layer.width, weight, full and layer.width <= widest)
+                for rows in convoy.rows(view, part):
+                    statistics.add(rows)
+                convoy.finish(statistics, layer)
+                update = (
+                    visit(Visit(layer, view, part, weight, statistics))
+                    if statistics.count
+                    else None
+                )
+                if update:
+                    convoy.store(layer, view, part, update)
             convoy.release(view)
-    progress(stage, len(layers), len(layers))
+    if layers:
+        progress(stage, len(layers), len(layers))
     return convoy.weights.values
-
-
-def _visit_parts(convoy: Convoy, layer: Layer, view: View, visit: Visitor, full: bool) -> None:
-    weights = convoy.weights
-    for part, matrix in enumerate(layer.parts(view.of(weights.current(view.name)))):
-        statistics = Statistics(layer.width, matrix, full)
-        for rows in convoy.rows(view, part):
-            statistics.add(rows)
-        if not statistics.is_finite():
-            raise PrunusError(
-                f"The data gives NaN or infinite activations at {layer.name}. Nothing was changed. "
-                "Check the data, or calibrate in a wider dtype."
-            )
-        weight = wide(matrix).reshape(-1, layer.width)
-        if statistics.count and (update := visit(Visit(layer, view, part, weight, statistics))):
-            _store(weights, layer, view, part, update)
-
-
-def _store(weights: Weights, layer: Layer, view: View, part: int, update: Update) -> None:
-    target = layer.parts(view.of(weights.writable(view.name)))[part]
-    target.copy_(update.weight.reshape(target.shape))
-    if update.shift is not None and layer.intercept:
-        name, sign = layer.intercept
-        weights.writable(name).chunk(layer.groups)[part].add_(update.shift, alpha=sign)
 
 
 class Convoy:
     """All the batches' calls of one model."""
 
-    def __init__(self, weights: Weights, lanes: list[Lane], done: set[View]) -> None:
-        self.weights, self.lanes, self.done = weights, lanes, done
+    def __init__(
+        self, model: nn.Module, weights: Weights, layers: Mapping[str, Layer], ranks: Ranks
+    ) -> None:
+        self.weights, self.layers, self.ranks = weights, layers, ranks
+        self.order = {name: index for index, name in enumerate(layers)}
+        self.lanes: list[Lane] = []
+        self.done: set[View] = set()
+        self._fields = Fields(model)
 
     @staticmethod
     @contextmanager
     def of(
-        model: nn.Module, batches: Sequence[Batch], layers: Mapping[str, Layer]
+        model: nn.Module, batches: Sequence[Batch], layers: Mapping[str, Layer], ranks: Ranks
     ) -> Iterator[Convoy]:
-        guard, done = Watcher(), set[View]()
+        guard = Watcher()
         with opened(model, guard) as weights, reporting_padding(model, _note), ExitStack() as stack:
-            lanes = [Lane(model, b, weights, layers, done, guard) for b in batches]
-            for lane in lanes if layers else ():
-                stack.callback(lane.cancel)
-                lane.advance()
-            yield Convoy(weights, lanes, done)
+            convoy = Convoy(model, weights, layers, ranks)
+            for batch in batches if layers else ():
+                convoy.lanes.append(Lane(model, batch, weights, layers, convoy.done, guard))
+                stack.callback(convoy.lanes[-1].cancel)
+            convoy._advance(convoy.lanes)
+            yield convoy
 
-    def waiting(self) -> set[View]:
-        return {lane.at.view for lane in self.lanes if lane.at}
+    def next(self) -> View | None:
+        """The earliest layer at which any batch waits. The others wait for it to catch up."""
+        mine = {lane.at.view for lane in self.lanes if lane.at}
+        waiting = set[View]().union(*self.ranks.gather(mine)) - self.done
+        return min(waiting, key=lambda view: (self.order[view.name], view), default=None)
 
     def release(self, view: View) -> None:
         self.done.add(view)
-        for lane in self.lanes:
-            if lane.at and lane.at.view == view:
+        # After the last layer, the rest of the model need not run.
+        if self.order[view.name] < len(self.layers) - 1 or self.layers[view.name].uses > 1:
+            self._advance([lane for lane in self.lanes if lane.is_at(view)])
+
+    def _advance(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            with self._fields.of(lane, search=lane is lanes[0]):
                 lane.advance()
 
     def rows(self, view: View, part: int) -> Iterator[Tensor]:
         """The inputs of one part of a layer, without padding."""
-        for lane in self.lanes:
-            if lane.at and lane.at.view == view:
-                yield from _rows(lane, part, len(self.lanes))
+        for lane in (lane for lane in self.lanes if lane.is_at(view)):
+            x, shape = lane.inputs(part)
+            yield from (gather(x, shape, index) for index in sample(lane, shape, len(self.lanes)))
+
+    def finish(self, statistics: Statistics, layer: Layer) -> None:
+        self.ranks.merge(statistics)
+        statistics.require_finite(layer.name)
+
+    def matrix(self, layer: Layer, view: View, part: int) -> Tensor:
+        weight = view.of(self.weights.current(view.name))
+        return wide(layer.parts(weight)[part]).reshape(-1, layer.width)
+
+    def store(self, layer: Layer, view: View, part: int, update: Update) -> None:
+        target = layer.parts(view.of(self.weights.writable(view.name)))[part]
+        target.copy_(update.weight.reshape(target.shape))
+        if update.shift is not None and layer.intercept:
+            name, sign = layer.intercept
+            self.weights.writable(name).chunk(layer.groups)[part].add_(update.shift, alpha=sign)
 
 
 def _note(masks: list[Tensor]) -> None:
@@ -143,25 +160,22 @@ def _note(masks: list[Tensor]) -> None:
         lane.masks = masks
 
 
-def _rows(lane: Lane, part: int, lanes: int) -> Iterator[Tensor]:
+def sample(lane: Lane, shape: tuple[int, ...], lanes: int) -> Sequence[Tensor]:
+    """The flat positions that count in the statistics, in chunks."""
     assert lane.at
-    layer = lane.at.layer
-    parts, shape = layer.inputs(lane.at.activation, lane.at.ends)
-    x, real = parts[part], real_positions(lane.masks, shape)
-    if not shape:
-        x, shape = x[None], (1,)
-    shape = tuple(x.shape[: len(shape)])
+    layer, real = lane.at.layer, real_positions(lane.masks, shape)
     index = torch.arange(math.prod(shape), device="cpu")
-    index = index if real is None else index[real.cpu()]
+    if real is not None and lane.at.ends is None:
+        index = index[real.cpu()]
     quota = -(-max(MIN_PATCHES, PATCHES_PER_COLUMN * layer.width) // lanes)
     if layer.window and len(index) > quota:
         generator = torch.Generator().manual_seed(lane.batch.number)
-        index = index[
-            torch.randperm(len(index), generator=generator, device="cpu")[:quota].sort()[0]
-        ]
-    for chunk in index.to(x.device).split(max(1, CHUNK // layer.width)):
-        yield x[_unravel(chunk, shape)].reshape(-1, layer.width)
+        shuffled = torch.randperm(len(index), generator=generator, device="cpu")
+        index = index[shuffled[:quota].sort()[0]]
+    return index.split(max(1, CHUNK // layer.width)) if len(index) else []
 
 
-def _unravel(index: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
-    return tuple(index // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
+def gather(x: Tensor, shape: tuple[int, ...], index: Tensor) -> Tensor:
+    index = index.to(x.device)
+    at = tuple(index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+    return x[at].reshape(len(index), -1)

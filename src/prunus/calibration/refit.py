@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.scores import weighted
 from prunus.calibration.session import Calibration
 from prunus.planning.magnitude import best_units
 from prunus.structure import Group
@@ -41,7 +42,9 @@ def refit(
             assert columns is not None
             if group.name in undecided:
                 count = undecided[group.name]
-                weight = at.weight if kept.all() else solver.refit(moments, at.weight, kept)
+                is_known = (at.view, at.part) in calibration.sensitivities
+                weight = weighted(at, calibration.sensitivities) if is_known else at.weight
+                weight = weight if kept.all() else solver.refit(moments, weight, kept)
                 inverse = solver.inverse(moments, kept)
                 scores = solver.eliminate(inverse, weight, columns, group.sections, count)
                 keep[group.name] = best_units(group, scores, count)

@@ -10,41 +10,100 @@ from torch import Tensor, nn
 
 from prunus.analysis.findings import Findings
 from prunus.calibration.consumers import Consumers
-from prunus.calibration.data import Batch, Progress, silent
-from prunus.calibration.gradients import Loss, Sensitivity, backpropagate
+from prunus.calibration.data import Batch, Progress, silent, spread
+from prunus.calibration.gradients import Loss, NoGradient, Sensitivity, backpropagate
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Visitor, lockstep
+from prunus.calibration.memory import MAX_MEMORY, batches_that_fit, widest_solvable
+from prunus.calibration.ranks import ALONE, Ranks
 
 
 @dataclass
 class Calibration:
     model: nn.Module
     findings: Findings
-    batches: list[Batch]
+    batches: list[Batch]  # this rank's
     loss: Loss | None = None
     progress: Progress = silent
     notes: list[str] = field(default_factory=list)
+    max_memory: int = MAX_MEMORY
+    ranks: Ranks = ALONE
+    sensitivities: Sensitivity = field(default_factory=dict)  # of the layers, once it is measured
 
     @cached_property
     def consumers(self) -> Consumers:
         return Consumers(self.findings)
 
+    @property
+    def widest(self) -> int:
+        return widest_solvable(self.max_memory)
+
+    @cached_property
+    def room(self) -> int:
+        """How many batches can be paused at once."""
+        if len(self.batches) < 2:
+            return 2
+        layers = self.consumers.layers.values()
+        return batches_that_fit(self.model, self.batches, layers, self.max_memory)
+
+    def fitting(self, copies: int = 1) -> list[Batch]:
+        """As many of the batches as fit in memory, with so many copies of the model running."""
+        batches = spread(self.batches, self.room // copies)
+        if len(batches) < len(self.batches):
+            self.note(
+                f"max_memory left room for {len(batches)} of the {len(self.batches)} batches."
+            )
+        return batches
+
     def lockstep(
         self, stage: str, layers: Mapping[str, Layer], visit: Visitor, full: bool = True
     ) -> dict[str, Tensor]:
+        if not layers:
+            return {}
+        if full and (wide := [name for name, each in layers.items() if each.width > self.widest]):
+            self.note(
+                f"To stay under max_memory, layers with more than {self.widest} inputs, such as "
+                f"{wide[0]}, had only their bias corrected."
+            )
         return lockstep(
-            self.model, self.batches, layers, visit, full=full, stage=stage, progress=self.progress
+            self.model,
+            self.fitting(),
+            layers,
+            visit,
+            full=full,
+            widest=self.widest,
+            ranks=self.ranks,
+            stage=stage,
+            progress=self.progress,
         )
 
-    def gradients(self, names: Iterable[str], visit: Callable[[str, Tensor], None]) -> None:
-        backpropagate(
-            self.model, self.batches, names, visit, loss=self.loss, progress=self.progress
-        )
+    def gradients(
+        self,
+        names: Iterable[str] = (),
+        visit: Callable[[str, Tensor], None] = lambda name, gradient: None,
+        layers: Mapping[str, Layer] | None = None,
+    ) -> None:
+        """Also measures the sensitivity of ``layers``. If any rank has no gradient, all raise."""
+        found, problem = {}, None
+        try:
+            found = backpropagate(
+                self.model,
+                self.batches,
+                names,
+                visit,
+                loss=self.loss,
+                layers=layers,
+                progress=self.progress,
+            )
+        except NoGradient as error:
+            problem = str(error)
+        for each in filter(None, self.ranks.gather(problem)):
+            raise NoGradient(each)
+        self.sensitivities |= self.ranks.add_up(found)
 
     def sensitivity(self, layers: Mapping[str, Layer]) -> Sensitivity:
-        return backpropagate(
-            self.model, self.batches, loss=self.loss, layers=layers, progress=self.progress
-        )
+        self.gradients(layers=layers)
+        return self.sensitivities
 
     def note(self, text: str) -> None:
         if text not in self.notes:

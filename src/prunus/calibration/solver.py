@@ -38,12 +38,16 @@ def refit(moments: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
 
 def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:
     """Of the damped moments. Columns outside ``kept`` stand alone, so that nothing uses them."""
-    ridge = damping(moments)
+    ridge, diagonal = damping(moments), moments.diagonal() if moments.dim() == 2 else moments
+    # The damping puts a price on every column. One that never varies must still go first.
+    discount = torch.where(diagonal > ridge * 1e-8, 1.0, 1e6)
     if moments.dim() == 1:
-        return 1 / (moments + ridge)
+        return discount / (moments + ridge)
     if kept is not None and not kept.all():
         moments = moments * kept * kept[:, None]
-    return torch.cholesky_inverse(cholesky(moments, ridge))
+    result = torch.cholesky_inverse(cholesky(moments, ridge))
+    result.diagonal().mul_(discount)
+    return result
 
 
 def eliminate(

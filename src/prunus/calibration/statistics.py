@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from prunus.errors import PrunusError
+
 BLOCK = 512
 
 
@@ -57,5 +59,9 @@ class Statistics:
         variance = (self.scatter.diagonal() if self.full else self.scatter) / max(self.count, 1)
         return variance if centred else variance + self.mean.square()
 
-    def is_finite(self) -> bool:
-        return bool(self.squares().isfinite().all())
+    def require_finite(self, place: str) -> None:
+        if not self.squares().isfinite().all():
+            raise PrunusError(
+                f"The data gives NaN or infinite activations at {place}. Nothing was changed. "
+                "Check the data, or calibrate in a wider dtype."
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,6 +19,10 @@ from prunus.tracing.tape import map_leaves
 
 _PRODUCTS = ("linear", "matmul", "mm", "mv", "einsum", "tensordot", "conv")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "detach")
+
+
+def is_product(function: str) -> bool:
+    return any(word in function for word in _PRODUCTS)
 
 
 class View(NamedTuple):
@@ -39,6 +44,14 @@ class Use(NamedTuple):
     view: View
     activation: Tensor
     ends: Tensor | None  # where each expert's rows end
+
+    def fits(self) -> bool:
+        layer, given = self.layer, self.activation.shape
+        if any(-dim > len(given) for dim in layer.input_dims.features):
+            return False
+        columns = math.prod(self.view.shape[dim] for dim in layer.weight_dims.features)
+        features = math.prod(given[dim] for dim in layer.input_dims.features)
+        return features * layer.taps == columns * (layer.groups if layer.window else 1)
 
 
 class Weights:
@@ -89,7 +102,7 @@ class LayerWatcher(TorchFunctionMode):
             options = {key: map_leaves(item, Tensor, self._new) for key, item in kwargs.items()}
             return func(*map_leaves(args, Tensor, self._new), **options)
 
-        if not any(word in name for word in _PRODUCTS):
+        if not is_product(name):
             return run() if len(tensors) > 1 else func(*args, **kwargs)
         view = next((each for each in views if each and each.name in self.layers), None)
         rest = [tensor for tensor, each in zip(tensors, views, strict=True) if each is None]

@@ -90,7 +90,7 @@ def lamp(scores: Tensor) -> Tensor:
 
 
 def _distance_from_the_rest(group: Group, tensors: Tensors) -> Tensor:
-    """A unit near the geometric median of its section is the easiest to replace (He et al., 2019)."""
+    """A unit near its section's geometric median is the easiest to replace (He et al., 2019)."""
     size = group.section_size
     products = torch.zeros(group.sections, size, size, dtype=torch.float64, device="cpu")
     for member in group.members:

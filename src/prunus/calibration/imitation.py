@@ -1,0 +1,104 @@
+"""Refit a model that is already cut, so that its layers compute what the dense model's do.
+
+Where a norm, a softmax or a routing depends on a width, zeros do not behave as the cut does. So
+the dense and the cut model run side by side, and each consumer is fitted to the dense one's output.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from prunus.algebra.layout import FIXED, Box, Factor
+from prunus.calibration import solver
+from prunus.calibration.layers import Layer
+from prunus.calibration.lockstep import Convoy, Update, gather, sample
+from prunus.calibration.session import Calibration
+from prunus.calibration.statistics import Statistics, wide
+from prunus.calibration.watching import View
+
+STAGE = "Refitting the cut model"
+
+
+def imitate(
+    calibration: Calibration, dense: nn.Module, keep: Mapping[str, list[int]]
+) -> dict[str, Tensor]:
+    """New values for the tensors of ``calibration.model``, which was cut to ``keep``."""
+    structure, ranks = calibration.findings.structure, calibration.ranks
+    rescaled = {rescale.tensor for rescale in structure.rescales}
+    kept = structure.kept_positions(keep)
+    layers = {
+        name: layer
+        for name, layer in calibration.consumers.of(structure.by_name[n] for n in keep).items()
+        if layer.groups == 1 and not layer.weight_dims.stack and layer.width <= calibration.widest
+        if name not in rescaled or not any(structure.by_name[n].kind == "head_dim" for n in keep)
+    }
+    batches = calibration.fitting(copies=2)
+    with (
+        Convoy.of(dense, batches, layers, ranks) as teacher,
+        Convoy.of(calibration.model, batches, layers, ranks) as student,
+    ):
+        # Past a point where the two take different paths, nothing can be compared.
+        while (ours := student.next()) and (theirs := teacher.next()) and ours.name == theirs.name:
+            calibration.progress(STAGE, list(layers).index(ours.name), len(layers))
+            if layers[ours.name].uses == 1 or not _is_routed(calibration):
+                _fit(layers[ours.name], student, ours, teacher, theirs, kept)
+            student.release(ours)
+            teacher.release(theirs)
+    calibration.progress(STAGE, len(layers), len(layers))
+    return ranks.broadcast(student.weights.values)
+
+
+def _is_routed(calibration: Calibration) -> bool:
+    """The two models' routers may send different rows to an expert."""
+    return any(node.chosen for node in calibration.findings.tape.runs[0].nodes)
+
+
+def _fit(
+    layer: Layer,
+    student: Convoy,
+    ours: View,
+    teacher: Convoy,
+    theirs: View,
+    kept: Mapping[tuple[str, int], Tensor],
+) -> None:
+    rows, width = _surviving(layer, theirs, teacher.weights.current(layer.name), kept)
+    narrow = replace(layer, layout=(Box(0, (Factor(FIXED, width // layer.taps, 1),)),))
+    weight = student.matrix(narrow, ours, 0)
+    target = teacher.matrix(layer, theirs, 0)[rows]
+    statistics = Statistics(width + len(weight), weight)
+    for mine, other in zip(student.lanes, teacher.lanes, strict=True):
+        if mine.is_at(ours) and other.is_at(theirs):
+            (x, shape), (y, their_shape) = mine.inputs(0), other.inputs(0)
+            for index in sample(mine, shape, len(student.lanes)) if shape == their_shape else ():
+                inputs = wide(gather(x, shape, index))
+                errors = wide(gather(y, shape, index)) @ target.T - inputs @ weight.T
+                statistics.add(torch.cat([inputs, errors], dim=1))
+    student.finish(statistics, layer)
+    moments = statistics.moments(centred=layer.intercept is not None)
+    own = moments[:width, :width]
+    change = torch.cholesky_solve(
+        moments[:width, width:], solver.cholesky(own, solver.damping(own))
+    )
+    shift = statistics.mean[width:] - statistics.mean[:width] @ change
+    if layer.intercept and statistics.count:
+        name, sign = layer.intercept
+        shift += sign * (teacher.weights.current(name)[rows] - student.weights.current(name))
+    student.store(narrow, ours, 0, Update(weight + change.T, shift))
+
+
+def _surviving(
+    layer: Layer, view: View, tensor: Tensor, kept: Mapping[tuple[str, int], Tensor]
+) -> tuple[Tensor, int]:
+    """Which rows of the dense matrix the cut one still has, and how many columns."""
+    mask = tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=torch.bool).fill_(True)
+    for dim, size in enumerate(tensor.shape):
+        if (layer.name, dim) in kept:
+            along = torch.isin(torch.arange(size, device="cpu"), kept[layer.name, dim])
+            mask.movedim(dim, -1).logical_and_(along.to(mask.device))
+    matrix = layer.parts(view.of(mask))[0].reshape(math.prod(view.shape) // layer.width, -1)
+    return matrix.any(1), int(matrix.any(0).sum())

@@ -1,0 +1,69 @@
+"""Keep calibration under a memory cap."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch._ops import OpOverload
+
+from prunus.calibration.data import Batch
+from prunus.calibration.layers import Layer
+from prunus.calibration.watching import is_product
+from prunus.running import Watcher, dry_run
+from prunus.state import named_tensors, storage_id
+from prunus.tracing.tape import map_leaves, operator_name
+
+MAX_MEMORY = 8 << 30
+SOLVER_BYTES = 5 * 4  # for each entry of the statistics: they, their factor, inverse and so on
+SOLVER_SHARE = 0.75
+
+
+def widest_solvable(max_memory: int) -> int:
+    """A layer with more inputs keeps only the diagonal of its statistics."""
+    return math.isqrt(int(max_memory * SOLVER_SHARE) // SOLVER_BYTES)
+
+
+def batches_that_fit(
+    model: nn.Module, batches: list[Batch], layers: Iterable[Layer], max_memory: int
+) -> int:
+    """Paused batches all hold their activations, so the largest one is measured."""
+    limit = widest_solvable(max_memory)
+    widest = max((layer.width for layer in layers if layer.width <= limit), default=0)
+    largest, meter = max(batches, key=lambda batch: batch.elements), _Meter(model)
+    try:
+        with dry_run(model, meter):
+            largest.call(model)
+    except Exception as error:
+        raise largest.rejected(error) from error
+    return max(1, (max_memory - SOLVER_BYTES * widest**2) // max(meter.peak, 1))
+
+
+class _Meter(Watcher):
+    """The most bytes of activations that are alive before any layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.known = {storage_id(tensor) for tensor in named_tensors(model).values()}
+        self.alive = self.peak = 0
+
+    def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_product(operator_name(func)):
+            self.peak = max(self.peak, self.alive)
+        result = func(*args, **kwargs)
+        map_leaves(result, Tensor, self._count)
+        return result
+
+    def _count(self, tensor: Tensor) -> None:
+        if not tensor.is_sparse and (key := storage_id(tensor)) not in self.known:
+            storage = tensor.untyped_storage()
+            self.known.add(key)
+            self.alive += storage.nbytes()
+            weakref.finalize(storage, self._free, key, storage.nbytes())
+
+    def _free(self, key: int, size: int) -> None:
+        self.known.discard(key)
+        self.alive -= size

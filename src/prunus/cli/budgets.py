@@ -1,0 +1,78 @@
+"""The options of ``prunus prune`` that set a budget, or say how the data is used."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Option
+
+from prunus.errors import PrunusError
+from prunus.planning.goals import Goal
+
+
+class RefitChoice(StrEnum):
+    full = "full"
+    bias = "bias"
+    none = "none"
+
+
+REFITS: dict[Any, Any] = {None: None, "full": True, "bias": "bias", "none": False}
+
+KeepParams = Annotated[
+    str | None, Option(metavar="SHARE", help="Keep this share of the parameters, such as 0.5.")
+]
+KeepMacs = Annotated[str | None, Option(metavar="SHARE", help="Keep this share of the MACs.")]
+Speedup = Annotated[
+    str | None, Option(metavar="FACTOR", help="Make it this much faster here, such as 1.5.")
+]
+MaxRatio = Annotated[
+    list[str] | None,
+    Option(metavar="[SELECTOR=]SHARE", help="The most that a budget takes from a group: 0.9."),
+]
+GlobalRanking = Annotated[
+    bool, Option("--global-ranking", help="Take --ratio from all the groups' units together.")
+]
+Refit = Annotated[
+    RefitChoice | None,
+    Option(case_sensitive=False, help="What is refitted to the data. Default: full."),
+]
+Steps = Annotated[int, Option(min=1, help="Prune in this many steps, ranking anew for each.")]
+ReestimateBn = Annotated[
+    bool, Option("--reestimate-bn", help="Measure BatchNorm's statistics again on the data.")
+]
+MaxMemory = Annotated[
+    float, Option(metavar="GIB", min=0.001, max=1e6, help="The most memory for calibration.")
+]
+
+
+def parse_number(text: str, flag: str, what: str = "a share, such as 0.3 or 30%") -> float:
+    try:
+        value = float(text.strip().removesuffix("%").replace(",", "."))
+    except ValueError:
+        raise PrunusError(f"{flag} {text!r} is not {what}.") from None
+    return value / 100 if "%" in text else value
+
+
+def parse_goal(
+    ratio: Any,
+    keep_params: str | None,
+    keep_macs: str | None,
+    speedup: str | None,
+    global_ranking: bool,
+) -> dict[str, Any]:
+    """The arguments of ``prune`` that say how much goes. Empty if none was given."""
+    goal = {"ratio": ratio} if ratio is not None else {}
+    for name, text in (("keep_params", keep_params), ("keep_macs", keep_macs)):
+        if text is not None:
+            goal[name] = parse_number(text, f"--{name.replace('_', '-')}")
+    if speedup is not None:
+        factor = speedup.strip().lower().removesuffix("x")
+        goal["speedup"] = parse_number(factor, "--speedup", "a factor, such as 1.5")
+    if len(goal) > 1:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in goal)
+        raise PrunusError(f"{flags} each say how much to remove. Give only one.")
+    if not goal:
+        return {}
+    Goal.of(global_ranking, **goal)
+    return {**goal, "global_ranking": global_ranking}
