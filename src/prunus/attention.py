@@ -46,7 +46,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _project(self, inputs: list[Tensor]) -> list[Tensor]:
         """Queries, keys and values as (batch, head, position, feature)."""
-        weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        weights: list[Tensor] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         if self.in_proj_weight is not None:
             weights = list(self.in_proj_weight.chunk(3))
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)

@@ -26,7 +26,7 @@ class Watcher(TorchDispatchMode):
     """Sees each operator before autograd would take it apart. Override ``operate``."""
 
     def __init__(self) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._owned: dict[int, list[Tensor]] = {}
         self._backups: list[tuple[Tensor, Tensor]] = []
 

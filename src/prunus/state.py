@@ -80,6 +80,13 @@ class Snapshot:
         }
 
     def restore(self) -> None:
+        try:
+            self._restore()
+        except KeyboardInterrupt:  # half restored is the one state that must not be left
+            self._restore()
+            raise
+
+    def _restore(self) -> None:
         for container, contents in self._contents.values():
             if container or contents:
                 _refill(container, contents)

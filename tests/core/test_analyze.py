@@ -154,6 +154,29 @@ def test_writes_through_views_are_followed():
     assert identities.check_zeroing(model, analysis, prunus.Inputs(X))
 
 
+def test_packed_sequences_are_proven_without_made_up_lengths():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(4, 8, 3, bidirectional=True), nn.Linear(16, 2)
+
+        def forward(self, x):
+            packed = nn.utils.rnn.pack_padded_sequence(x, [7, 9, 8], enforce_sorted=False)
+            return self.head(nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0])[0])
+
+    model, call = Model(), prunus.Inputs(torch.randn(9, 3, 4))
+    assert identities.check_zeroing(model, prunus.analyze(model, call), call)
+
+
+def test_a_model_that_differentiates_inside_forward_is_told_why():
+    def middle(module, h):
+        with torch.enable_grad():
+            return torch.autograd.grad(h.requires_grad_().sin().sum(), h)[0]
+
+    with pytest.raises(prunus.PrunusError, match="without autograd"):
+        prunus.analyze(Between(middle), X)
+
+
 def test_every_form_of_example_and_any_nesting_of_outputs():
     @dataclasses.dataclass(slots=True)
     class Result:

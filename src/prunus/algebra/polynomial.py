@@ -36,7 +36,7 @@ class Polynomial:
 
     @staticmethod
     def product(parts: Iterable[Polynomial]) -> Polynomial:
-        return math.prod(parts, start=Polynomial.constant(1))  # type: ignore[call-overload,no-any-return]
+        return math.prod(parts, start=Polynomial.constant(1))
 
     @property
     def variables(self) -> list[int]:

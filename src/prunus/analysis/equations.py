@@ -34,8 +34,8 @@ def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equation
         *(a for a in atoms.sizes if a not in in_weights),
     ]
     numbers = {unknown: -1 - index for index, unknown in enumerate(unknowns)}
-    sizes = {**ledger.values, **atoms.sizes}
-    solver = _Solver({numbers[unknown]: sizes[unknown] for unknown in unknowns})
+    sizes = [*ledger.values.values(), *(n for a, n in atoms.sizes.items() if a not in in_weights)]
+    solver = _Solver(dict(zip(numbers.values(), sizes, strict=True)))
     meanings = [
         Polynomial.variable(numbers[width])
         if isinstance(width, Attribute)

@@ -97,7 +97,14 @@ class _Trial:
 
     def holds(self) -> bool:
         """An operator that takes none of the stand-ins is left to its rule."""
-        if self.node.func.namespace == "aten" and self._attempt(SHORT, torch.float32):
+        node = self.node
+        # Some kernels trust their integer arguments and read out of bounds if those are made up.
+        counts = [value for value in node.inputs if _is_integer(value)]
+        if node.name != "embedding" and any(value.sample is None for value in counts):
+            return True
+        checks_shapes = node.func.namespace == "aten" and node.role is not Role.RECURRENCE
+        may_shorten = checks_shapes and (not counts or node.name == "embedding")
+        if may_shorten and self._attempt(SHORT, torch.float32):
             return True
         verdict = self._attempt(None, torch.float32)
         return (self._attempt(None, None) if verdict is None else verdict) is not False
@@ -141,6 +148,8 @@ class _Trial:
             tensor = self.noise.take(shape)
             if self.node.role is Role.RECURRENCE and value.origin is Origin.WEIGHT:
                 tensor = tensor * shape[-1] ** -0.5  # larger weights make it chaotic
+            if self.node.func.namespace != "aten" and not self.atoms.of(value.axes):
+                tensor = tensor.abs().frac()  # such as boxes, whose first column is an index
             return tensor.to(device, dtype or value.dtype)
         if value.sample is None or value.sample.shape != value.shape:
             return torch.full(shape, value.dtype == torch.bool, dtype=value.dtype, device=device)
@@ -159,6 +168,12 @@ class _Trial:
         for dim, layout in layouts.items():
             tensor = tensor.index_select(dim, _rolled(layout, shifts).to(tensor.device))
         return tensor
+
+
+def _is_integer(value: Value) -> bool:
+    return not (
+        value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.bool
+    )
 
 
 def _rolled(layout: Layout, shifts: Mapping[int, int]) -> Tensor:

@@ -58,7 +58,7 @@ def find_rescales(
 
 def _as_rescales(rows: Rows, width: Polynomial) -> list[Rescale]:
     by_dim = itertools.groupby(sorted(rows), key=lambda row: row[:2])
-    return [Rescale(width, *key, tuple(row[2] for row in found)) for key, found in by_dim]
+    return [Rescale(width, name, dim, tuple(row[2] for row in at)) for (name, dim), at in by_dim]
 
 
 def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> Rows:
@@ -127,8 +127,8 @@ def _rows_of(weight: Value, axis: Axis, used: list[int]) -> Rows:
     """The same positions in the model's own tensor, of which the layer may see only a piece."""
     tensor = weight
     path: Path = ()
-    while tensor.source and tensor.weight:
-        tensor, path = tensor.source.inputs[0], ((tensor.source, tensor), *path)
+    while (node := tensor.source) and tensor.weight:
+        tensor, path = node.inputs[0], ((node, tensor), *path)
     dims = _dims_of(tensor, axis)
     if not dims and len(tensor.shape) == len(weight.shape):
         dims = [dim for dim, size in enumerate(tensor.shape) if size != weight.shape[dim]]

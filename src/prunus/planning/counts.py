@@ -130,9 +130,7 @@ class _Search:
             (self._error(atom, share, others) for others in sorted(partners) if others), 0 * own
         )
         keys = (-options, own * (() in partners), joint if any(partners) else own, is_odd)
-        return iter(
-            options[np.lexsort([np.round(key, 9) for key in map(np.float64, keys)])].tolist()
-        )
+        return map(int, options[np.lexsort(np.round(np.array(keys, dtype=float), 9))])
 
     def _partners(self, atom: int, box: Box) -> list[int]:
         share = self.shares[atom] if self.once else None

@@ -119,4 +119,4 @@ def unfuse(model: nn.Module, changed: list[str]) -> Iterator[Edit]:
                 not name or f.startswith(f"{name}.") for f in changed
             )
             if inside and (old := getattr(module, switch, False)):
-                yield SetAttribute(Attribute(name, (switch,)), old, type(old)(0))
+                yield SetAttribute(Attribute(name, (switch,)), old, False)

@@ -188,7 +188,8 @@ def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
 def _shallow_copy(holder: Any) -> Any:
     if type(holder) in (list, dict) or not hasattr(holder, "__dict__"):
         return copy.copy(holder)
-    clone = type(holder).__new__(type(holder))
+    cls: Any = type(holder)
+    clone = cls.__new__(cls)
     for key, item in holder.items() if isinstance(holder, dict) else ():
         attributes.write(clone, (key,), item)
     if isinstance(holder, list):

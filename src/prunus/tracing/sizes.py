@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from prunus.algebra.axes import Axis, Reason, find, frozen
 from prunus.algebra.polynomial import WHOLE, Condition, Polynomial
@@ -165,7 +165,7 @@ class Size(int):
     __gt__, __le__ = _comparison("gt", ">", "<="), _comparison("le", "<=", ">")
 
     def __neg__(self) -> int:
-        return 0 - self
+        return cast(int, 0 - self)
 
     def __float__(self) -> float:
         if self.ledger.listening:
@@ -209,7 +209,9 @@ class Spelling:
         return values
 
     def size(self, value: int) -> int:
-        same = [item for item in self._given if isinstance(item, Size) and plain(item) == value]
+        same: list[int] = [
+            item for item in self._given if isinstance(item, Size) and plain(item) == value
+        ]
         return self._use(same[:1])[0] if same else value
 
     def bounds(self, start: int, stop: int) -> tuple[int, int]:

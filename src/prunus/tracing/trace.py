@@ -13,7 +13,7 @@ from prunus.algebra.axes import Reason, freeze, unify
 from prunus.attention import MultiheadAttention
 from prunus.errors import PrunusError
 from prunus.inputs import Call, tensors_in
-from prunus.running import all_finite, borrowed, dry_run, watching
+from prunus.running import Watcher, all_finite, borrowed, watching
 from prunus.state import Snapshot, named_tensors
 from prunus.tracing.calls import CallWatcher
 from prunus.tracing.recorder import Recorder, source_line
@@ -146,7 +146,7 @@ def _follow_replaced_tensors(model: nn.Module, recorder: Recorder, snapshot: Sna
 def _explain(model: nn.Module, example: Call, number: int, error: Exception) -> PrunusError:
     which = f"more_examples[{number - 1}]" if number else "the example"
     try:
-        with dry_run(model):
+        with borrowed(model, watcher := Watcher()), watcher:  # with autograd, unlike a trace
             example(model)
     except Exception as own:
         hint = "Pass inputs of the shape, dtype and device that it takes."
@@ -156,6 +156,6 @@ def _explain(model: nn.Module, example: Call, number: int, error: Exception) -> 
             )
         return PrunusError(f"The model rejects {which}: {type(own).__name__}: {own}\n{hint}")
     return PrunusError(
-        f"The model runs on {which}, but not while its sizes are followed: "
+        f"The model runs on {which}, but not as prunus traces it, without autograd: "
         f"{type(error).__name__}: {error}\nPass a function that calls only the part to be pruned."
     )

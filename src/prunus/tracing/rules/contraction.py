@@ -68,7 +68,7 @@ def tensordot(op: Step) -> None:
     left, right = op.node.inputs[:2]
     ours, theirs = trailing(left), list(range(len(right.shape)))
     for mine, other in zip(op["dims_self"], op["dims_other"], strict=True):
-        theirs[other] = ours[mine]  # type: ignore[call-overload]
+        theirs[other] = ours[mine]
     free = [label for label in (*ours, *theirs) if (label in ours) != (label in theirs)]
     contract(op, [(left, ours), (right, theirs)], free)
 
@@ -162,9 +162,11 @@ def attention(op: Step) -> None:
         *((m, [*trailing(m, 2), *["query", "key"][-len(m.shape) :]]) for m in mask if m.shape),
     ]
     found = op.couple(operands, [*trailing(op.out, 2), "query", "value"])
-    op.freeze([found["query"], found["key"]], "attention runs along it")
+    # Queries are independent of each other, so heads that share one key may be folded into them.
+    ordered = ["key", "query"] if op["is_causal"] else ["key"]
+    op.freeze([found[label] for label in ordered], "attention runs along it")
     node = op.node
-    node.batched, node.summed = op.out.axes[:-2], (found["match"],)
+    node.batched, node.summed = op.out.axes[:-1], (found["match"],)
     node.scaled = node.summed if op["scale"] is None else ()
     node.macs = tuple((*op.out.axes[:-1], found["key"], found[last]) for last in ("match", "value"))
 

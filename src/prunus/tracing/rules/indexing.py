@@ -145,5 +145,5 @@ def masked_scatter(op: Step) -> None:
         mask.sample is not None and mask.sample.stride()[-1:] == (0,)
     )
     last = "feature" if rows and x.shape[-1:] == source.shape[-1:] else None
-    labels = [[None] * (len(v.shape) - 1) + [last] * bool(v.shape) for v in op.node.inputs]
+    labels = [[last if dim == -1 else None for dim in trailing(v)] for v in op.node.inputs]
     op.couple(zip(op.node.inputs, labels, strict=True), labels[0])

@@ -8,6 +8,10 @@ from prunus.tracing.step import Step
 from prunus.tracing.tape import Role, Value
 
 
+def _states(op: Step) -> list[Value]:
+    return [op["hx"]] if isinstance(op["hx"], Value) else list(op["hx"])
+
+
 def _gates(op: Step, tensors: list[Value], features: Axis, state: Axis, hidden: Axis) -> None:
     """Couple the input weight, the recurrent weight and their biases: one run of rows a gate."""
     op.unify(tensors[0].axes[1], features)
@@ -24,7 +28,7 @@ def _describe(op: Step, weights: list[Value], states: list[Value], steps: tuple[
 
 @rule(Role.RECURRENCE, "lstm gru rnn_tanh rnn_relu")
 def recurrent(op: Step) -> None:
-    states = op["hx"] if isinstance(op["hx"], list | tuple) else [op["hx"]]
+    states = _states(op)
     state, hidden = states[0].axes[-1], states[-1].axes[-1]  # they differ under a projection
     directions, weights = 1 + op["bidirectional"], op["params"]
     each = len(weights) // (op["num_layers"] * directions)
@@ -50,7 +54,7 @@ def recurrent(op: Step) -> None:
 
 @rule(Role.RECURRENCE, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def cell(op: Step) -> None:
-    states = op["hx"] if isinstance(op["hx"], list | tuple) else [op["hx"]]
+    states = _states(op)
     weights = op.node.inputs[1 + len(states) :]
     batch = op.unify(op.x.axes[0], *(state.axes[0] for state in states))
     hidden = op.unify(*(state.axes[-1] for state in states))

@@ -37,6 +37,16 @@ def similarity(op: Step) -> None:
     op.node.mixed = (op.couple([(x, trailing(x)) for x in op.node.inputs], labels)[gone],)
 
 
+@rule(Role.REDUCTION, "cdist")
+def pairwise(op: Step) -> None:
+    first, second = op.node.inputs
+    inputs = [
+        (first, [*trailing(first, 2), "a", "at"]),
+        (second, [*trailing(second, 2), "b", "at"]),
+    ]
+    op.node.mixed = (op.couple(inputs, [*trailing(op.out, 2), "a", "b"])["at"],)
+
+
 @rule(Role.REDUCTION, "mse_loss l1_loss smooth_l1_loss huber_loss")
 def distance(op: Step) -> None:
     op.node.mixed = tuple(op.couple([(x, trailing(x)) for x in op.node.inputs]).values())
