@@ -74,7 +74,7 @@ class Snapshot:
         for _, holder in self.attributes:
             containers += [holder, getattr(holder, "__dict__", None)]
         self._contents = {
-            id(item): (item, _contents(item))
+            id(item): (item, contents_of(item))
             for item in containers
             if isinstance(item, dict | set | list)
         }
@@ -89,7 +89,7 @@ class Snapshot:
     def _restore(self) -> None:
         for container, contents in self._contents.values():
             if container or contents:
-                _refill(container, contents)
+                refill(container, contents)
         for module, cls in self._classes:
             if type(module) is not cls:
                 module.__class__ = cls
@@ -100,11 +100,11 @@ class Snapshot:
                 tensor.grad = grad
 
 
-def _contents(container: dict[Any, Any] | set[Any] | list[Any]) -> list[Any]:
+def contents_of(container: dict[Any, Any] | set[Any] | list[Any]) -> list[Any]:
     return list(container.items() if isinstance(container, dict) else container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def refill(container: Any, contents: list[Any]) -> None:
     # Base-class methods, because frozen configs forbid their own.
     if isinstance(container, dict):
         base: Any = OrderedDict if isinstance(container, OrderedDict) else dict

@@ -90,9 +90,7 @@ def test_a_model_without_gradients_still_gets_a_budget():
         pruned(dense, data, ratio=0.5, importance="taylor")
 
 
-@pytest.mark.parametrize("many", [2, 4096])
-def test_both_probes_have_the_curvature_of_the_softmax(many, monkeypatch):
-    monkeypatch.setattr(gradients, "MANY_CLASSES", many)
+def test_the_probe_has_the_curvature_of_the_softmax():
     logits = torch.tensor([2.0, 0, -1, 1])
     probes = gradients._probe(logits.repeat(20000, 1), True, torch.Generator().manual_seed(0))
     want = torch.autograd.functional.hessian(lambda z: z.logsumexp(0), logits)

@@ -17,8 +17,6 @@ from prunus.errors import PrunusError
 from prunus.running import Watcher
 from prunus.tracing.variants import outputs_of
 
-MANY_CLASSES = 4096  # above this, drawing one label is far cheaper than a sign for each class
-
 Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it was given
 
 # For each part of each layer, the sum over positions of the squared gradient of each output.
@@ -152,17 +150,12 @@ def _projection(output: Any, batch: Batch, masks: list[Tensor]) -> Tensor:
 
 def _probe(output: Tensor, is_logits: bool, generator: torch.Generator) -> Tensor:
     """A random vector whose covariance is the curvature of the distance at this output."""
-    if is_logits and output.shape[-1] > MANY_CLASSES:
-        shares = output.softmax(-1)
-        draws = torch.empty_like(shares[..., :1]).uniform_(generator=generator)
-        labels = torch.searchsorted(shares.cumsum(-1), draws).clamp(max=shares.shape[-1] - 1)
-        return shares.scatter_add_(-1, labels, torch.full_like(draws, -1))
     signs = torch.empty_like(output).random_(2, generator=generator).mul_(2).sub_(1)
     if not is_logits:
         return signs
     shares = output.softmax(-1)
     signs *= shares.sqrt()
-    return signs - shares * signs.sum(-1, keepdim=True)
+    return signs.addcmul_(shares, signs.sum(-1, keepdim=True), value=-1)
 
 
 def _logits(output: Any) -> Tensor | None:

@@ -20,7 +20,7 @@ from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import LayerWatcher, Use, View, Weights
 from prunus.running import Watcher
-from prunus.state import _contents, _refill
+from prunus.state import contents_of, refill
 
 
 class _Stop(BaseException):
@@ -111,7 +111,7 @@ class Fields:
     def __init__(self, model: nn.Module) -> None:
         holders = [vars(module) for module in model.modules()]
         holders += [each for d in holders for each in d.values() if isinstance(each, dict | list)]
-        self._clean = [(holder, _contents(holder)) for holder in holders]
+        self._clean = [(holder, contents_of(holder)) for holder in holders]
         self._written: list[tuple[Any, list[Any]]] = []
         self._saved: dict[Lane, list[list[Any]]] = {}
 
@@ -120,7 +120,7 @@ class Fields:
         """The first lane to run a stretch of the model shows what that stretch writes."""
         saved = self._saved.get(lane, [])
         for index, (holder, first) in enumerate(self._written):
-            _refill(holder, saved[index] if index < len(saved) else first)
+            refill(holder, saved[index] if index < len(saved) else first)
         yield
         if search:
             same = [_is_same(holder, first) for holder, first in self._clean]
@@ -128,7 +128,7 @@ class Fields:
                 pair for pair, kept in zip(self._clean, same, strict=True) if not kept
             ]
             self._clean = list(itertools.compress(self._clean, same))
-        self._saved[lane] = [_contents(holder) for holder, _ in self._written]
+        self._saved[lane] = [contents_of(holder) for holder, _ in self._written]
 
 
 def _is_same(holder: Any, contents: list[Any]) -> bool:
