@@ -18,15 +18,15 @@ import tempfile
 import time
 from pathlib import Path
 
-# Both runtimes report usage unless they are told otherwise before they load.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None
-
 import torch
 from compile_models import MODELS, build
 
 import prunus
 from prunus.timing import compare
+
+# Both runtimes report usage unless they are told otherwise before they load.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 
 
 def eager(model, inputs):
@@ -117,7 +117,9 @@ def measure(name, threads, batch, contenders, rounds, seconds):
     torch.set_num_threads(threads)
     torch.compiler.reset()
     model, inputs = build(name, batch)
-    models = {key: copy.deepcopy(model) if key == "pruned" else model for key in contenders}
+    # torch.compile's kernels ask for write access to weights, which prunus would take for edits.
+    apart = "prunus", "pruned"
+    models = {key: copy.deepcopy(model) if key in apart else model for key in contenders}
     calls = {key: CONTENDERS[key](models[key], inputs) for key in contenders}
     right = agrees(calls, models, inputs)
     # A pause lets one runtime's worker threads stop spinning before the next runtime starts.

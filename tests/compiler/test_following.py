@@ -96,6 +96,25 @@ def test_another_dtype_compiles_again(dtype, tolerance):
     assert fast.compilations == 2
 
 
+def test_a_pruned_model_compiles_and_so_does_one_that_is_pruned_again():
+    model, x = Net(), images()
+    fast = prunus.compile(model, codegen=False)
+    for count, width in (1, 12), (2, 9):
+        prunus.prune(model, x, ratio=0.25, round_to=1)
+        assert_follows(fast, model, x)
+        assert (fast.compilations, fast.hidden.out_features) == (count, width)
+
+
+def test_weights_that_move_to_shared_memory_stay_there():
+    model, x = Net(), images()
+    fast = prunus.compile(model, codegen=False)
+    fast(x)
+    model.share_memory().head.bias.add_(1)
+    with pytest.warns(UserWarning, match="shared memory"):
+        assert_close(fast(x), model(x))
+    assert all(weight.is_shared() for weight in model.parameters())
+
+
 def test_settings_in_lists_and_objects_are_watched():
     class Settings:
         def __init__(self):

@@ -75,7 +75,9 @@ def test_a_pipeline_draws_the_eager_image_across_lora_swaps():
     eager = tiny_pipeline()
     fast = copy.deepcopy(eager)
     first = lora_file(eager, 2, ["to_q", "to_v", "conv1"], ["q_proj"])
-    second = lora_file(eager, 5, ["to_k", "to_out.0", "time_emb_proj", "proj_in"], ["fc1"])
+    second = lora_file(
+        eager, 5, ["to_k", "to_out.0", "time_emb_proj", "proj_in"], ["k_proj", "fc1"]
+    )
     halved = {key: value / 2 for key, value in eager.unet.state_dict().items()}
     assert prunus.compile(fast, codegen=False) is fast
     assert type(fast.unet) is diffusers.UNet2DConditionModel

@@ -82,7 +82,7 @@ def is_bookkeeping(module: nn.Module, attribute: str) -> bool:
         return True
     if not type(module).__module__.startswith("peft.") or is_tuner(module):
         return False
-    configs = getattr(module, "peft_config", None)
+    configs = getattr(module, "peft_config", {})
     return bool(configs) and not any(config.is_prompt_learning for config in configs.values())
 
 
@@ -95,7 +95,7 @@ def scale_argument(module: nn.Module, kwargs: Mapping[str, Any]) -> str | None:
 
 
 def takes_scale(module: nn.Module) -> bool:
-    """Whether diffusers has wrapped ``forward`` to scale the LoRAs, or the method does so itself."""
+    """Whether ``forward``, or the diffusers decorator around it, scales the LoRAs."""
     code = getattr(type(module).forward, "__code__", None)
     return code is not None and "scale_lora_layers" in code.co_names
 

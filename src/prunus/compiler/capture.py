@@ -30,7 +30,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Captured:
-    """In ``graph``, a placeholder's ``meta`` holds a "weight" name or a "constant" tensor, if any."""
+    """A placeholder that is no input has a "weight" name or a "constant" tensor in its meta."""
 
     graph: fx.Graph
     template: trees.Template
@@ -96,7 +96,7 @@ def _export(
     traced: _Traced, weights: list[Tensor], inputs: list[Tensor], options: Options
 ) -> torch.export.ExportedProgram:
     auto = torch.export.Dim.AUTO
-    dims = [dict.fromkeys(options.dynamic_dims(tensor.ndim), auto) for tensor in inputs]
+    dims = [{d: auto for d in options.dynamic_dims(x.ndim) if x.shape[d] > 1} for x in inputs]
     shapes = ([None] * len(weights), dims) if options.dynamic else None
     # Tensors of their own keep export from treating tied weights or equal inputs as one.
     examples = tuple(
@@ -105,7 +105,7 @@ def _export(
     )
     with warnings.catch_warnings(action="ignore"):
         program = torch.export.export(traced, examples, dynamic_shapes=shapes, strict=False)
-        return program.run_decompositions({})
+        return program.run_decompositions({})  # type: ignore[no-any-return]
 
 
 def _constant(value: Any, weights: list[Tensor]) -> Tensor:

@@ -112,7 +112,7 @@ class Engine:
 
     def _follow_structure(self) -> None:
         watch, tensors = self._structure_watch, self._tensor_watch
-        if watch and tensors and watch.same() and tensors.same_memory():
+        if watch and watch.same() and (tensors.same_memory() if tensors else not self._programs):
             return
         self._structure_watch = self._tensor_watch = None
         structure = Structure(self.model)

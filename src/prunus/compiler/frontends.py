@@ -68,7 +68,7 @@ class CompiledModule(nn.Module, Transparent):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.original()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self.original()._apply(*args, **kwargs)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,7 @@ class Recipe:
 
     def __init__(self, node: fx.Node) -> None:
         nodes = graphs.ancestors(node)
-        results = {step: _Result(index) for index, step in enumerate(nodes)}
+        results: dict[fx.Node, Any] = {step: _Result(index) for index, step in enumerate(nodes)}
         self.key = str(graphs.identity(node))
         self.weights: list[str] = [step.meta["weight"] for step in nodes if "weight" in step.meta]
         self._steps = [
@@ -71,11 +71,10 @@ def split(graph: fx.Graph) -> tuple[fx.Graph, list[Recipe]]:
         copies[node].meta["val"] = graphs.value(node)
     recipes: dict[str | None, tuple[Recipe, fx.Node]] = {}
     for node in graph.nodes:
-        if node in derived:
-            if any(user not in derived for user in node.users):
-                if (key := graphs.identity(node)) not in recipes:
-                    recipes[key] = Recipe(node), run.placeholder(f"weight_{len(recipes)}")
-                copies[node] = recipes[key][1]
+        if node in derived and any(user not in derived for user in node.users):
+            if (key := graphs.identity(node)) not in recipes:
+                recipes[key] = Recipe(node), run.placeholder(f"weight_{len(recipes)}")
+            copies[node] = recipes[key][1]
     for node in graph.nodes:
         if node not in derived and node.op != "placeholder":
             copies[node] = run.node_copy(node, copies.__getitem__)
@@ -85,7 +84,7 @@ def split(graph: fx.Graph) -> tuple[fx.Graph, list[Recipe]]:
 
 
 def _derived_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """What depends on weights but not on inputs. Masks and broadcasts are cheaper made than read."""
+    """What depends on weights and not on inputs, except broadcasts, which only take up room."""
     derived = {node for node in graph.nodes if node.op == "placeholder" and graphs.identity(node)}
     for node in graph.nodes:
         if graphs.identity(node) and derived.intersection(node.all_input_nodes):

@@ -43,8 +43,13 @@ def arm(tensor: Tensor) -> None:
 
 
 def is_observed() -> bool:
-    """Whether a tracer or an operator counter is watching, which must see the real model."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+    """Whether a tracer, a transform or an operator counter is on, which needs the real model."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def is_autocasting() -> bool:
@@ -115,6 +120,6 @@ def shape_guard(fakes: list[Any]) -> Callable[[Sequence[Tensor]], bool]:
     return lambda tensors: bool(shapes.evaluate_guards_expression(code, tensors))
 
 
-def example_size(size: int | torch.SymInt) -> int | None:
+def example_size(size: Any) -> int | None:
     """The size in the call that was traced, or None if it depends on tensor values."""
-    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else size.node.hint

@@ -56,6 +56,7 @@ class Program:
             self.run = private.inductor(module, examples)
         except Exception as error:
             warnings.warn(
-                f"prunus runs the rewritten graph uncompiled, because Inductor failed with {summary(error)}",
+                "prunus runs the rewritten graph uncompiled, because Inductor failed with "
+                + summary(error),
                 stacklevel=2,
             )

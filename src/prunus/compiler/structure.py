@@ -92,7 +92,9 @@ class Structure:
 
     def _hooks(self, module: nn.Module, path: str) -> None:
         where = repr(path[1:]) if path else "the model"
-        if "_hf_hook" in vars(module) or getattr(vars(module).get("_diffusers_hook"), "hooks", 0):
+        if "_hf_hook" in vars(module) or getattr(
+            vars(module).get("_diffusers_hook"), "hooks", None
+        ):
             self.obstacle = f"{where} has an offloading or caching hook"
         for name in HOOKS:
             for key, hook in vars(module)[name].items():

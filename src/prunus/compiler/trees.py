@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from prunus.compiler.structure import SCALARS
 from prunus.inputs import MAX_NESTING, tensors_in
 
 
-def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
+def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
     """Collect the tensors, and return everything else about the value except their sizes."""
     kind = type(value)
     if kind is Tensor or kind is nn.Parameter:
@@ -50,7 +50,7 @@ def refill(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 class _Unusable:
-    """Pipelines hand a generator to models that ignore it. One that draws from it fails to trace."""
+    """For a generator, which many models take and ignore. One that uses it fails to trace."""
 
 
 def sequence_like(original: Any, items: list[Any]) -> Any:

@@ -39,7 +39,8 @@ def choose(layer: Layer, *, use_native: bool) -> Kernel:
         note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
         if note.exists() and (known := note.read_text()).isdecimal():
             return options[int(known)]
-        times = _measure(options, geometry, shape, *after)
+        with torch.device("cpu"):
+            times = _measure(options, geometry, shape, *after)
     best = 0
     for index, seconds in enumerate(times):
         best = index if seconds * MARGIN < times[best] else best

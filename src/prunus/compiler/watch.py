@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from prunus.compiler import private
+from prunus.compiler.errors import Uncapturable
 from prunus.compiler.structure import Structure
 
 Stamp = tuple[object, ...]
@@ -36,6 +37,8 @@ class _Editions:
             try:
                 private.arm(tensor)
             except RuntimeError:
+                if tensor.is_cpu and tensor.is_shared():
+                    raise Uncapturable("a weight has moved to shared memory") from None
                 # Memory in a mapped file or a NumPy array cannot be marked, but a copy can.
                 tensor.data = tensor.detach().clone()
                 private.arm(tensor)

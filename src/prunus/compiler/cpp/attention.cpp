@@ -35,7 +35,8 @@ INLINE float reduce(Vec vector, const Combine& combine) {
   float lanes[LANES];
   vector.store(lanes);
   UNROLL for (int half = LANES / 2; half > 0; half /= 2)
-    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+      UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] =
+          combine(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
 
@@ -102,7 +103,8 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       for (Int row = 0; row < count; ++row) rows[row] = own[first + row];
       for (Int at = 0; at < reach; at += PANEL) {
         const float* panel = keys + at * depth;
-        const Tile tile = {rows.data(), &by_feature, panel, panel + PANEL * depth, 0, scores + at, line};
+        const Tile tile = {rows.data(), &by_feature, panel, panel + PANEL * depth,
+                           0,           scores + at, line};
         multiply_rows(tile, count);
       }
       for (Int row = 0; row < count; ++row) {
@@ -113,7 +115,8 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       }
       for (Int c = 0; c < width; c += PANEL) {
         const float* panel = values + c * length;
-        const Tile tile = {rows.data(), &by_position, panel, panel, 0, sums, PANEL, std::min(PANEL, width - c)};
+        const Tile tile = {rows.data(), &by_position, panel, panel,
+                           0,           sums,         PANEL, std::min(PANEL, width - c)};
         multiply_rows(tile, count);
         for (Int row = 0; row < count; ++row) {
           float* to = out + ((n * queries + first + row) * heads + head) * width + c;

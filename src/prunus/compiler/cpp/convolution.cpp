@@ -52,7 +52,8 @@ void pad_row(const Image& in, Int n, Int y, Int pad_x, float* to) {
 }
 
 Image padded(const Image& in, Int pad_y, Int pad_x) {
-  const Int height = in.height + 2 * pad_y, width = in.width + 2 * pad_x, line = width * in.channels;
+  const Int height = in.height + 2 * pad_y, width = in.width + 2 * pad_x,
+            line = width * in.channels;
   float* data = scratch<0>(in.batch * height * line);
   each(in.batch * height, [&](Int row) {
     pad_row(in, row / height, row % height - pad_y, pad_x, data + row * line);
@@ -62,7 +63,8 @@ Image padded(const Image& in, Int pad_y, Int pad_x) {
 
 // Interleaves PANEL filters, from [filter, channel, tap] to [tap, channel, PANEL].
 void pack_panel(const Tensor& weight, Int panel, float* to) {
-  const Int channels = weight.size(1), taps = weight.size(2) * weight.size(3), depth = channels * taps;
+  const Int channels = weight.size(1), taps = weight.size(2) * weight.size(3),
+            depth = channels * taps;
   const Int count = std::min(PANEL, weight.size(0) - panel * PANEL);
   const float* from = weight.const_data_ptr<float>() + panel * PANEL * depth;
   if (count < PANEL) std::fill_n(to, depth * PANEL, 0.f);
@@ -106,7 +108,8 @@ void direct(const Problem& problem) {
 
   each(parts * blocks, [&](Int task) {
     const Int first = task % blocks * block, count = std::min(block, pixels - first);
-    const Int part = task / blocks, begin = panels * part / parts, end = panels * (part + 1) / parts;
+    const Int part = task / blocks, begin = panels * part / parts,
+              end = panels * (part + 1) / parts;
     std::array<const float*, 33 * ROWS> rows;
     Cursor cursor(problem, in, first);
     for (Int row = 0; row < count; ++row) rows[row] = cursor.next();
@@ -117,10 +120,12 @@ void direct(const Problem& problem) {
         const bool last = &stage == &stages.back();
         const float* weights = problem.weights + (panel * depth + stage.start) * PANEL;
         const Int restart = begin * depth + (last ? 0 : stage.start + stage.depth);
-        const float* next = panel + 1 < end ? weights + depth * PANEL : problem.weights + restart * PANEL;
+        const float* next =
+            panel + 1 < end ? weights + depth * PANEL : problem.weights + restart * PANEL;
         const Int channel = panel * PANEL, width = std::min(PANEL, out.channels - channel);
-        multiply_rows({rows.data(), &stage, weights, next, 0, sums + (panel - begin) * spacing, PANEL,
-                       width, last ? &out : nullptr, first, channel}, count);
+        multiply_rows({rows.data(), &stage, weights, next, 0, sums + (panel - begin) * spacing,
+                       PANEL, width, last ? &out : nullptr, first, channel},
+                      count);
       }
   });
 }

@@ -19,10 +19,12 @@ void sum_span(const float* from, Int pixels, Int channels, float* sums, float* s
 }
 
 Tensor group_norm(const Tensor& given, const std::optional<Tensor>& weight,
-                  const std::optional<Tensor>& bias, int64_t groups, double eps, int64_t activation) {
+                  const std::optional<Tensor>& bias, int64_t groups, double eps,
+                  int64_t activation) {
   const Tensor x = given.contiguous();
   const Int batch = x.size(0), area = x.size(1) * x.size(2), channels = x.size(3);
-  const Int spans = ceil_div(area, SPAN), stride = whole_vectors(channels), members = channels / groups;
+  const Int spans = ceil_div(area, SPAN), stride = whole_vectors(channels),
+            members = channels / groups;
   Tensor result = at::empty(x.sizes(), x.options());
   const float* data = x.const_data_ptr<float>();
   float* partial = scratch<0>(2 * stride * batch * (spans + 1));
@@ -39,16 +41,19 @@ Tensor group_norm(const Tensor& given, const std::optional<Tensor>& weight,
     double sum = 0, square = 0;
     for (Int task = n * spans; task < (n + 1) * spans; ++task)
       for (Int c = first; c < first + members; ++c) {
-        const double origin = data[start(task) * channels + c], own = partial[2 * stride * task + c];
+        const double origin = data[start(task) * channels + c],
+                     own = partial[2 * stride * task + c];
         sum += own + pixels(task) * origin;
-        square += partial[2 * stride * task + stride + c] + origin * (2 * own + pixels(task) * origin);
+        square +=
+            partial[2 * stride * task + stride + c] + origin * (2 * own + pixels(task) * origin);
       }
     const double mean = sum / (area * members), variance = square / (area * members) - mean * mean;
     const double inverse = 1 / std::sqrt(std::max(variance, 0.0) + eps);
     for (Int c = first; c < first + members; ++c) {
       const double scale = weight ? inverse * weight->const_data_ptr<float>()[c] : inverse;
       affine[2 * stride * n + c] = scale;
-      affine[2 * stride * n + stride + c] = (bias ? bias->const_data_ptr<float>()[c] : 0) - mean * scale;
+      affine[2 * stride * n + stride + c] =
+          (bias ? bias->const_data_ptr<float>()[c] : 0) - mean * scale;
     }
   });
   float* to = result.mutable_data_ptr<float>();

@@ -10,7 +10,8 @@ Tensor pack(const Tensor& given, int64_t algorithm) {
   if (algorithm == DEPTHWISE) return pack_depthwise(weight);
   if (algorithm == WINOGRAD2) return pack_winograd<2>(weight);
   if (algorithm == WINOGRAD4) return pack_winograd<4>(weight);
-  const Int panels = ceil_div(weight.size(0), PANEL), span = weight.numel() / weight.size(0) * PANEL;
+  const Int panels = ceil_div(weight.size(0), PANEL),
+            span = weight.numel() / weight.size(0) * PANEL;
   Tensor packed = at::empty({panels, span}, weight.options());
   float* to = packed.mutable_data_ptr<float>();
   each(panels, [&](Int panel) { pack_panel(weight, panel, to + panel * span); });
@@ -51,8 +52,8 @@ Tensor linear(const Tensor& given, const Tensor& packed, const std::optional<Ten
   const Image in = {x.const_data_ptr<float>(), 1, 1, x.numel() / x.size(-1), x.size(-1)};
   at::DimVector shape(x.sizes());
   shape.back() = features;
-  return run(in, packed, bias, residual, DIRECT, Activation(activation), {1, 1, 1, 1, 0, 0, 1, 1}, 1,
-             in.width, shape);
+  return run(in, packed, bias, residual, DIRECT, Activation(activation), {1, 1, 1, 1, 0, 0, 1, 1},
+             1, in.width, shape);
 }
 
 }  // namespace

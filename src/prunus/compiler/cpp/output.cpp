@@ -79,7 +79,8 @@ struct Output {
         UNROLL for (int v = 0; v < Vecs; ++v) sum[r][v] = change(Vec(sum[r][v]), r, v * LANES);
     };
     if (offset) all([&](Vec x, int, Int c) { return x + Vec::loadu(offset + channel + c); });
-    if (extra) all([&](Vec x, int r, Int c) { return x + Vec::loadu(extra + first + r * width + c); });
+    if (extra)
+      all([&](Vec x, int r, Int c) { return x + Vec::loadu(extra + first + r * width + c); });
     if (kind == RELU) all([](Vec x, int, Int) { return activate<RELU>(x); });
     if (kind == RELU6) all([](Vec x, int, Int) { return activate<RELU6>(x); });
     if (kind == HARDSWISH) all([](Vec x, int, Int) { return activate<HARDSWISH>(x); });

@@ -129,7 +129,8 @@ void winograd(const Problem& problem) {
       return Corner{patch / across / down, patch / across % down * Size, patch % across * Size};
     };
     each(count, [&](Int index) {
-      winograd_input<Size>(problem, corner(index), zeros.data(), inputs + index * in_stride, in_plane);
+      winograd_input<Size>(problem, corner(index), zeros.data(), inputs + index * in_stride,
+                           in_plane);
     });
     each(POINTS, [&](Int point) {
       std::array<const float*, MOST> rows;
@@ -166,7 +167,9 @@ Tensor pack_winograd(const Tensor& weight) {
     for (Int at = 0; at < span; at += LANES)
       transform<3, PATCH, Winograd<Size>::weight>(
           [&](int y, int x) { return Vec::loadu(taps + (y * 3 + x) * span + at); },
-          [&](int y, int x, Vec value) { value.store(points + (y * PATCH + x) * (span + 16) + at); });
+          [&](int y, int x, Vec value) {
+            value.store(points + (y * PATCH + x) * (span + 16) + at);
+          });
     for (Int point = 0; point < PATCH * PATCH; ++point)
       std::copy_n(points + point * (span + 16), span, to + (point * panels + panel) * span);
   });
