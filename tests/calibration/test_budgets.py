@@ -71,6 +71,13 @@ def test_the_budget_follows_the_effect_on_the_output(importance):
     )
 
 
+def test_a_branch_that_the_data_never_takes_is_not_taken_for_worthless():
+    model, x = nn.ModuleList([mlp(24, 32, 8), mlp(24, 32, 8, seed=1)]), batches(64, 24)[0]
+    first, second = (lambda m: m[0](x)), (lambda m: m[1](x))
+    report = prunus.prune(model, first, more_examples=[second], keep_params=0.6, data=[first])
+    assert model[1][0].out_features > 10 and "shows no effect: 1.0" in report.notes[0]
+
+
 def test_max_ratio_holds_for_each_group():
     dense, data = TwoBranches(), batches(64, 24)
     model, _ = pruned(dense, data, keep_macs=0.625, max_ratio=0.5)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 import threading
 import weakref
 
@@ -210,9 +211,7 @@ def test_the_memory_cap_thins_the_batches_and_then_the_statistics():
     dense, data = mlp(6, 64, 3), batches(256, 6, count=10)
     _, report = pruned(dense, data, ratio=0.5, max_memory=64 * 64 * 20 + 4 * 256 * 64 * 4 + 20_000)
     # Each paused batch holds at least its hidden activations, and at most twice that.
-    assert report.notes[0] in [
-        f"max_memory left room for {n} of the 10 batches." for n in (2, 3, 4)
-    ]
+    assert re.match("There was room for [234] of the 10 batches", report.notes[0])
     model, report = pruned(dense, data, ratio=0.5, max_memory=1 << 16)
     assert any("only their bias" in note for note in report.notes)
     assert torch.equal(model[2].weight, dense[2].weight[:, report.plan.keep["0"]])
@@ -298,3 +297,16 @@ def test_the_expert_that_contributes_least_goes(implementation):
 def test_without_data_the_report_warns():
     model = mlp(6, 16, 3)
     assert "fine-tune" in prunus.prune(model, torch.ones(1, 6), ratio=0.5).notes[-1]
+
+
+def test_a_loader_is_read_only_as_far_as_memory_allows(monkeypatch):
+    monkeypatch.setattr("prunus.calibration.data.MAX_LOADED_BYTES", 3 * 8 * 6 * 4)
+    stream = iter(batches(8, 6, count=10))
+    prunus.prune(mlp(6, 16, 3), torch.ones(1, 6), ratio=0.5, data=stream)
+    assert len(list(stream)) == 6
+
+
+@pytest.mark.parametrize("options", [{"ratio": 0.5, "data": [torch.ones(1, 6)]}, {"speedup": 2}])
+def test_the_meta_device_is_refused_by_name(options):
+    with pytest.raises(prunus.PrunusError, match="on the meta device cannot"):
+        prunus.prune(mlp(6, 16, 3).to("meta"), torch.ones(1, 6, device="meta"), **options)

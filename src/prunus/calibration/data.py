@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs, as_calls, tensors_in
 
-MAX_BATCHES = 512
+MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
 
 Progress = Callable[[str, int, int], None]
 
@@ -44,13 +44,18 @@ class Batch:
 
 
 def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
-    """The first ``MAX_BATCHES`` batches, so that an endless stream works too."""
+    """Only the first batches, so that a whole training set or an endless stream works too."""
     if isinstance(data, Tensor | Mapping | str | Inputs) or not isinstance(data, Iterable):
         raise PrunusError(
             f"data is a list or a loader of batches, not a {type(data).__name__}. "
             "For a single batch, pass data=[batch]."
         )
-    raw = list(itertools.islice(data, MAX_BATCHES))
+    raw, loaded = [], 0
+    for item in itertools.islice(data, MAX_BATCHES):
+        raw.append(item)
+        loaded += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(item))
+        if loaded > MAX_LOADED_BYTES and not isinstance(data, Sequence):
+            break
     pairs = enumerate(zip(as_calls(raw, example), raw, strict=True))
     batches = [Batch(_placed(call, example), item, number) for number, (call, item) in pairs]
     if all(_is_empty(batch.call) for batch in batches):

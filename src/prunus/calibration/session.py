@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from prunus.analysis.findings import Findings
@@ -16,6 +17,9 @@ from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Visitor, lockstep
 from prunus.calibration.memory import MAX_MEMORY, batches_that_fit, widest_solvable
 from prunus.calibration.ranks import ALONE, Ranks
+from prunus.errors import PrunusError
+
+MAX_THREADS = 8192  # each paused batch has a pool of its own
 
 
 @dataclass
@@ -29,6 +33,10 @@ class Calibration:
     max_memory: int = MAX_MEMORY
     ranks: Ranks = ALONE
     sensitivities: Sensitivity = field(default_factory=dict)  # of the layers, once it is measured
+
+    def __post_init__(self) -> None:
+        if not self.findings.proven:
+            raise PrunusError("A model on the meta device cannot run data. Load its weights.")
 
     @cached_property
     def consumers(self) -> Consumers:
@@ -44,14 +52,16 @@ class Calibration:
         if len(self.batches) < 2:
             return 2
         layers = self.consumers.layers.values()
-        return batches_that_fit(self.model, self.batches, layers, self.max_memory)
+        fit = batches_that_fit(self.model, self.batches, layers, self.max_memory)
+        return min(fit, MAX_THREADS // torch.get_num_threads())
 
     def fitting(self, copies: int = 1) -> list[Batch]:
         """As many of the batches as fit in memory, with so many copies of the model running."""
         batches = spread(self.batches, self.room // copies)
         if len(batches) < len(self.batches):
             self.note(
-                f"max_memory left room for {len(batches)} of the {len(self.batches)} batches."
+                f"There was room for {len(batches)} of the {len(self.batches)} batches. "
+                "A larger max_memory may admit more."
             )
         return batches
 
@@ -88,7 +98,7 @@ class Calibration:
         try:
             found = backpropagate(
                 self.model,
-                self.batches,
+                self.fitting(),
                 names,
                 visit,
                 loss=self.loss,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,22 @@ def rank(
     if importance in FROM_WEIGHTS:
         return _from_weights(importance, groups, named_tensors(model))
     assert calibration
+    return _with_unseen(_from_data(importance, groups, calibration), groups, calibration)
+
+
+def _with_unseen(scores: Scores, groups: Sequence[Group], calibration: Calibration) -> Scores:
+    """A group of which the data says nothing is ranked by its weights, and priced as usual."""
+    unseen = [group for group in groups if not scores[group.name].any()]
+    if not unseen:
+        return scores
+    more = f" and {len(unseen) - 1} more" * (len(unseen) > 1)
+    calibration.note(f"Ranked by magnitude, as the data shows no effect: {unseen[0].name}{more}.")
+    usual = statistics.median([float(s.sum()) for s in scores.values() if s.any()] or [1.0])
+    found = _from_weights("lamp", unseen, named_tensors(calibration.model))
+    return scores | {name: usual * s / s.sum().clamp(min=1e-300) for name, s in found.items()}
+
+
+def _from_data(importance: str, groups: Sequence[Group], calibration: Calibration) -> Scores:
     if importance not in ("obs", "activation"):
         return from_gradients(calibration, groups, importance)
     told = [group for group in groups if calibration.consumers.tell_damage(group)]
@@ -65,9 +82,8 @@ def rank(
     rest = [group for group in groups if group.name not in scores]
     try:
         return scores | from_gradients(calibration, rest, "hessian")
-    except NoGradient as error:
-        calibration.note(f"Ranked by magnitude: {rest[0].name} and its like. {error}")
-        return scores | _from_weights("lamp", rest, named_tensors(model))
+    except NoGradient:
+        return scores | {group.name: torch.zeros(group.size, device="cpu") for group in rest}
 
 
 def _from_weights(name: str, groups: Sequence[Group], tensors: Tensors) -> Scores:

@@ -54,6 +54,8 @@ def checked(report: Report, speed: Speedup, wanted: float) -> Report:
 
 class SpeedSearch:
     def __init__(self, choices: Choices, progress: Progress) -> None:
+        if not choices.analysis.findings.proven:
+            raise PrunusError("A model on the meta device cannot be timed. Use keep_macs.")
         self.choices, self.progress = replace(choices, rungs=RUNGS), progress
         self.dense = twin(choices.analysis.model)
         self.narrowest = [height(ladder) - 1 for ladder in self.choices.ladders]
