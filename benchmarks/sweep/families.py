@@ -249,6 +249,7 @@ def _transformers(name, inputs):
     # With only the changed numbers given, the config derives its lists and the rest anew.
     changed = {k: v for k, v in small.items() if v != fields[k] and not isinstance(v, list)}
     unset = {k: n for k, n in _IF_UNSET.items() if fields.get(k, 0) is None}
+    unset |= {key: None for key in ("out_features", "out_indices") if key in fields}
     deeper = {"num_hidden_layers": 6, "num_kv_shared_layers": 0}
     deeper = {key: n for key, n in deeper.items() if key in fields}
 

@@ -87,7 +87,9 @@ class Recorder(Watcher):
         if node.inputs or node.outputs:
             self._record(node, rule or UNKNOWN, kwargs.get("out"))
         for tensor, value in zip(tensors, node.outputs, strict=True):
-            self.values[tensor] = value
+            # A needless cast returns its input, whose other users must not come to depend on it.
+            if func._schema.is_mutable or not (args and tensor is args[0]):
+                self.values[tensor] = value
         for tensor in written(func, args, kwargs) if tensors else ():
             if torch.Tag.inplace_view not in func.tags and tensor in self.values:
                 self._writes[storage_id(tensor)] = self.values[tensor]
@@ -104,7 +106,8 @@ class Recorder(Watcher):
                     raise ValueError("the rule gave the wrong shape")
         except PrunusError:
             raise
-        except Exception:  # a form of the operator that its rule does not cover
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            # A form of the operator that its rule does not cover.
             node.role = Role.OPAQUE
             freeze_all(step, f"prunus has no rule for this use of {node.name}")
         if node.role is Role.SOURCE or node.name in _LIKE_ANOTHER:

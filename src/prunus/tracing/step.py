@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from prunus.algebra import axes
@@ -66,7 +67,8 @@ class Step:
             if other.size != first.size:
                 self.freeze([first, other])
             elif (reason := axes.frozen(first) or axes.frozen(other)) and not reason.place:
-                self.freeze([first, other], reason.text, reason.routine)
+                for axis in (first, other):
+                    axes.freeze(axis, replace(reason, place=self.node.place))
             elif axes.find(first) is not axes.find(other):
                 axes.unify(first, other, self.mismatch)
         return first

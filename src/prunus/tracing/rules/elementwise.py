@@ -63,6 +63,14 @@ def window(op: Step) -> None:
     op.couple([(value, labels) for value in op.node.inputs], *[labels] * len(op.node.outputs))
 
 
+@rule(Role.WINDOW, "linalg_solve_triangular")
+def solve(op: Step) -> None:
+    matrix, known = op.node.inputs
+    last: list[Label] = [None, "column"] if op["left"] else ["row", None]
+    inputs = [(matrix, [*trailing(matrix, 2), None, None]), (known, [*trailing(known, 2), *last])]
+    op.couple(inputs, [*trailing(op.out, 2), *last])
+
+
 @rule(Role.WINDOW, "grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sample(op: Step) -> None:
     rest: list[Label] = [None] * (len(op.x.shape) - 2)

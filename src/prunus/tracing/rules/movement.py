@@ -160,7 +160,11 @@ def cat(op: Step) -> None:
 def stack(op: Step) -> None:
     parts, dim = [value.axes for value in op["tensors"]], op.dim(of=op.out)
     shared = [op.unify(*column) for column in zip(*parts, strict=True)]
-    op.out.axes = (*shared[:dim], op.fixed(len(parts), "it counts stacked tensors"), *shared[dim:])
+    op.out.axes = (
+        *shared[:dim],
+        op.fixed(len(parts), "it counts stacked tensors", routine=True),
+        *shared[dim:],
+    )
 
 
 @rule(Role.MOVEMENT, "unbind")
