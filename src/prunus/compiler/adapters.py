@@ -17,6 +17,10 @@ _BOOKKEEPING = {
     "_hf_peft_config_loaded",
     "_is_hf_initialized",
     "_weight_conversions",
+    "_safe_fusing",
+    "_hotswap_enabled",
+    "_prepare_lora_hotswap_kwargs",
+    "_prepare_peft_hotswap_kwargs",
 }
 
 
@@ -78,7 +82,7 @@ def updates_of(wrapper: Any) -> dict[str, tuple[Update, ...]]:
 
 def is_bookkeeping(module: nn.Module, attribute: str) -> bool:
     """Whether adapters change this attribute although the computation does not read it."""
-    if attribute in _BOOKKEEPING:
+    if attribute in _BOOKKEEPING or (attribute == "lora_scale" and hasattr(module, "fuse_lora")):
         return True
     if not type(module).__module__.startswith("peft.") or is_tuner(module):
         return False
