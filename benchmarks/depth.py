@@ -26,6 +26,7 @@ import prunus
 from prunus import timing
 
 SHARES = (0.1, 0.2)
+UNITS = ("layers", "blocks")
 NEW_TOKENS = 8
 
 
@@ -69,13 +70,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--task", default="smollm2", choices=["smollm2", "distilgpt2"])
+    parser.add_argument("--units", nargs="+", default=UNITS, choices=UNITS)
     parser.add_argument("--seeds", type=int, default=3, help="random draws for each row")
     parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, for perplexity")
     parser.add_argument("--calibration", type=int, default=8, help="windows for the ranking")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps rankings and scores")
     options = parser.parse_args()
 
-    known = json.loads(options.cache.read_text()) if options.cache and options.cache.exists() else {}
+    known = (
+        json.loads(options.cache.read_text()) if options.cache and options.cache.exists() else {}
+    )
 
     def cached(key: str, compute: Callable[[], Any]) -> Any:
         if key not in known:
@@ -101,7 +105,8 @@ def main() -> None:
         return cached(key, lambda: task.score(without(analysis, names) if names else task.model))
 
     rows = [("Dense", task.model, perplexity([]), "")]
-    for unit, whole_layers in (("layers", True), ("blocks", False)):
+    for unit in options.units:
+        whole_layers = unit == "layers"
         pool = list(dict.fromkeys(b.layer if whole_layers else b.name for b in analysis.blocks))
         key = f"{options.task} {unit} ranked on {options.calibration} windows"
         order = cached(key, partial(ranked, task, example, data, whole_layers))

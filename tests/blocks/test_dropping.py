@@ -120,7 +120,9 @@ def test_the_least_useful_go_first():
     model = scaled(Net(), {"layers.2.mix": 1e-3, "layers.0.mlp": 1e-2})
     data = torch.utils.data.DataLoader([(x, 0) for x in torch.randn(12, 5, 4)], 4)
     steps = []
-    report = prunus.drop_blocks(model, X, ratio=0.25, data=data, progress=lambda *s: steps.append(s))
+    report = prunus.drop_blocks(
+        model, X, ratio=0.25, data=data, progress=lambda *s: steps.append(s)
+    )
     assert report.plan.dropped == ["layers.2.mix", "layers.0.mlp"]
     assert report.notes == ()
     ranking = [done for stage, done, _ in steps if stage == "Ranking blocks"]

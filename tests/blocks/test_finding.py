@@ -60,6 +60,16 @@ def test_a_block_knows_its_modules_groups_and_cost():
     )
 
 
+def test_a_needless_cast_of_the_stream_does_not_keep_a_norm_out_of_its_block():
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.to(torch.float32))
+
+    model = Wired(lambda m, x: x + m.mlp(m.norm(x)), norm=Norm(8), mlp=mlp())
+    prunus.drop_blocks(model, torch.randn(2, 4), names="mlp")
+    assert {key.split(".")[0] for key in model.state_dict()} == {"stem", "head"}
+
+
 @pytest.mark.parametrize(
     "wiring",
     [
@@ -134,7 +144,10 @@ def test_full_size_resnet_and_swin():
 
     with torch.device("meta"):
         image = torch.empty(1, 3, 224, 224)
-        resnet, swin = torchvision.models.resnet50(), timm.create_model("swin_tiny_patch4_window7_224")
+        resnet, swin = (
+            torchvision.models.resnet50(),
+            timm.create_model("swin_tiny_patch4_window7_224"),
+        )
     blocks = prunus.analyze(resnet, image).blocks
     stages = enumerate((3, 4, 6, 3), 1)
     assert [b.name for b in blocks] == [f"layer{s}.{i}" for s, size in stages for i in range(size)]
@@ -150,5 +163,8 @@ def test_full_size_cogvideox_has_one_block_for_text_and_video_together():
         inputs = torch.empty(1, 13, 16, 60, 90), torch.empty(1, 226, 4096), torch.empty(1)
     analysis = prunus.analyze(model.to("meta"), inputs)
     assert kinds(analysis) == {"attention": 30, "feed_forward": 30}
-    assert analysis.blocks[0].modules == ("transformer_blocks.0.norm1", "transformer_blocks.0.attn1")
+    assert analysis.blocks[0].modules == (
+        "transformer_blocks.0.norm1",
+        "transformer_blocks.0.attn1",
+    )
     assert analysis.blocks[-1].layer == "transformer_blocks.29"

@@ -45,6 +45,7 @@ def test_generate_is_right_after_single_branches_went_one_by_one(options):
     want = zeroed(model, *(f"model.layers.{name}" for name in gone))
     for name in reversed(gone):
         prunus.drop_blocks(model, IDS, names=f"model.layers.{name}")
+    assert not any(key.startswith("model.layers.0.input") for key in model.state_dict())
     assert len(model.model.layers) == model.config.num_hidden_layers == 3
     assert_generates_alike(model, want, **options)
 
@@ -175,7 +176,8 @@ def test_the_block_that_makes_a_shared_position_bias_is_left_alone():
     example = {"input_ids": IDS, "decoder_input_ids": IDS[:, :4]}
     report = prunus.drop_blocks(model, example, ratio=0.5, only="encoder", kinds="attention")
     assert report.plan.dropped == ["encoder.block.1.layer.0.SelfAttention"]
-    assert "later layers share" in report.left_alone["encoder.block.0.layer.0.SelfAttention"]
+    why = report.left_alone["encoder.block.0.layer.0.SelfAttention"]
+    assert "that encoder.block.1.layer.0.SelfAttention needs" in why
 
 
 def command(capsys, *arguments):

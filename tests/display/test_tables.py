@@ -71,7 +71,9 @@ def test_json_holds_the_blocks(tmp_path):
 def test_graphviz_draws_the_graph_with_names_intact(tmp_path):
     report = prunus.drop_blocks(Stack(3, MARKUP), X, names="layers.1")
     report.export(tmp_path / "graph.dot")
-    drawn = subprocess.run(["dot", "-Tsvg", tmp_path / "graph.dot"], capture_output=True, check=True)
+    drawn = subprocess.run(
+        ["dot", "-Tsvg", tmp_path / "graph.dot"], capture_output=True, check=True
+    )
     texts = [node.text for node in ElementTree.fromstring(drawn.stdout).iterfind(".//{*}text")]
     assert [f"layers.{index}.{MARKUP}" in texts for index in range(3)] == [True] * 3
     assert texts.count("dropped") == 1

@@ -65,6 +65,12 @@ class Stubbing:
                 return self._zeros(scope)
             if any(is_heavy(n) and n not in region and not graph.is_idle(n) for n in nodes):
                 return None
+            if not any(graph.holds(scope, edge.node) for edge in edges):
+                results = (value for node in nodes for value in node.outputs)
+                users = (user for value in results for user in graph.users_outside(scope, value))
+                needy = (u.scope.name for u in users if u not in inside and not graph.is_idle(u))
+                who = next(needy, "") or "the rest of the model"
+                raise Refusal(f"{scope.name} also computes something that {who} needs")
             self._require_all_seen(scope)
             return self._pass_through(scope, lambda node: self._unchanged(node, cut))
 

@@ -73,8 +73,7 @@ def fold(titles: Sequence[str], rows: Iterable[Row], spell_out: bool = False) ->
     kinds = Counter(key[0] for key in folded)
     result = []
     for (name, *cells), alike in list(folded.items())[:MAX_ROWS]:
-        if spell_out or kinds[name] > 1:
-            name = _numbered([row[0] for row in alike])
+        name = _numbered([row[0] for row in alike], spell_out or kinds[name] > 1)
         result.append((f"{name} (x{len(alike)})", *cells) if len(alike) > 1 else alike[0])
     if len(folded) > MAX_ROWS:
         result.append((f"and {len(folded) - MAX_ROWS} more rows",))
@@ -116,10 +115,11 @@ def _pattern(name: str) -> str:
     return _IN_NAME.sub("*", name)
 
 
-def _numbered(names: list[str]) -> str:
+def _numbered(names: list[str], spell_out: bool) -> str:
     """``layers.{0-3,7}.mlp``. Where several numbers vary, not every combination need occur."""
-    columns = iter(zip(*map(_IN_NAME.findall, names), strict=True))
-    return _IN_NAME.sub(lambda _: _ranges(sorted(set(map(int, next(columns))))), names[0])
+    columns = (sorted(set(map(int, c))) for c in zip(*map(_IN_NAME.findall, names), strict=False))
+    texts = iter([_ranges(c) if spell_out or len(c) == 1 else "*" for c in columns])
+    return _IN_NAME.sub(lambda match: next(texts, match[0]), names[0])
 
 
 def _ranges(numbers: list[int]) -> str:
