@@ -107,10 +107,32 @@ class Library:
         raise NotImplementedError
 
 
-def model_class(library: Any, name: Any, base: type) -> Any:
-    """The library's public model class of that name, else None."""
-    cls = getattr(library, name, None) if isinstance(name, str) and name[:1].isupper() else None
-    return cls if isinstance(cls, type) and issubclass(cls, base) else None
+class Configured(Library):
+    """A library whose models are each built from a public class and a config."""
+
+    base_class = ""
+
+    def owns(self, model: nn.Module) -> bool:
+        return isinstance(model, getattr(require(self.name), self.base_class))
+
+    def is_stock(self, model: nn.Module) -> bool:
+        return self._exported(type(model).__name__) is type(model)
+
+    def model_class(self, recipe: Recipe) -> Any:
+        if (cls := self._exported(recipe["class"])) is None:
+            raise PrunusError(
+                f"{self.name} has no model class {recipe['class']!r}, and prunus runs no code that "
+                f"comes with a model. Upgrade {self.name}, or build the model yourself."
+            )
+        if recipe["config"].get("quantization_config"):
+            raise PrunusError("This model's weights are quantised. Use the unquantised model.")
+        return cls
+
+    def _exported(self, name: Any) -> Any:
+        library = require(self.name)
+        cls = getattr(library, name, None) if isinstance(name, str) and name[:1].isupper() else None
+        is_model = isinstance(cls, type) and issubclass(cls, getattr(library, self.base_class))
+        return cls if is_model else None
 
 
 def check_complete(model: nn.Module, info: dict[str, Any], source: object) -> None:

@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
 from prunus.inputs import Inputs
 from prunus.libraries.base import (
-    Library,
+    Configured,
     Preprocessing,
     Recipe,
     check_complete,
-    model_class,
     require,
 )
 from prunus.libraries.empty import build_empty
@@ -35,15 +33,13 @@ PROMPT_WIDTHS = (
 TIME_IDS = 6
 
 
-class Diffusers(Library):
+class Diffusers(Configured):
     name = "diffusers"
     config_attribute = "_internal_dict"
-
-    def owns(self, model: nn.Module) -> bool:
-        return isinstance(model, require("diffusers").ModelMixin)
+    base_class = "ModelMixin"
 
     def recipe(self, model: Any) -> Recipe | None:
-        if _model_class(type(model).__name__) is not type(model):
+        if not self.is_stock(model):
             return None
         config = {key: value for key, value in model.config.items() if not key.startswith("_")}
         return {"class": type(model).__name__, "config": json.loads(json.dumps(config))}
@@ -55,11 +51,11 @@ class Diffusers(Library):
 
     def build(self, recipe: Recipe) -> Any:
         config = {key: value for key, value in recipe["config"].items() if not key.startswith("_")}
-        return _checked_class(recipe).from_config(config)
+        return self.model_class(recipe).from_config(config)
 
     def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
         assert location is not None
-        cls = _checked_class(recipe)
+        cls = self.model_class(recipe)
         location.require_weights("diffusion_pytorch_model")
         model, info = cls.from_pretrained(
             location.name,
@@ -100,22 +96,6 @@ class Diffusers(Library):
         model = build_empty(self, recipe)
         model.load_state_dict(weights, assign=True)
         return model
-
-
-def _model_class(name: Any) -> Any:
-    diffusers = require("diffusers")
-    return model_class(diffusers, name, diffusers.ModelMixin)
-
-
-def _checked_class(recipe: Recipe) -> Any:
-    if (cls := _model_class(recipe["class"])) is None:
-        raise PrunusError(
-            f"diffusers has no model class {recipe['class']!r}, and prunus runs no code that "
-            "comes with a model. Upgrade diffusers, or build the model yourself."
-        )
-    if recipe["config"].get("quantization_config"):
-        raise PrunusError("This model's weights are quantised. Start from the unquantised model.")
-    return cls
 
 
 def _has_3d_convolutions(model: nn.Module) -> bool:

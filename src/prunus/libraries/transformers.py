@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from prunus.errors import PrunusError
 from prunus.inputs import Inputs
 from prunus.libraries import transformers_inputs
 from prunus.libraries.base import (
-    Library,
+    Configured,
     Preprocessing,
     Recipe,
     check_complete,
-    model_class,
     require,
 )
 from prunus.libraries.files import Location
@@ -45,15 +44,13 @@ UNSAFE = {
 DATA_KEYS = ("id2label", "label2id")
 
 
-class Transformers(Library):
+class Transformers(Configured):
     name = "transformers"
     config_attribute = "config"
-
-    def owns(self, model: nn.Module) -> bool:
-        return isinstance(model, require("transformers").PreTrainedModel)
+    base_class = "PreTrainedModel"
 
     def recipe(self, model: Any) -> Recipe | None:
-        if _model_class(type(model).__name__) is not type(model):
+        if not self.is_stock(model):
             return None
         recipe: Recipe = {
             "class": type(model).__name__,
@@ -83,7 +80,7 @@ class Transformers(Library):
         return implied
 
     def build(self, recipe: Recipe) -> Any:
-        cls, config = _class_and_config(recipe)
+        cls, config = self._class_and_config(recipe)
         for key in IMPLEMENTATIONS:
             if key in recipe.get("eager", ()):
                 setattr(config, f"_{key}", "eager")
@@ -95,7 +92,7 @@ class Transformers(Library):
 
     def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
         assert location is not None
-        cls, config = _class_and_config(recipe)
+        cls, config = self._class_and_config(recipe)
         location.require_weights("model")
         model, info = cls.from_pretrained(
             location.name,
@@ -106,6 +103,10 @@ class Transformers(Library):
             output_loading_info=True,
         )
         check_complete(model, info, location)
+        if not location.is_folder:
+            # Saving downloads nothing, so fetch them now. Whatever needs them reports a failure.
+            with suppress(Exception):
+                transformers_inputs.companions(location)
         return model
 
     def example(self, model: Any) -> Inputs | None:
@@ -134,7 +135,7 @@ class Transformers(Library):
         return True
 
     def read_plain(self, recipe: Recipe, weights: dict[str, Tensor]) -> Any:
-        cls, config = _class_and_config(recipe)
+        cls, config = self._class_and_config(recipe)
         model, info = cls.from_pretrained(
             None, config=config, state_dict=weights, output_loading_info=True
         )
@@ -142,26 +143,13 @@ class Transformers(Library):
             raise ValueError(f"its weights lack {missing[0]}")
         return model
 
+    def _class_and_config(self, recipe: Recipe) -> tuple[Any, Any]:
+        cls = self.model_class(recipe)
+        return cls, cls.config_class.from_dict(_safe(recipe["config"]))
+
 
 def _origin(model: Any, download: bool = True) -> Location:
     return Location(str(model.name_or_path), getattr(model, "_prunus_subfolder", ""), download)
-
-
-def _model_class(name: Any) -> Any:
-    transformers = require("transformers")
-    return model_class(transformers, name, transformers.PreTrainedModel)
-
-
-def _class_and_config(recipe: Recipe) -> tuple[Any, Any]:
-    cls = _model_class(recipe["class"])
-    if cls is None:
-        raise PrunusError(
-            f"transformers has no model class {recipe['class']!r}, and prunus runs no code that "
-            "comes with a model. Upgrade transformers, or build the model yourself."
-        )
-    if recipe["config"].get("quantization_config"):
-        raise PrunusError("This model's weights are quantised. Start from the unquantised model.")
-    return cls, cls.config_class.from_dict(_safe(recipe["config"]))
 
 
 def _safe(settings: Any) -> Any:
