@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -43,6 +44,7 @@ class EveryOther(prune.BasePruningMethod):
         return default_mask * (torch.arange(tensor.numel()) % 2).view_as(tensor)
 
 
+SPAWNING = SimpleNamespace(strategy=pl.strategies.DDPStrategy(start_method="spawn"))
 LOCAL = {"use_global_unstructured": False}
 NO_REWIND = {"use_lottery_ticket_hypothesis": False}
 
@@ -228,6 +230,7 @@ def test_a_checkpoint_loads_into_a_freshly_built_model(weights_only, tmp_path):
         (lambda: StructuredPruning(ratio=0.5, interval="batch"), "interval"),
         (lambda: StructuredPruning(ratio=0.5, start=0.7), "must come after"),
         (lambda: fit([StructuredPruning(ratio=0.5)], model=Sized(8)), "needs an example"),
+        (lambda: StructuredPruning(ratio=0.5).setup(SPAWNING, None, "fit"), "strategy='ddp'"),
     ],
 )
 def test_wrong_arguments(make, message):

@@ -86,6 +86,33 @@ def test_factored_state_and_gradients_shrink():
     train(model, optimizer, pruner, [1], (8,))
 
 
+def test_sparse_gradients_and_several_optimizers():
+    model = nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Linear(8, 4))
+    ids = torch.tensor([1, 5])
+    optimizers = [torch.optim.SparseAdam(model[0].parameters()), adam(model[1])]
+    options = {"ratio": 0.5, "kinds": KINDS, "importance": "taylor"}
+    pruner = GradualPruner(model, ids, optimizer=optimizers, **options)
+    for _ in range(2):
+        model(ids).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        pruner.step()
+    assert optimizers[0].state[model[0].weight]["exp_avg"].shape == (9, 4)
+    assert optimizers[1].state[model[1].weight]["exp_avg"].shape == (4, 4)
+
+
+def test_a_compiled_model_follows_the_cut():
+    def run(wrap):
+        model = mlp()
+        wrapper, optimizer = wrap(model), adam(model)
+        pruner = GradualPruner(wrapper, ROW, optimizer=optimizer, ratio=0.5)
+        train(wrapper, optimizer, pruner, range(3), (8,))
+        return model.state_dict()
+
+    compiled = run(lambda model: torch.compile(model, backend="aot_eager"))
+    torch.testing.assert_close(compiled, run(lambda model: model))
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_gradient_scaling_changes_nothing(fused):
     def run(scaled):

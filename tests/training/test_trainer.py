@@ -13,11 +13,11 @@ IDS = torch.randint(3, folders.VOCAB, (12, 6), generator=torch.Generator().manua
 ROWS = [{"input_ids": ids, "labels": ids} for ids in IDS]
 
 
-def trainer(folder, callback, name="GPT2LMHeadModel", **options):
+def trainer(folder, callback, name="GPT2LMHeadModel", build=folders.transformer, **options):
     settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "learning_rate": 0.01}
     settings |= {"save_steps": 2, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
     arguments = TrainingArguments(folder, **settings | options)
-    model = folders.transformer(name)
+    model = build(name)
     return Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[callback])
 
 
@@ -68,3 +68,20 @@ def test_the_best_checkpoint_is_one_of_the_final_shape(tmp_path):
         pytest.raises(prunus.PrunusError, match="cut"),
     ):
         trainer(tmp_path, PruningCallback(ratio=0.5)).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_an_adapter_run_in_mixed_precision_resumes(tmp_path):
+    """Only the adapter is saved, so the cut of the base model must come from the callback."""
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(name):
+        config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+        return get_peft_model(folders.transformer(name), config)
+
+    runs = []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        callback = PruningCallback(ratio=0.5, end=4, every=1)
+        runs.append(trainer(tmp_path, callback, "LlamaForCausalLM", adapted, bf16=True))
+        runs[-1].train(resume)
+    assert runs[0].model.config.intermediate_size == 48
+    assert_same_weights(runs[1].model, runs[0].model)

@@ -172,7 +172,7 @@ def select(tensor: Tensor, dim: int, keep: tuple[int, ...]) -> Tensor:
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
     if layout and tensor.stride(1) == 1 and tensor.stride(-1) != 1:
         return torch.empty_like(result, memory_format=layout).copy_(result)
-    return result.contiguous()
+    return result if result.is_sparse else result.contiguous()
 
 
 def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
