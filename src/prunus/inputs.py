@@ -68,20 +68,16 @@ def tensors_in(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> lis
     """Every tensor inside containers, dataclasses and plain objects, in a defined order."""
     found: list[Tensor] = []
     seen: set[int] = set()
-
-    def visit(item: Any, depth: int) -> None:
+    pending = [(value, 0)]
+    while pending:
+        item, depth = pending.pop()
         if isinstance(item, Tensor):
             found.append(item)
-            return
-        if id(item) in seen or isinstance(item, nn.Module | type) or skip(item):
-            return
-        if depth > MAX_NESTING:
-            raise PrunusError(f"Inputs and outputs may be nested at most {MAX_NESTING} deep.")
-        seen.add(id(item))
-        for child in _children(item):
-            visit(child, depth + 1)
-
-    visit(value, 0)
+        elif not (id(item) in seen or isinstance(item, nn.Module | type) or skip(item)):
+            if depth > MAX_NESTING:
+                raise PrunusError(f"Inputs and outputs may be nested at most {MAX_NESTING} deep.")
+            seen.add(id(item))
+            pending += [(child, depth + 1) for child in reversed(list(_children(item)))]
     return found
 
 

@@ -105,6 +105,12 @@ def test_layers_describe_their_new_sizes():
     assert (attention.num_heads, attention.embed_dim) == (2, 64)
 
 
+def test_a_config_field_is_not_taken_for_another_stream_of_its_size():
+    case = CASES["transformers/detr"]()
+    prunus.prune(case.model, case.kwargs, ratio=0.5, kinds=["residual"])
+    assert case.model.config.d_model == case.model.class_labels_classifier.in_features == 64
+
+
 def test_an_unread_number_that_equals_a_changed_width_is_reported():
     model = mlp(24)
     model.k, model.hidden_dim, model.window_size = 24, 24, 24

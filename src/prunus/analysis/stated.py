@@ -149,7 +149,8 @@ def guess_bindings(
         is_named = meaning is not None and (meaning[2] or not in_config)
         if meaning and is_named:
             equal = list(filter(meaning[1], equal))
-            equal = [found for found in equal if found.kinds == {"residual"}] or equal
+            if any(found.kinds == {"residual"} for found in equal):  # or a stream that is frozen
+                equal = [found for found in equal if found.kinds <= {"residual"}]
         elif in_config or value < MIN_UNNAMED:
             continue
         else:

@@ -195,17 +195,18 @@ class Spelling:
 
     def __init__(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
         named = [value for key, value in (kwargs or {}).items() if key not in ("dim", "axis")]
-        self._given = [*args, *named]
+        self._args, self._given = args, [*args, *named]
         self._everything = [*args, *(kwargs or {}).values()]
         self._used: set[int] = set()
         self._slices: list[slice] | None = None
         self.index: Value | None = None  # in x[i], a tensor i that torch reads as an integer
 
     def sizes(self, values: list[int]) -> list[int]:
-        loose = [item for item in self._given if isinstance(item, int)]
-        for items in (*(item for item in self._given if isinstance(item, list | tuple)), loose):
-            if [plain(item) if isinstance(item, int) else None for item in items] == values:
-                return self._use(list(items))
+        lists = [item for item in self._given if isinstance(item, list | tuple)]
+        for items in (*lists, self._args[-len(values) :]):
+            if len(items) == len(values) and all(map(_could_be, items, values)):
+                pairs = zip(items, values, strict=True)
+                return self._use([item if isinstance(item, int) else n for item, n in pairs])
         return values
 
     def size(self, value: int) -> int:
@@ -237,6 +238,11 @@ class Spelling:
     def _use(self, numbers: list[int]) -> list[int]:
         self._used.update(map(id, numbers))
         return numbers
+
+
+def _could_be(item: Any, value: int) -> bool:
+    """A size may also come as a NumPy integer or a tensor, which count as literals."""
+    return plain(item) == value if isinstance(item, int) else getattr(item, "ndim", None) == 0
 
 
 def _flat(items: list[Any] | tuple[Any, ...]) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from prunus.algebra.axes import Axis, product
 from prunus.algebra.polynomial import WHOLE, Polynomial
@@ -104,7 +105,6 @@ def convolution(op: Step) -> None:
     rows, columns, *kernel = weight.axes
     dim, count = len(op.x.shape) - len(kernel) - 1, op["groups"]
     op.freeze(kernel, "it is a kernel's extent", routine=True)
-    op.freeze(op.x.axes[dim + 1 :], "a convolution slides along it")
     groups, inner = op.split(op.x.axes[dim], op.x.shape[dim] // count)
     op.require(groups, op.size("groups"))
     transposed = op["transposed"] or "transpose" in node.name
@@ -118,15 +118,20 @@ def convolution(op: Step) -> None:
         channels = rows
     if bias:
         op.unify(channels, bias.axes[0])
-    places = (
-        op.fixed(size, "it counts positions", routine=True) for size in op.out.shape[dim + 1 :]
-    )
+    places = map(partial(_slide, op), op.x.axes[dim + 1 :], op.out.shape[dim + 1 :], kernel)
     op.out.axes = (*op.x.axes[:dim], channels, *places)
     node.activation, node.weight, node.bias = op.x, weight, bias
     node.made, node.summed, node.batched = (made,), (inner,), (groups,)
     node.macs = ((*(op.x if transposed else op.out).axes, columns, *kernel),)
     if count > 1 and inner.size > 1:
         node.made = (channels,)  # whole groups can go, which is not so for a depthwise layer
+
+
+def _slide(op: Step, axis: Axis, size: int, kernel: Axis) -> Axis:
+    if kernel.size == 1 and axis.size == size and set(op["stride"]) <= {1}:
+        return axis
+    op.freeze([axis], "a convolution slides along it")
+    return op.fixed(size, "it counts positions", routine=True)
 
 
 @rule(Role.CONTRACTION, "_grouped_mm transformers::grouped_mm_fallback")
