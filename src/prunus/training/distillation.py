@@ -125,7 +125,7 @@ class Distillation:
         ours, theirs = (_rows(x, masks).float() for x in (ours, theirs.to(ours.device)))
         ours, theirs = (ours, theirs) if heat == 1 else (ours / heat, theirs / heat)
         shares = theirs.softmax(1)
-        entropy = torch.special.entr(shares).sum(1).mean()
+        entropy: Tensor = torch.special.entr(shares).sum(1).mean()
         return (functional.cross_entropy(ours, shares) - entropy) * heat**2
 
 
