@@ -27,7 +27,7 @@ CRITERIA = {
     "Taylor": tp.importance.GroupTaylorImportance,
 }
 QUERIES_KEYS_VALUES = ("q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin", "c_attn")
-GRADIENT_BATCHES, NORM_BATCHES, SECONDS = 2, 3, 30
+GRADIENT_BATCHES, NORM_BATCHES, SECONDS = 2, 3, 10
 
 
 def logits(model: nn.Module, batch: Any) -> Tensor:
@@ -53,7 +53,8 @@ def best(task: Task, example: Any, ratio: float, macs: int) -> tuple[nn.Module, 
         dense = logits(base, probe)
     gather_gradients(base, task)
     found: tuple[float, nn.Module, str] | None = None
-    scopes = [(alone, 0.0)] + [(ratio, ratio)] * (len(hidden) < len(analysis.groups))
+    has_heads = any(group.kind == "heads" for group in analysis.groups)
+    scopes = [(alone, 0.0), (ratio, ratio)] if has_heads else [(ratio, 0.0)]
     for share, heads in (scope for scope in scopes if scope[0] < 1):
         for name in CRITERIA:
             how = name + (", with heads" if heads else "")
@@ -111,18 +112,26 @@ def pruned(
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | nn.Conv2d) and name not in layers and module not in counts
     ]
-    tp.pruner.BasePruner(
-        model,
-        example_inputs=example,
-        forward_fn=logits,
-        importance=criterion,
-        pruning_ratio=share,
-        ignored_layers=ignored,
-        num_heads=counts,
-        prune_num_heads=bool(heads),
-        prune_head_dims=False,
-        head_pruning_ratio=heads,
-    ).step()
+    # Its graph of a whole transformer fails or never ends for some, so it gets each MLP by itself.
+    parts = [(model, example)]
+    if not heads and hasattr(model, "config"):
+        pairs = {name.rpartition(".")[0]: model.get_submodule(name) for name in sorted(layers)}
+        parts = [
+            (model.get_submodule(n), torch.ones(1, 2, up.in_features)) for n, up in pairs.items()
+        ]
+    for part, inputs in parts:
+        tp.pruner.BasePruner(
+            part,
+            example_inputs=inputs,
+            forward_fn=logits,
+            importance=criterion,
+            pruning_ratio=share,
+            ignored_layers=[module for module in part.modules() if module in ignored],
+            num_heads=counts,
+            prune_num_heads=bool(heads),
+            prune_head_dims=False,
+            head_pruning_ratio=heads,
+        ).step()
     for module in model.modules():
         if hasattr(module, "split_size"):
             module.split_size = module.c_attn.out_features // 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -73,7 +73,9 @@ def prune(
     method = Method.of(importance, refit, reestimate_bn, has_data=data is not None)
     _check_options(steps, max_memory, uniform, loss, data)
     # Without data, a timing or random numbers, every rank gets the same result by itself.
-    ranks = Ranks(distributed and (data is not None or bool(speedup) or importance == "random"))
+    ranks = Ranks(
+        distributed and (data is not None or bool(speedup) or method.importance == "random")
+    )
 
     def look() -> Analysis:
         tell("Analysing", 0, 1)
@@ -81,47 +83,49 @@ def prune(
         tell("Analysing", 1, 1)
         return UniformAnalysis(found) if uniform else found
 
+    def prepare(analysis: Analysis) -> Step:
+        calibration = None
+        if batches is not None:
+            calibration = Calibration(analysis.model, analysis.findings, batches, loss, tell)
+            calibration.max_memory, calibration.ranks = int(max_memory), ranks
+        return Step(method, analysis, calibration, ranks)
+
     require_supported(unwrap(model))
     with Surgery(model) as surgery, ranks.together():
         batches = None if data is None else ranks.share(data, read_batches(data, as_call(example)))
-        analysis = first = look()
         selectors = {"kinds": kinds, "only": only, "ignore": ignore}
-        target = Target(goal, first, selectors, max_ratio, round_to)
-        first.require_sound()
-        lineage, reports, dense = Lineage(first.structure), [], speedup and twin(first.model)
-        speed = None
-        for steps_left in range(steps, 0, -1):
-            analysis = look() if reports and reports[-1].plan.keep else analysis
-            calibration = None
-            if batches is not None:
-                calibration = Calibration(
-                    analysis.model,
-                    analysis.findings,
-                    batches,
-                    loss,
-                    tell,
-                    [],
-                    int(max_memory),
-                    ranks,
-                )
-            step, origins = (
-                Step(method, analysis, calibration, ranks),
-                lineage.origins(analysis.structure),
+        target = Target(goal, look(), selectors, max_ratio, round_to)
+        target.dense.require_sound()
+        report = _in_steps(target, steps, look, prepare, surgery, tell)
+    return replace(report, notes=(*report.notes, NO_DATA)) if data is None else report
+
+
+def _in_steps(
+    target: Target,
+    steps: int,
+    look: Callable[[], Analysis],
+    prepare: Callable[[Analysis], Step],
+    surgery: Surgery,
+    tell: Progress,
+) -> Report:
+    analysis, goal, lineage = target.dense, target.goal, Lineage(target.dense.structure)
+    dense = twin(analysis.model) if goal.option == "speedup" else None
+    reports, speed = list[Report](), None
+    for done in range(steps):
+        analysis = look() if reports and reports[-1].plan.keep else analysis
+        step, origins = prepare(analysis), lineage.origins(analysis.structure)
+        estimate = step.comparable if goal.option == "global" else step.damage
+        so_far = speed.factor if speed else 1
+        counts = target.counts(analysis, origins, steps - done, estimate, tell, so_far)
+        tell("Pruning", done, steps)
+        reports.append(step.cut(step.ranks.agree(counts), target.floors, surgery))
+        lineage.record(analysis.structure, reports[-1].plan.keep)
+        if dense is not None:
+            speed = step.ranks.agree(
+                measure_speedup(dense, twin(analysis.model), analysis.findings)
             )
-            estimate = step.comparable if goal.option == "global" else step.damage
-            so_far = speed.factor if speed else 1
-            counts = ranks.agree(
-                target.counts(analysis, origins, steps_left, estimate, tell, so_far)
-            )
-            tell("Pruning", steps - steps_left, steps)
-            reports.append(step.cut(counts, target.floors, surgery))
-            lineage.record(analysis.structure, reports[-1].plan.keep)
-            if dense:
-                speed = ranks.agree(measure_speedup(dense, twin(first.model), first.findings))
-        tell("Pruning", steps, steps)
-        report = reports[0] if steps == 1 else _joined(reports, first, lineage, target)
-    if data is None:
-        report = replace(report, notes=(*report.notes, NO_DATA))
+    tell("Pruning", steps, steps)
+    report = reports[0] if steps == 1 else _joined(reports, lineage, target)
     return checked(report, speed, goal.value) if speed else report
 
 
@@ -136,9 +140,9 @@ def _check_options(steps: int, max_memory: int, uniform: bool, loss: Any, data: 
         raise PrunusError("loss is a function of the model's output and the batch, and needs data.")
 
 
-def _joined(reports: list[Report], first: Analysis, lineage: Lineage, target: Target) -> Report:
+def _joined(reports: list[Report], lineage: Lineage, target: Target) -> Report:
     """One report for all the steps, in the dense model's names and indices."""
-    plan = first.plan_for(lineage.keep(), target.floors)
+    plan = target.dense.plan_for(lineage.keep(), target.floors)
     return replace(
         reports[0],
         plan=plan,

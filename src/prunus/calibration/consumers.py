@@ -22,10 +22,11 @@ class Consumers:
         self._stuck: dict[str, dict[str, str]] = defaultdict(dict)
         runs = (run for run in findings.tape.runs if run.finished and not run.training)
         for node in (node for run in runs for node in run.nodes if node.weight):
-            layer = self.layers.get(node.weight.weight or "") if node.weight else None
+            tensor = node.weight.weight if node.weight else None
+            layer = self.layers.get(tensor or "")
             for group in (by_atom[a] for a in findings.atoms.of(node.summed) if a in by_atom):
                 if layer is None or layer.problem or layer.columns(group) is None:
-                    self._stuck[group.name][layer_name(node)] = _why(layer, node.weight.weight)
+                    self._stuck[group.name][layer_name(node)] = _why(layer, tensor)
                 elif layer not in self._of[group.name]:
                     self._of[group.name].append(layer)
                     self.groups[layer.name].append(group)

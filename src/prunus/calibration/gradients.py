@@ -90,7 +90,7 @@ class _Tap:
         output = run() + self.anchor
         layer, view, ends = use.layer, use.view, use.ends
         if output.requires_grad:
-            output.register_hook(lambda gradient: self._add(layer, view, ends, gradient))  # type: ignore[no-untyped-call]
+            output.register_hook(lambda gradient: self._add(layer, view, ends, gradient))
         return output
 
     def _add(self, layer: Layer, view: View, ends: Tensor | None, gradient: Tensor) -> None:

@@ -46,7 +46,7 @@ class Ranks:
             yield
         except Exception as error:
             if self.size > 1 and not isinstance(error, _Told):
-                dist.all_gather_object([None] * self.size, _Failure(error))
+                dist.all_gather_object([_Failure()] * self.size, _Failure(error))
             raise
         self.gather(None)
 

@@ -21,11 +21,10 @@ class Statistics:
     """
 
     def __init__(self, width: int, like: Tensor, full: bool = True) -> None:
-        options = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
-        self.count, self.full = 0, full
-        self.mean = torch.zeros(width, **options)  # type: ignore[call-overload]
+        like, self.count, self.full = wide(like.new_empty(0)), 0, full
+        self.mean = like.new_zeros(width)
         # Only the blocks on and below the diagonal are filled.
-        self.scatter = torch.zeros((width,) * (1 + full), **options)  # type: ignore[call-overload]
+        self.scatter = like.new_zeros((width, width) if full else width)
 
     def add(self, rows: Tensor) -> None:
         if not len(rows):

@@ -24,7 +24,7 @@ def damages(
         group = structure.by_atom[atom]
         ranked = scores[group.name].view(group.sections, -1).sort(dim=1)[0].sum(0)
         sums = torch.cat([ranked.new_zeros(1), ranked.cumsum(0)]).numpy()
-        return sums[group.section_size - counts]
+        return np.take(sums, group.section_size - counts)
 
     return [np.sum([lost(*item) for item in ladder.items()], axis=0) for ladder in ladders]
 

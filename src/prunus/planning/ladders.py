@@ -88,7 +88,7 @@ class Cost:
 
 def _product(term: Term, rungs: Rungs, without: int = -1) -> float:
     factors = (values[rungs[index]] for index, values in term[1].items() if index != without)
-    return term[0] * math.prod(factors)  # type: ignore[no-any-return]
+    return term[0] * math.prod(factors)
 
 
 class Terms:

@@ -24,7 +24,7 @@ from prunus.structure import Counts, Group
 from prunus.surgery import SetValue, Surgery
 from prunus.twin import twin
 
-Refit = bool | Literal["bias"]
+Refit = bool | Literal["bias", "dense"]
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,16 @@ class Method:
     refit: Refit
     reestimate_bn: bool
 
+    @property
+    def refits_weights(self) -> bool:
+        return self.refit in (True, "dense")
+
     @staticmethod
     def of(
         importance: Importance | None, refit: Refit | None, reestimate_bn: bool, has_data: bool
     ) -> Method:
-        if refit not in (None, True, False, "bias"):
-            raise PrunusError(f"refit is True, False or 'bias', not {refit!r}.")
+        if refit not in (None, True, False, "bias", "dense"):
+            raise PrunusError(f"refit is True, False, 'bias' or 'dense', not {refit!r}.")
         for name, value in (("refit", refit), ("reestimate_bn", reestimate_bn)):
             if value and not has_data:
                 raise PrunusError(f"{name} needs data. Pass some batches of inputs.")
@@ -67,7 +71,7 @@ class Step:
         if self.method.importance in DAMAGES:
             return self._ranked(groups)
         if self.calibration:
-            by = "obs" if self.method.refit is True else "activation"
+            by = "obs" if self.method.refits_weights else "activation"
             return rank(by, groups, self.analysis.model, self.calibration)
         if self.method.importance == "lamp":
             return self._ranked(groups)
@@ -91,11 +95,11 @@ class Step:
         calibration, model = self.calibration, self.analysis.model
         is_inexact = self.method.refit is True and not all(group.exact for group in groups)
         dense = None
-        if calibration and is_inexact:
+        if calibration and (is_inexact or self.method.refit == "dense"):
             try:
                 dense = twin(model)
             except PrunusError as error:
-                calibration.note(f"The refit did not allow for changed norms, since {error}")
+                calibration.note(f"The cut model was not fitted to the dense one: {error}")
         report = plan.apply_with(model, values)
         surgery.edits += report.edits
         del values
@@ -115,7 +119,9 @@ class Step:
         """The units that stay, and the refitted values."""
         calibration, method = self.calibration, self.method
         # These two can choose during the refit, from what the pruned layers before them produce.
-        on_the_way = (method.importance, method.refit) in (("obs", True), ("activation", "bias"))
+        on_the_way = method.refit and method.importance == (
+            "obs" if method.refits_weights else "activation"
+        )
         undecided = {
             group.name: counts[group.atom]
             for group in groups
@@ -126,7 +132,7 @@ class Step:
         keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in decided}
         values = {}
         if calibration and method.refit:
-            values = refit(calibration, keep, undecided, full=method.refit is True)
+            values = refit(calibration, keep, undecided, full=method.refits_weights)
         for group in (group for group in groups if group.name not in keep):  # never reached
             scores = rank("l2", [group], self.analysis.model)
             keep[group.name] = best_units(group, scores[group.name], counts[group.atom])
