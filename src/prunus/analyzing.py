@@ -122,7 +122,9 @@ class Analysis(Shown):
                     f"tied to {tied}, which must be selected too ({condition.place})"
                 )
             else:
-                reasons[group.name] = "its full size is the nearest count that the request allows"
+                reasons[group.name] = (
+                    "no smaller count was found that is nearer the request and fits its ties"
+                )
         return reasons
 
     def _why_nothing(self, selected: Mapping[str, float]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 # Past these limits an integer is not followed, and so counts as a literal.
@@ -39,7 +40,7 @@ def walk(model: nn.Module) -> Iterator[tuple[Attribute, Any]]:
 
     def visit(module: str, holder: Any, path: Path) -> Iterator[tuple[Attribute, Any]]:
         for key, value in entries(holder):
-            if type(value) is int:
+            if is_integer(value):
                 yield Attribute(module, (*path, key)), value
             elif id(value) not in seen and len(path) < MAX_DEPTH and _holds_settings(key, value):
                 if not isinstance(value, tuple):  # equal tuples are often one object
@@ -49,6 +50,10 @@ def walk(model: nn.Module) -> Iterator[tuple[Attribute, Any]]:
 
     for name, module in model.named_modules():
         yield from visit(name, module, ())
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or isinstance(value, np.integer)
 
 
 def entries(holder: Any) -> list[tuple[str | int, Any]]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +44,10 @@ def as_call(example: Any) -> Call:
     if isinstance(example, Tensor):
         return Inputs(example)
     if isinstance(example, Mapping):
+        if not all(isinstance(key, str) for key in example):
+            raise PrunusError(
+                "A dict gives keyword arguments. To pass it whole, use prunus.Inputs(it)."
+            )
         return Inputs(**example)
     if isinstance(example, tuple | list):
         return Inputs(*example)
@@ -84,10 +88,15 @@ def tensors_in(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> lis
 def _children(item: Any) -> Iterable[Any]:
     if isinstance(item, Mapping):
         return item.values()
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | deque | Set | ValuesView):
         return item
-    if dataclasses.is_dataclass(item) and not hasattr(item, "__dict__"):
-        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
     if callable(item) or inspect.ismodule(item):
         return ()
-    return getattr(item, "__dict__", {}).values()
+    slots = (
+        each
+        for cls in type(item).__mro__
+        if "__slots__" in vars(cls)
+        for each in vars(cls).values()
+    )
+    names = [slot.__name__ for slot in slots if inspect.ismemberdescriptor(slot)]
+    return [*getattr(item, "__dict__", {}).values(), *(getattr(item, name, None) for name in names)]

@@ -45,7 +45,7 @@ class Watcher(TorchDispatchMode):
             return self.operate(func, args, kwargs)
 
     def protect(self, snapshot: Snapshot) -> None:
-        for tensor in snapshot.tensors.values():
+        for tensor in (*snapshot.tensors.values(), *snapshot.unnamed):
             if not tensor.is_meta and tensor.layout == torch.strided:
                 self._owned.setdefault(storage_id(tensor), []).append(tensor.detach())
         for tensor in snapshot.tensors.values():

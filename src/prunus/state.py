@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -61,22 +61,20 @@ class Snapshot:
         self.attributes = list(attributes.walk(model))
         self.tensors = named_tensors(model)
         self._classes = [(module, type(module)) for module in modules]
-        self._storage = [
-            (t, t.detach(), t.grad if t.is_leaf else None) for t in self.tensors.values()
-        ]
-        containers: list[Any] = [vars(module) for module in modules]
-        containers += [
-            value
-            for module in modules
-            for value in vars(module).values()
-            if isinstance(value, dict | set | list)
-        ]
+        self._states = [_TensorState.of(tensor) for tensor in self.tensors.values()]
+        fields = [value for module in modules for value in vars(module).values()]
+        self._generators = [(g, g.get_state()) for g in fields if isinstance(g, torch.Generator)]
+        containers: list[Any] = [*map(vars, modules), *fields]
+        # Tensors in lists and dicts have no name, but the model may write into them.
+        self.unnamed: list[Tensor] = []
         for _, holder in self.attributes:
-            containers += [holder, getattr(holder, "__dict__", None)]
+            if not attributes.is_integer(holder):
+                containers += [holder, getattr(holder, "__dict__", None)]
+                self.unnamed += [t for _, t in attributes.entries(holder) if isinstance(t, Tensor)]
         self._contents = {
             id(item): (item, contents_of(item))
             for item in containers
-            if isinstance(item, dict | set | list)
+            if isinstance(item, dict | set | list | deque)
         }
 
     def restore(self) -> None:
@@ -93,14 +91,39 @@ class Snapshot:
         for module, cls in self._classes:
             if type(module) is not cls:
                 module.__class__ = cls
-        for tensor, alias, grad in self._storage:
-            if storage_id(tensor) != storage_id(alias) and tensor.layout == torch.strided:
-                point_at(tensor, alias)
-            if tensor.is_leaf and tensor.grad is not grad:
-                tensor.grad = grad
+        for state in self._states:
+            state.restore()
+        for generator, saved in self._generators:
+            generator.set_state(saved)
 
 
-def contents_of(container: dict[Any, Any] | set[Any] | list[Any]) -> list[Any]:
+class _TensorState(NamedTuple):
+    tensor: Tensor
+    alias: Tensor
+    grad: Tensor | None
+    requires_grad: bool
+    version: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> _TensorState:
+        grad = tensor.grad if tensor.is_leaf else None
+        version = 0 if tensor.is_inference() else tensor._version
+        return _TensorState(tensor, tensor.detach(), grad, tensor.requires_grad, version)
+
+    def restore(self) -> None:
+        tensor, alias = self.tensor, self.alias
+        moved = storage_id(tensor) != storage_id(alias) or tensor.shape != alias.shape
+        if moved and tensor.layout == torch.strided:
+            point_at(tensor, alias)
+            if not tensor.is_inference():  # so that a loss from before can still go backward
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+        if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+            tensor.requires_grad = self.requires_grad
+        if tensor.is_leaf and tensor.grad is not self.grad:
+            tensor.grad = self.grad
+
+
+def contents_of(container: Iterable[Any]) -> list[Any]:
     return list(container.items() if isinstance(container, dict) else container)
 
 
@@ -114,5 +137,8 @@ def refill(container: Any, contents: list[Any]) -> None:
     elif isinstance(container, set):
         container.clear()
         container.update(contents)
+    elif isinstance(container, deque):
+        container.clear()
+        container.extend(contents)
     else:
         list.__setitem__(container, slice(None), contents)

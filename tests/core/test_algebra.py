@@ -86,6 +86,6 @@ def test_a_tie_stays_open_until_one_side_is_fixed():
 
 
 def test_division_by_a_sum_is_checked_exactly():
-    whole = Condition(z * x.inverse(), WHOLE).map(lambda f: f)
+    whole = Condition(z * x.inverse(), WHOLE).without_fractions()
     whole = whole.map(lambda f: f.substitute(lambda v, _: x + y if v == 0 else z))
     assert [whole.holds({0: 1, 1: 2, 2: n}) for n in (6, 7)] == [True, False]

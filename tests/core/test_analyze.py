@@ -1,8 +1,10 @@
+import collections
 import copy
 import dataclasses
 import random
 
 import identities
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,15 +59,23 @@ def test_undoes_what_the_model_does_to_itself_and_its_input():
         module.second.bias.data = torch.ones(2)
         module.seen.append(h)
         module.calls += 1
+        module.recent.append(torch.rand(1, generator=module.generator))
+        module.state[0].add_(1)
+        module.observed.resize_(8).fill_(3)
+        module.first.requires_grad_(False)
         return h
 
     model, x = Between(middle), X.clone()
-    model.seen, model.calls = [], 5
+    model.seen, model.calls, model.state = [], 5, [torch.zeros(1)]
+    model.recent, model.generator = collections.deque(), torch.Generator()
+    model.observed, drawn = nn.Buffer(torch.ones(1)), model.generator.get_state()
     model.register_forward_pre_hook(lambda _, args: args[0].add_(1))
     before = identities.state_of(model)
     prunus.analyze(model, x)
     assert identities.state_of(model) == before
-    assert model.seen == []
+    assert (model.seen, list(model.recent), model.state[0].item()) == ([], [], 0)
+    assert model.first.weight.requires_grad
+    assert torch.equal(model.generator.get_state(), drawn)
     assert torch.equal(x, X)
 
 
@@ -97,6 +107,8 @@ def test_macs_match_torchs_counter(name):
     [
         (lambda m, h: h.view(-1, 8), "literal"),
         (lambda m, h: h.view(-1, int(h.shape[1])), "literal"),
+        (lambda m, h: h + h[:, : int(0.5 * h.shape[1])].sum(), "floats"),
+        (lambda m, h: h + h[:, int(h.size(1) / 2) :].sum(), "floats"),
         (lambda m, h: h * torch.arange(h.shape[1]), "arange"),
         (lambda m, h: h * torch.tensor([1.0] * 8), "constant"),
         (lambda m, h: h.roll(1, 1), "roll"),
@@ -127,6 +139,7 @@ def test_says_what_freezes_a_width_and_where(middle, reason):
         (lambda m, h: h - h.mean(1, keepdim=True), False),
         (lambda m, h: h * h.shape[1] ** -0.5, False),
         (lambda m, h: h / h.size(-1), False),
+        (lambda m, h: h / np.sqrt(h.size(-1)), False),
         (lambda m, h: F.normalize(h), False),
         (lambda m, h: h * h.max(1, keepdim=True).values, False),
     ],
@@ -185,7 +198,7 @@ def test_every_form_of_example_and_any_nesting_of_outputs():
     class Model(nn.Sequential):
         def forward(self, x):
             hidden = self[0](x)
-            return Result({"a": [(self[1](hidden),)], "hidden": hidden})
+            return Result({"a": [(self[1](hidden),)], "hidden": collections.deque([hidden])})
 
     model = Model(nn.Linear(4, 8), nn.Linear(8, 2))
     for example in (X, (X,), [X], {"x": X}, prunus.Inputs(x=X)):
@@ -202,9 +215,16 @@ def test_an_unreached_layer_freezes_until_an_example_reaches_it():
     assert [g.name for g in both.groups] == ["stem.0", "stem.2", "bright"]
 
 
-def test_tensors_that_share_memory_are_frozen():
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
-    model[2].weight = nn.Parameter(model[0].weight.data.T)
+def test_a_long_loop_of_slices_ends():
+    model = Between(lambda m, h: h + sum(m.table[i : i + 2].sum(0) for i in range(0, 1200, 2)))
+    model.table = nn.Parameter(torch.randn(1200, 8))
+    assert [group.size for group in prunus.analyze(model, X).groups] == [8]
+
+
+@pytest.mark.parametrize("rows", [4, 2])
+def test_tensors_that_share_memory_are_frozen(rows):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, rows))
+    model[2].weight = nn.Parameter(model[0].weight.data.T[-rows:])
     analysis = prunus.analyze(model, X)
     assert not analysis.groups
     assert any("share memory" in frozen.reason for frozen in analysis.frozen)
@@ -276,6 +296,8 @@ def quantised():
         (mlp, torch.randn(3, 5), "rejects the example.*cannot be multiplied"),
         (mlp, {"pixels": X}, "rejects the example.*pixels"),
         (mlp, "text", "cannot be a str"),
+        (mlp, {0: X}, "keyword arguments"),
+        (mlp, lambda m: iter(m(X)), "No tensor was found"),
         (lambda: torch.jit.script(mlp()), X, "TorchScript"),
         (lambda: torch.ao.quantization.quantize_dynamic(mlp()), X, "packed quantised"),
         (quantised, X, "packed quantised"),

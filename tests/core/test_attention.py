@@ -61,3 +61,15 @@ def test_a_transformer_loses_heads_and_keeps_its_width_and_keys():
     torch.testing.assert_close(call(model), want)
     prunus.prune(model, call, ratio=0.5, kinds=["heads"])
     assert attention.num_heads == 1
+
+
+@torch.no_grad()
+def test_an_encoder_with_an_odd_number_of_heads_takes_padded_batches():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 8, batch_first=True), 1)
+    model, x = (
+        nn.Sequential(nn.Linear(3, 16), encoder, nn.Linear(16, 2)).eval(),
+        torch.randn(2, 5, 3),
+    )
+    prunus.prune(model, x, ratio=0.25, kinds=["residual", "heads"])
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+    assert encoder(model[0](x), src_key_padding_mask=padding).shape == (2, 5, 12)

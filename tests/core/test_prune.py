@@ -5,6 +5,7 @@ import pickle
 import types
 
 import identities
+import numpy as np
 import pytest
 import torch
 from corpus import CASES
@@ -119,6 +120,39 @@ def test_an_unread_number_that_equals_a_changed_width_is_reported():
     assert (model.k, model.hidden_dim, model.window_size) == (24, 12, 24)
 
 
+def test_a_width_like_name_that_steers_a_loop_is_not_rewritten():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * len(range(self.hidden_dim))
+
+    model = Model(*mlp(24))
+    model.hidden_dim = 24
+    with pytest.warns(UserWarning, match="hidden_dim = 24"):
+        prunus.prune(model, X, ratio=0.5)
+    assert model.hidden_dim == 24
+
+
+def test_numpy_sizes_are_rewritten_and_other_containers_stay_the_same_objects():
+    model = nn.Sequential(nn.Linear(4, np.int64(8)), nn.LayerNorm(8), nn.Linear(8, 2))
+    model.features = filled_by_a_hook = {}
+    prunus.prune(model, X, ratio=0.5, only=(layer for layer in model))
+    assert (model[0].out_features, model[1].normalized_shape) == (4, (4,))
+    assert model.features is filled_by_a_hook
+
+
+def test_ignoring_a_name_protects_the_whole_module_although_a_group_has_it_too():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.inner = nn.Parameter(torch.randn(4, 4)), mlp()
+
+        def forward(self, x):
+            return self.inner(nn.functional.linear(x, self.weight).relu())
+
+    model = nn.Sequential(Block(), nn.ReLU(), nn.Linear(2, 6), nn.ReLU(), nn.Linear(6, 1))
+    assert list(prunus.prune(model, X, ratio=0.5, ignore="0").plan.keep) == ["2"]
+
+
 def test_a_config_that_another_model_shares_is_not_changed():
     class Model(nn.Sequential):
         def forward(self, x):
@@ -170,12 +204,14 @@ def test_a_failed_check_leaves_the_model_as_it_was(failure):
             raise failure
 
     model = Model(*mlp())
-    model(X).sum().backward()
+    loss = model(X).sum()
+    loss.backward(retain_graph=True)
     before, grad = identities.state_of(model), model[0].weight.grad
     with pytest.raises(failure if failure is KeyboardInterrupt else prunus.PrunusError):
         prunus.prune(model, X, ratio=0.5)
     assert identities.state_of(model) == before
     assert model[0].weight.grad is grad
+    loss.backward()
 
 
 def test_an_edited_plan_from_json_applies_to_a_copy():

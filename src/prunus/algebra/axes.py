@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 # An axis unified with a rotation of itself refines by one step of Euclid's algorithm per level.
 MAX_DEPTH = 48
+# An axis with more pieces than this freezes when it is cut again.
+MAX_PIECES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +31,14 @@ class Reason:
 
 
 class Axis:
-    __slots__ = ("is_product", "parts", "reason", "same", "size")
+    __slots__ = ("is_product", "parts", "reason", "same", "size", "was_read")
 
     def __init__(self, size: int, reason: Reason | None = None) -> None:
         self.size = size
         self.parts: tuple[Axis, ...] = ()
         self.is_product = False
         self.same: Axis | None = None
+        self.was_read = False  # Python has asked for its size
         self.reason = reason if size > 1 else _SINGLE
 
     def __repr__(self) -> str:
@@ -118,7 +121,11 @@ def cut(axis: Axis, sizes: Sequence[int], why: Reason) -> list[Axis]:
         axis.parts = tuple(map(Axis, sizes))
         return list(axis.parts)
     parts = _flatten(axis.parts, axis.is_product)
+    if len(parts) > MAX_PIECES:
+        freeze(axis, why)
+        return cut(axis, sizes, why)
     if not axis.is_product:
+        axis.parts = tuple(parts)  # or a loop of slices would nest one level deeper each time
         return _cut_concat(parts, sizes, why)
     outer, inner = parts[0], product(parts[1:])
     if any(size % inner.size for size in sizes):
@@ -143,7 +150,7 @@ def unify(a: Axis, b: Axis, why: Reason, depth: int = 0) -> None:
         a, b = find(a), find(b)
     if a is not b:
         kept, merged = (b, a) if b.parts and not a.parts else (a, b)
-        merged.same = kept
+        merged.same, kept.was_read = kept, a.was_read or b.was_read
 
 
 def _pair_parts(a: Axis, b: Axis, why: Reason) -> Iterable[tuple[Axis, Axis]]:

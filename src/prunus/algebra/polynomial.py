@@ -153,8 +153,12 @@ class Condition:
         return sorted({*self.value.variables, *self.divisor.variables})
 
     def map(self, change: Callable[[Polynomial], Polynomial]) -> Condition:
-        """Change both polynomials, and clear them of fractions. All variables are positive."""
-        value, divisor = change(self.value), change(self.divisor)
+        changed = replace(self, value=change(self.value), divisor=change(self.divisor))
+        return changed.without_fractions()
+
+    def without_fractions(self) -> Condition:
+        """Multiplying through is safe, since all variables are positive."""
+        value, divisor = self.value, self.divisor
         if (below := value.denominator() * divisor.denominator()) != ONE:
             value, divisor = value * below, divisor * below
         return Condition(

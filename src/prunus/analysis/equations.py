@@ -43,7 +43,9 @@ def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equation
         for width in widths
     ]
     conditions = [
-        condition.map(lambda f: f).map(lambda f: f.substitute(lambda symbol, _: meanings[symbol]))
+        condition.without_fractions().map(
+            lambda f: f.substitute(lambda symbol, _: meanings[symbol])
+        )
         for condition in dict.fromkeys(ledger.conditions)
     ]
     solver.bind([condition.value for condition in conditions if condition.relation == "=="])

@@ -116,7 +116,7 @@ _NAMES: list[tuple[str, Callable[[_Width], bool], bool]] = [
     (r"^(hidden_size|d_model|n_embd)$", _part("dimension"), True),
     (r"^(in|input)_|_in$", _part("input"), False),
     (r"^(out|output)_|_out$", _part("output"), False),
-    (r"(^|_)(dims?|size|channels?|chs|features|width|planes|hidden)$", _is_width, False),
+    (r"(^|_)(dims?|(embed.*|hidden|feature|model)_size|channels?|chs|features|planes|hidden)$|^width$", _is_width, False),
 ]  # fmt: skip
 _NOT_WIDTHS = re.compile(
     r"window|patch|kernel|ima?ge?|seq|(^|_)pos|chunk|vocab|batch|stride|grid|sample|max|min(_|$)|len"
@@ -151,12 +151,13 @@ def guess_bindings(
             equal = list(filter(meaning[1], equal))
             if any(found.kinds == {"residual"} for found in equal):  # or a stream that is frozen
                 equal = [found for found in equal if found.kinds <= {"residual"}]
-        elif in_config or value < MIN_UNNAMED:
+        elif len(attribute.path) > 1 or value < MIN_UNNAMED:
             continue
         else:
             equal = list(filter(_part("dimension"), equal))
-            # In a single layer, it states the dimension that no other attribute does.
-            if is_named := not model.get_submodule(attribute.module)._modules:
+            # What a single layer prints about itself is a dimension that no other attribute is.
+            layer = model.get_submodule(attribute.module)
+            if is_named := not layer._modules and f"{attribute.label}={value}" in repr(layer):
                 equal = [w for w in equal if (attribute.module, w.formula) not in taken] or equal
         if formulas := tuple(dict.fromkeys(found.formula for found in equal)):
             yield Binding(attribute, value, formulas, "named" if is_named else "equal")

@@ -43,19 +43,26 @@ def freeze_unreached(model: nn.Module, tape: Tape) -> list[str]:
 
 def freeze_aliases(model: nn.Module, tape: Tape) -> None:
     """Two tensors over the same memory would silently part if they were cut."""
-    owners: dict[tuple[int, int], str] = {}
+    by_storage: dict[int, list[tuple[int, int, str]]] = defaultdict(list)
     for name, tensor in named_tensors(model).items():
         if tensor.layout == torch.strided and tensor.numel():
-            other = owners.setdefault((storage_id(tensor), int(tensor.storage_offset())), name)
+            start = int(tensor.storage_offset())
+            last = start + sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            by_storage[storage_id(tensor)].append(
+                (start * tensor.itemsize, last * tensor.itemsize, name)
+            )
+    for spans in by_storage.values():
+        end, other = -1, ""
+        for start, last, name in sorted(spans):
             values = [tape.weights[each] for each in (name, other) if each in tape.weights]
-            if other != name and not _is_shared(values):
+            is_twin = len(values) == 2 and values[0] is values[1]
+            if start <= end and not is_twin:
                 text = f"{name} and {other} share memory. Tie them by making them one parameter"
                 for axis in (axis for value in values for axis in value.axes):
                     freeze(axis, Reason(text))
-
-
-def _is_shared(values: list[Value]) -> bool:
-    return len(values) == 2 and values[0] is values[1]
+            end, other = max((end, other), (last, name))
 
 
 def _follow_twin(model: nn.Module, tape: Tape, name: str, tensor: Tensor) -> bool:

@@ -70,7 +70,7 @@ class Plan:
         curves = overview.curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
         with Surgery(model) as surgery:
             surgery.apply(SetValue(name, value) for name, value in values.items())
-            notes = cut(surgery, structure, keep)
+            notes = cut(surgery, structure, keep, check=checks[0] if checks else None)
             surgery.apply(self.removal.edits)
             for check in checks:
                 check.run(inner)
@@ -127,8 +127,8 @@ class Plan:
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        if len(text) > MAX_JSON_BYTES:
-            raise PrunusError(f"A plan may be at most {MAX_JSON_BYTES >> 20} MiB long.")
+        if not isinstance(text, str | bytes) or len(text) > MAX_JSON_BYTES:
+            raise PrunusError(f"Pass a plan's JSON text, of at most {MAX_JSON_BYTES >> 20} MiB.")
         try:
             data = json.loads(text)
             if data["prunus_plan"] > FORMAT:

@@ -53,6 +53,7 @@ class Selection:
     ) -> list[str]:
         """The selected groups, in order. Unless ``kinds`` is given, naming a group admits it."""
         allowed = DEFAULT_KINDS if kinds is None else as_list(kinds)
+        only = None if only is None else as_list(only)
         for kind in allowed:
             if kind not in KINDS:
                 raise PrunusError(f"There is no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
@@ -62,7 +63,9 @@ class Selection:
             chosen |= self.resolve([w for w in words if w in self.groups or self._is_kind(w)])
         if only is not None:
             chosen &= self.resolve(only)
-        chosen -= self.resolve(ignore)
+        # Where a group has its module's name, ignoring the name protects the whole module.
+        ignored = as_list(ignore)
+        chosen -= self.resolve([*ignored, *(self.modules[n] for n in ignored if n in self.modules)])
         return [name for name in self.groups if name in chosen]
 
     def ratios(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from prunus.errors import PrunusError
@@ -39,6 +41,23 @@ class Check:
             raise PrunusError(f"The cut model gives{mode} {shapes}, not {self.shapes}. {_ADVICE}")
         if self.finite and not all_finite(outputs):
             raise PrunusError(f"The cut model gives NaN or infinite values{mode}. {_ADVICE}")
+
+    def digest(self, model: nn.Module) -> list[float] | None:
+        """A few numbers that follow the outputs, or None if the model fails."""
+        try:
+            outputs = _outputs(model, self.call, self.training)
+        except Exception:
+            return None
+        dense = (t for t in outputs if t.layout == torch.strided and not t.is_meta)
+        return [float(tensor.abs().float().nan_to_num_(0, 0, 0).sum()) for tensor in dense]
+
+
+def same_digest(before: list[float], after: list[float] | None) -> bool:
+    return (
+        after is not None
+        and len(after) == len(before)
+        and bool(np.allclose(before, after, 1e-4, 0))
+    )
 
 
 def observe(model: nn.Module, call: Call) -> Check:

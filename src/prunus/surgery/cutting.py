@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from prunus.attention import fits_stock
-from prunus.attributes import Attribute, read
+from prunus.attributes import RECORD, Attribute, read
 from prunus.errors import PrunusError
 from prunus.state import named_tensors
 from prunus.structure import Counts, Structure
+from prunus.surgery.checks import Check, same_digest
 from prunus.surgery.edits import CACHE_SHAPE, Edit, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery
 
@@ -39,6 +40,7 @@ def cut(
     structure: Structure,
     keep: Mapping[str, list[int]],
     earlier: Mapping[str, list[int]] | None = None,
+    check: Check | None = None,
 ) -> list[str]:
     """Apply the edits, and return what the user should know about them.
 
@@ -52,19 +54,8 @@ def cut(
         if name not in missing and len(kept) < len(there):
             indices = tuple(torch.searchsorted(there, kept).tolist())
             surgery.apply([Slice(name, dim, len(there), indices)])
-    stale = []
-    for binding in structure.bindings:
-        values = {formula(counts) for formula in binding.formulas}
-        old = new = binding.value
-        if binding.evidence != "equal" and len(values) == 1:
-            new = int(values.pop())
-        elif binding.value not in values and len(binding.attribute.path) == 1:
-            stale.append(f"{binding.attribute} = {binding.value}")
-        if earlier and binding.evidence != "equal":
-            owner = surgery.model.get_submodule(binding.attribute.module)
-            old = read(owner, binding.attribute.path)
-        if new != old:
-            surgery.apply([SetAttribute(binding.attribute, old, new)])
+    rewrites, guesses, stale = _attribute_edits(surgery, structure, counts, bool(earlier))
+    surgery.apply(rewrites)
     surgery.apply(_free_heads(surgery.model))
     if any(structure.by_name[name].kind not in ("hidden", "experts") for name in keep):
         surgery.apply(
@@ -72,15 +63,43 @@ def cut(
             for name, module in surgery.model.named_modules()
             if hasattr(type(module), CACHE_SHAPE) and CACHE_SHAPE not in vars(module)
         )
+    # A trace cannot see range(self.n). A guess that changes the output was no mere description.
+    before = check.digest(surgery.model) if check and guesses else None
+    surgery.apply(guesses)
+    if check and before is not None and not same_digest(before, check.digest(surgery.model)):
+        surgery.apply(SetAttribute(edit.attribute, edit.new, edit.old) for edit in guesses)
+        stale += [f"{edit.attribute} = {edit.old}" for edit in guesses]
     if not stale:
         return []
     note = (
         f"Left as they were, although each equals a width that changed: {', '.join(stale[:6])}"
-        f"{f' and {len(stale) - 6} more' * (len(stale) > 6)}. No example made the model read them. "
-        "If other inputs do, add one to more_examples."
+        f"{f' and {len(stale) - 6} more' * (len(stale) > 6)}. No example made the model use them "
+        "as sizes. If other inputs do, add one to more_examples."
     )
     warnings.warn(note, stacklevel=2)
     return [note]
+
+
+def _attribute_edits(
+    surgery: Surgery, structure: Structure, counts: Counts, was_cut: bool
+) -> tuple[list[SetAttribute], list[SetAttribute], list[str]]:
+    """Edits of the attributes that were read, edits of those that were not, and doubtful ones."""
+    rewrites: list[SetAttribute] = []
+    guesses: list[SetAttribute] = []
+    stale = []
+    for binding in structure.bindings:
+        attribute, values = binding.attribute, {formula(counts) for formula in binding.formulas}
+        old = new = binding.value
+        if binding.evidence != "equal" and len(values) == 1:
+            new = int(values.pop())
+        elif binding.value not in values and len(attribute.path) == 1:
+            stale.append(f"{attribute} = {binding.value}")
+        if was_cut and binding.evidence != "equal":
+            old = int(read(surgery.model.get_submodule(attribute.module), attribute.path))
+        if new != old:
+            edits = rewrites if binding.evidence == "read" else guesses
+            edits.append(SetAttribute(attribute, old, new))
+    return rewrites, guesses, stale
 
 
 def _keep_attention_scale(
@@ -109,7 +128,14 @@ def _free_heads(model: nn.Module) -> Iterator[Edit]:
         if type(module) is nn.MultiheadAttention and not fits_stock(module)
     ]
     yield from (Restructure(name, "free_heads") for name in freed)
-    yield from unfuse(model, freed)
+    odd = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention)
+        and module.num_heads % 2
+        and RECORD in vars(module)
+    ]
+    yield from unfuse(model, freed + odd)
 
 
 def unfuse(model: nn.Module, changed: list[str]) -> Iterator[Edit]:

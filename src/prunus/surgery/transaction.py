@@ -30,7 +30,7 @@ class Surgery:
     def __init__(self, model: nn.Module) -> None:
         *self._wrappers, self.model = wrappers(model)
         self.edits: list[Edit] = []
-        self._has_own_settings = False
+        self._copied: dict[int, Any] = {}
 
     def __enter__(self) -> Surgery:
         self._snapshot = Snapshot(self.model)
@@ -113,8 +113,7 @@ class Surgery:
 
     def _set_attribute(self, edit: SetAttribute) -> None:
         module, path = self.model.get_submodule(edit.attribute.module), edit.attribute.path
-        if len(path) > 1 and not self._has_own_settings:
-            self._copy_settings()
+        self._copy_settings(module, path)
         found = attributes.read(module, path)
         if found != edit.old:
             raise ValueError(f"{edit.attribute} is {found!r}, not {edit.old!r}")
@@ -134,25 +133,29 @@ class Surgery:
             (edit.how, edit.options),
         )
 
-    def _copy_settings(self) -> None:
-        """Another model may have been built from the same config, and must not change with ours."""
-        holders = {id(value): value for _, value in attributes.walk(self.model)}
+    def _copy_settings(self, module: nn.Module, path: attributes.Path) -> None:
+        """Copy what lies on the path, since another model may be built from the same config."""
+        along = [attributes.read(module, path[:length]) for length in range(1, len(path))]
+        shared = {id(h) for h in along if id(h) not in self._copied and not isinstance(h, tuple)}
+        if not shared:
+            return
+        holders = {id(v) for _, v in attributes.walk(self.model) if not attributes.is_integer(v)}
         copies: dict[int, Any] = {}
 
         def own(value: Any) -> Any:
-            if id(value) not in holders or type(value) is int:
-                return value
-            if id(value) not in copies:
-                result = copies[id(value)] = _shallow_copy(value)
-                for key, item in attributes.entries(value):
-                    if (new := own(item)) is not item:
-                        result = copies[id(value)] = attributes.write(result, (key,), new)
-            return copies[id(value)]
+            if id(value) in holders and id(value) not in copies:
+                copies[id(value)] = value
+                inside = [(key, item, own(item)) for key, item in attributes.entries(value)]
+                changes = [(key, new) for key, old, new in inside if new is not old]
+                if changes or id(value) in shared:
+                    result = _shallow_copy(value)
+                    for key, new in changes:
+                        result = attributes.write(result, (key,), new)
+                    copies[id(value)] = self._copied[id(result)] = result
+            return copies.get(id(value), value)
 
-        for module in self.model.modules():
-            for key, value in attributes.entries(module):
-                vars(module)[str(key)] = own(value)
-        self._has_own_settings = True
+        for each in self.model.modules():
+            vars(each).update({str(key): own(value) for key, value in attributes.entries(each)})
 
     def _finish(self) -> None:
         if not self.edits:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from prunus.algebra.axes import Reason
+from prunus.algebra.axes import Reason, find
 from prunus.tracing.recorder import Recorder
 from prunus.tracing.sizes import Spelling
 from prunus.tracing.tape import Role
@@ -48,10 +48,12 @@ class CallWatcher(TorchFunctionMode):
             return self._shape(func, args, kwargs)
         if func in _COUNTS:
             return math.prod(self._shape(_SHAPE, args, {}))
+        self.recorder.run.left_torch |= func is Tensor.item
         if func == _DATA:
             func = Tensor.detach
         elif func in _EXITS or func == _SET_DATA:
             reason = Reason("the code takes its values out of torch", self.ledger.locate())
+            self.recorder.run.left_torch = True
             for tensor in args[: 2 if func == _SET_DATA else 1]:
                 self.recorder.escape(tensor, reason)
         return self._call(func, args, kwargs)
@@ -62,8 +64,11 @@ class CallWatcher(TorchFunctionMode):
         if axes is None:
             return result
         if isinstance(result, int):
-            return self.ledger.size_of(axes[args[1] if len(args) > 1 else kwargs["dim"]])
-        return torch.Size([self.ledger.size_of(axis) for axis in axes])
+            axes = (axes[args[1] if len(args) > 1 else kwargs["dim"]],)
+        for axis in axes:
+            find(axis).was_read = True
+        sizes = [self.ledger.size_of(axis) for axis in axes]
+        return sizes[0] if isinstance(result, int) else torch.Size(sizes)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, ledger = self.recorder, self.ledger

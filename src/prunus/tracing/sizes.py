@@ -172,6 +172,18 @@ class Size(int):
             self.ledger.scale(self)
         return float(plain(self))
 
+    def __int__(self) -> int:
+        if self.ledger.listening:
+            self.ledger.pin(self, "the code turns this size into a literal with int()")
+        return plain(self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        numbers = [each for each in inputs if isinstance(each, Size)]
+        if self.ledger.listening:
+            _scaled(self.ledger, *numbers)
+        inputs = tuple(plain(each) if isinstance(each, Size) else each for each in inputs)
+        return getattr(ufunc, method)(*inputs, **kwargs)
+
     def __hash__(self) -> int:
         # einops caches on sizes, which would hand back another call's formulas. It skips its
         # cache for sizes that cannot be hashed. Other caches compare keys, which ties them.

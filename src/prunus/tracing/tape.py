@@ -133,6 +133,7 @@ class Run:
     scopes: list[Scope] = field(default_factory=list)  # the first one holds the whole run
     outputs: list[Value] = field(default_factory=list)
     finished: bool = False
+    left_torch: bool = False  # values were read out, perhaps as the result
     finite: bool = True
     has_nan: bool = False
     data_dependent: bool = False  # some shape depends on values, as a detector's boxes do

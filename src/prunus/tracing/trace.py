@@ -33,6 +33,11 @@ def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
             raise
         except Exception as error:
             raise _explain(model, example, number, error) from error
+        if not tape.runs[-1].outputs and not tape.runs[-1].left_torch:
+            raise PrunusError(
+                "No tensor was found in what the model returns, so prunus cannot tell which widths "
+                "must stay. Pass a function as the example that returns the outputs as tensors."
+            )
     extra = [Run(call) for call in variants(model, examples[0])]
     for run in extra + [Run(example, training=True) for example in examples]:
         reached = set(tape.weights)
@@ -81,8 +86,8 @@ def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> Non
     """Add hooks and tracked integers, all of which the snapshot takes away again."""
     modules = dict(model.named_modules())
     for attribute, value in snapshot.attributes:
-        if type(value) is int and value > 1:
-            size = recorder.tape.ledger.attribute(attribute, value)
+        if attributes.is_integer(value) and value > 1:
+            size = recorder.tape.ledger.attribute(attribute, int(value))
             attributes.write(modules[attribute.module], attribute.path, size)
     for name, module in modules.items():
         if type(module) is nn.MultiheadAttention:
@@ -145,10 +150,14 @@ def _follow_replaced_tensors(model: nn.Module, recorder: Recorder, snapshot: Sna
 
 def _explain(model: nn.Module, example: Call, number: int, error: Exception) -> PrunusError:
     which = f"more_examples[{number - 1}]" if number else "the example"
+    is_ready = False
     try:
         with borrowed(model, watcher := Watcher()), watcher:  # with autograd, unlike a trace
+            is_ready = True
             example(model)
     except Exception as own:
+        if not is_ready:
+            return PrunusError(f"The model cannot be put in eval mode: {own!r}")
         hint = "Pass inputs of the shape, dtype and device that it takes."
         if "meta" in str(own):
             hint = (

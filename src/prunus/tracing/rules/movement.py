@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from prunus.algebra.axes import ONE, Axis, concat, product
+from prunus.algebra.axes import ONE, Axis, concat, find, product
 from prunus.algebra.polynomial import Polynomial
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
@@ -194,6 +194,7 @@ def chunk(op: Step) -> None:
 @rule(Role.MOVEMENT, "split.Tensor unsafe_split")
 def split_evenly(op: Step) -> None:
     size = op.size("split_size")
+    _distrust_literals(op, [size])
     for piece in _pieces(op):
         if piece.size == plain(size):
             op.require(piece, size)
@@ -204,6 +205,7 @@ def split_evenly(op: Step) -> None:
 @rule(Role.MOVEMENT, "split.sizes split_with_sizes unsafe_split_with_sizes")
 def split_by_sizes(op: Step) -> None:
     sizes = op.sizes("split_size" if op["split_sizes"] is None else "split_sizes")
+    _distrust_literals(op, sizes)
     for piece, size in zip(_pieces(op), sizes, strict=True):
         op.require(piece, size)
 
@@ -217,6 +219,7 @@ def slice_(op: Step) -> None:
     if step == 1 and start <= stop:
         before, axis, after = op.cut(axis, [start, stop - start, axis.size - stop])
         first, last = op.spelling.bounds(*bounds)
+        _distrust_literals(op, [first, last])
         _require_bound(op, first, [before], [axis, after])
         _require_bound(op, last, [before, axis], [after])
     elif start < step and stop == axis.size and stop % step == 0 and bounds[0] >= 0 < stop:
@@ -226,6 +229,13 @@ def slice_(op: Step) -> None:
         op.freeze([axis])
         axis = op.fixed(op.out.shape[dim])
     op.out.axes = replaced(op.x.axes, dim, axis)
+
+
+def _distrust_literals(op: Step, numbers: list[int]) -> None:
+    """Once Python has read the size, a plain number may be ``int(0.5 * size)``, and would move."""
+    axis = op.x.axes[op.dim()]
+    if find(axis).was_read and any(type(n) is int and 2 < abs(n) < axis.size for n in numbers):
+        op.freeze([axis], "the code divides it at a literal, or at a number made through floats")
 
 
 def _require_bound(op: Step, bound: int, before: list[Axis], after: list[Axis]) -> None:
@@ -243,6 +253,7 @@ def narrow(op: Step) -> None:
     axis = op.x.axes[dim]
     start = op["start"] + axis.size * (op["start"] < 0)
     before, axis, after = op.cut(axis, [start, length, axis.size - start - length])
+    _distrust_literals(op, [op.size("start"), op.size("length")])
     _require_bound(op, op.size("start"), [before], [axis, after])
     op.out.axes = replaced(op.x.axes, dim, op.require(axis, op.size("length")))
 
