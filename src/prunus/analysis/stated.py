@@ -116,7 +116,8 @@ _NAMES: list[tuple[str, Callable[[_Width], bool], bool]] = [
     (r"^(hidden_size|d_model|n_embd)$", _part("dimension"), True),
     (r"^(in|input)_|_in$", _part("input"), False),
     (r"^(out|output)_|_out$", _part("output"), False),
-    (r"(^|_)(dims?|(embed.*|hidden|feature|model)_size|channels?|chs|features|planes|hidden)$|^width$", _is_width, False),
+    (r"(^|_)(dims?|channels?|chs|features|planes|hidden)$|^width$", _is_width, False),
+    (r"(embed.*|hidden|feature|model)_size$", _is_width, False),
 ]  # fmt: skip
 _NOT_WIDTHS = re.compile(
     r"window|patch|kernel|ima?ge?|seq|(^|_)pos|chunk|vocab|batch|stride|grid|sample|max|min(_|$)|len"
