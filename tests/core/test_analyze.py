@@ -215,6 +215,17 @@ def test_an_unreached_layer_freezes_until_an_example_reaches_it():
     assert [g.name for g in both.groups] == ["stem.0", "stem.2", "bright"]
 
 
+def test_what_lies_beside_complex_pairs_stays_even():
+    def middle(module, h):
+        real, pairs = h.split([module.plain, module.paired], -1)
+        return torch.cat([real, torch.view_as_complex(pairs.unflatten(-1, (-1, 2))).abs()], -1)
+
+    model = Between(middle, width=6)
+    model.plain, model.paired = 4, 4
+    prunus.prune(model, X, ratio=0.3)
+    assert model.plain % 2 == 0 < model.first.out_features < 8
+
+
 def test_a_long_loop_of_slices_ends():
     model = Between(lambda m, h: h + sum(m.table[i : i + 2].sum(0) for i in range(0, 1200, 2)))
     model.table = nn.Parameter(torch.randn(1200, 8))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from prunus.algebra.axes import ONE, Axis, concat, find, product
-from prunus.algebra.polynomial import Polynomial
+from prunus.algebra.polynomial import WHOLE, Polynomial
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
 from prunus.tracing.step import Step, replaced
@@ -297,3 +297,10 @@ def as_real(op: Step) -> None:
 def as_complex(op: Step) -> None:
     op.freeze(op.x.axes[-1:], routine=True)
     op.out.axes = op.x.axes[:-1]
+    # The pairs must stay aligned in memory, so whatever they are a view of stays even.
+    node = op.x.source
+    while node and node.role is Role.MOVEMENT and len(node.inputs) == 1:
+        for axis in (value.axes[-1] for value in (*node.inputs, *node.outputs) if value.shape):
+            if axis.size % 2 == 0:
+                op.ledger.note(op.width(axis) * Polynomial.constant(2).inverse(), WHOLE)
+        node = node.inputs[0].source
