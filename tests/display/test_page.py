@@ -92,14 +92,18 @@ def test_a_thousand_groups_all_fit_and_can_be_filtered(browse):
     steps = """
       const map = all("#map")[0].getBoundingClientRect();
       const tiles = all("#map .unit").map((tile) => tile.getBoundingClientRect());
-      found.visible = tiles.filter(
-        (t) => t.width >= 3 && t.height >= 3 && t.right <= map.right + 1 && t.bottom <= map.bottom + 1
-      ).length;
+      const inside = tiles.filter((t) => t.right <= map.right + 1 && t.bottom <= map.bottom + 1);
+      found.visible = inside.filter((t) => t.width >= 3 && t.height >= 3).length;
+      for (let step = 0; step < 2; step++) {
+        all("#groups")[0].scrollTop = 1e6;
+        all("#groups")[0].dispatchEvent(new Event("scroll"));
+      }
+      found.scrolled = all("#groups tbody tr").length;
       all("#filter")[0].value = " Layers.99";
       all("#filter")[0].dispatchEvent(new Event("input"));
       found.rows = all("#groups tbody tr").filter((row) => row.offsetHeight).length;
     """
-    assert browse(analysis, steps) == {"visible": 1001, "rows": 11}
+    assert browse(analysis, steps) == {"visible": 1001, "scrolled": 180, "rows": 11}
 
 
 def test_a_model_with_nothing_to_prune_still_has_a_page(browse):

@@ -120,7 +120,7 @@ class _Search:
         nested = [inner for each in nodes if each in core for inner in self._branches.get(each, ())]
         parts = self._parallel(operand, core, shared) or [(Edge(node, operand, shortcut), core)]
         return [
-            Branch([edge], part, major, [b for b in nested if b.edges[0].node in part])
+            Branch([edge], part, major, [b for b in nested if b.core <= part])
             for edge, part in parts
         ]
 

@@ -93,7 +93,8 @@ function curve({ values, kept }) {
 // A strip treemap: items stay in execution order, in rows that keep them near the given shape.
 function layOut(items, weigh, box, shape) {
   const total = sum(items, weigh);
-  const least = (total || 1) / items.length / 12; // so that everything can be clicked
+  const share = Math.max(1 / items.length / 12, Math.min(1 / items.length, 100 / (box.w * box.h)));
+  const least = (total || 1) * share; // so that everything can be clicked
   const sized = items.map((item) => ({ item, area: Math.max(weigh(item), least) }));
   const scale = (box.w * box.h) / sum(sized, (each) => each.area);
   const heightOf = (strip) => (sum(strip, (each) => each.area) * scale) / box.w;
@@ -138,7 +139,7 @@ function drawMap() {
   const cost = (item) => item[byId("cost").value];
   const rest = { name: "Outside the blocks", kind: "rest", own: data.groups.filter((group) => !group.block) };
   for (const key of ["params", "macs"]) rest[key] = Math.max(data[key] - sum(data.blocks, (b) => b[key]), 0);
-  const whole = { x: 0, y: 0, w: map.clientWidth + 3, h: map.clientHeight + 3 };
+  const whole = { x: 0, y: 0, w: map.clientWidth, h: map.clientHeight };
   const tiles = [];
   for (const [block, box] of layOut([...data.blocks, rest], cost, whole, 1.7)) {
     const title = `${block.name}\n${quantity(block.params)} parameters, ${quantity(block.macs)} MACs`;
@@ -204,17 +205,25 @@ function choose(item) {
   byId("detail").replaceChildren(element("h3", "", item.name), ...parts.flat());
 }
 
+// Rows are made as they scroll into view, since thousands take a browser seconds to lay out.
 function drawTable(id, items, titles, cells) {
-  const rows = items.map((item) => {
-    const first = [element("button", "", item.name), element("span", "kind", words(item.kind))];
-    return mark(row(item.kind, [...first, ...cells(item)]), item);
-  });
-  byId(id).append(rows.length ? table(titles, rows) : faint(`This model has no ${id}.`));
+  const box = byId(id);
+  if (!items.length) return box.append(faint(`This model has no ${id}.`));
+  const body = box.appendChild(table(titles, [])).tBodies[0];
+  let matching = items;
+  const extend = () => {
+    for (const item of matching.slice(body.rows.length, body.rows.length + 60)) {
+      const first = [element("button", "", item.name), element("span", "kind", words(item.kind))];
+      body.append(mark(row(item.kind, [...first, ...cells(item)]), item));
+    }
+  };
+  extend();
+  box.onscroll = () => box.scrollTop + 2 * box.clientHeight > box.scrollHeight && extend();
   byId("filter").addEventListener("input", (event) => {
     const wanted = event.target.value.trim().toLowerCase();
-    items.forEach((item, index) => {
-      rows[index].hidden = !`${item.name} ${item.kind} ${words(item.kind)}`.toLowerCase().includes(wanted);
-    });
+    matching = items.filter((item) => `${item.name} ${item.kind} ${words(item.kind)}`.toLowerCase().includes(wanted));
+    body.replaceChildren();
+    extend();
   });
 }
 
