@@ -33,7 +33,7 @@ class Stub(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self.script.bind(args, kwargs)
         widths = iter(self.widths)
-        results = []
+        results: list[Any] = []
         for result in self.script.results:
             if isinstance(result, dict):
                 shape = [
