@@ -258,7 +258,6 @@ function drawFrozen() {
 
 drawSummary();
 if (!data.macs) byId("cost").value = "params";
-drawMap();
 drawTable("groups", data.groups, ["Name", "Kind", "Units", "Parameters", "MACs", "Importance"], (group) => [
   [filled(element("span", "meter"), group), width(group)],
   quantity(group.params),
@@ -272,6 +271,7 @@ drawTable("blocks", data.blocks, ["Name", "Kind", "Parameters", "MACs", "State",
   harmOf(block) ?? "",
 ]);
 drawFrozen();
+drawMap(); // last, since a scroll bar takes some of its width
 byId("cost").onchange = drawMap;
 addEventListener("resize", drawMap);
 
