@@ -239,3 +239,9 @@ def test_bad_options_change_nothing(options, message):
     with pytest.raises(prunus.PrunusError, match=message):
         prunus.sparsify(model, **options)
     assert all(parameter.all() for parameter in model.parameters())
+
+
+def test_sparsegpt_holds_the_pattern_across_panels():
+    layer = nn.Linear(400, 6)
+    prunus.sparsify(layer, pattern="2:4", data=[torch.randn(64, 400).cumsum(1)])
+    assert (layer.weight.view(-1, 4).count_nonzero(1) == 2).all()
