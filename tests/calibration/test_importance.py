@@ -155,3 +155,22 @@ def test_batch_norm_is_measured_again():
 def test_bad_options(options, message):
     with pytest.raises(prunus.PrunusError, match=message):
         prunus.prune(mlp(6, 16, 3), torch.ones(1, 6), ratio=0.5, **options)
+
+
+def conv_scores(images, pooled=False):
+    torch.manual_seed(0)
+    last = nn.AdaptiveAvgPool2d(1) if pooled else nn.Identity()
+    model = nn.Sequential(nn.Conv2d(3, 24, 1), nn.ReLU(), nn.Conv2d(24, 4, 1), last)
+    _, report = pruned(model, images, keep_macs=0.5)
+    return float(report.plan.scores["0"].sort()[0][:8].sum())
+
+
+def test_errors_that_add_up_in_a_pooling_count_for_more():
+    flat = [x.expand(-1, -1, 4, 4) for x in batches(256, 3, 1, 1, count=3)]
+    # The mean of 16 equal errors is as large as each, so a 16th of their summed squares.
+    assert conv_scores(flat, pooled=True) / conv_scores(flat) == pytest.approx(1 / 16, rel=0.3)
+
+
+def test_a_fit_to_few_images_is_judged_on_others():
+    few = batches(4, 3, 1, 1)
+    assert conv_scores([*few[:3], 20 * few[3]]) > 10 * conv_scores(few)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def backpropagate(
                 if gradient is not None:
                     visit(name, _finite(gradient.to_dense()))
         progress(stage, len(batches), len(batches))
-    return {key: _finite(total) for key, total in tap.totals.items()}
+    return {key: _finite(total) for key, total in tap.sensitivity().items()}
 
 
 class _Tap:
@@ -78,6 +79,7 @@ class _Tap:
 
     def __init__(self) -> None:
         self.totals: Sensitivity = {}
+        self.coherence: dict[tuple[View, int], Tensor] = {}
         self.masks: list[Tensor] = []
         with torch.inference_mode(False):
             self.anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -86,18 +88,37 @@ class _Tap:
         self.masks = masks
 
     def on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
+        plain = run()
         # Added to each output, so that autograd must reach them all and needs no weight's gradient.
-        output = run() + self.anchor
-        layer, view, ends = use.layer, use.view, use.ends
+        output = plain + self.anchor
         if output.requires_grad:
-            output.register_hook(lambda gradient: self._add(layer, view, ends, gradient))
+            output.register_hook(partial(self._add, use.layer, use.view, use.ends, plain.detach()))
         return output
 
-    def _add(self, layer: Layer, view: View, ends: Tensor | None, gradient: Tensor) -> None:
-        parts, shape = layer.outputs(gradient, ends)
-        for part, rows in enumerate(parts):
-            total = wide(rows)[None].square().sum(tuple(range(len(shape) + 1))).flatten()
-            self.totals[view, part] = total + self.totals.get((view, part), 0)
+    def _add(
+        self, layer: Layer, view: View, ends: Tensor | None, value: Tensor, gradient: Tensor
+    ) -> None:
+        parts, shape = layer.outputs(wide(gradient), ends)
+        outputs, _ = layer.outputs(value, ends)
+        for part, (rows, output) in enumerate(zip(parts, outputs, strict=True)):
+            key, positions = (view, part), tuple(range(len(shape) + 1))
+            total = rows[None].square().sum(positions).flatten()
+            self.totals[key] = total + self.totals.get(key, 0)
+            if len(shape) > 1:
+                effects = rows * (output - wide(output)[None].mean(positions))
+                together = effects.sum(positions[1:-1]).square().sum()
+                pair = torch.stack([together, effects.square().sum()])
+                self.coherence[key] = pair + self.coherence.get(key, 0)
+
+    def sensitivity(self) -> Sensitivity:
+        """Errors at the positions of one sample can add up, as they do before a pooling.
+
+        They are taken to do so as much as the variations of the layer's own output do.
+        """
+        result = dict(self.totals)
+        for key, (together, apart) in self.coherence.items():
+            result[key] = result[key] * (together / apart if apart > 0 else 1)
+        return result
 
 
 def _differentiate(value: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:

@@ -38,6 +38,7 @@ class Visit:
     part: int
     weight: Tensor  # (outputs, inputs), in fp32 or better; not to be written into
     statistics: Statistics
+    held_out: Statistics | None = None  # of the batches that ``statistics`` leaves out
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def lockstep(
     visit: Visitor,
     *,
     full: bool = True,
+    hold_out: bool = False,
     widest: float = math.inf,
     ranks: Ranks = ALONE,
     stage: str = "Calibrating",
@@ -65,7 +67,8 @@ def lockstep(
 
     The statistics hold only their diagonal with ``full=False``, or for more than ``widest`` inputs.
     A layer that runs several times is visited at its first call, and one that the data never
-    reaches is not visited.
+    reaches is not visited. With ``hold_out``, a convolution's statistics leave out every fourth
+    batch.
     """
     with Convoy.of(model, batches, layers, ranks) as convoy:
         while view := convoy.next():
@@ -73,16 +76,14 @@ def lockstep(
             progress(stage, convoy.order[view.name], len(layers))
             for part in range(len(layer.parts(view.of(convoy.weights.current(view.name))))):
                 weight = convoy.matrix(layer, view, part)
-                statistics = Statistics(layer.width, weight, full and layer.width <= widest)
-                for rows in convoy.rows(view, part):
-                    statistics.add(rows)
-                convoy.finish(statistics, layer)
-                update = (
-                    visit(Visit(layer, view, part, weight, statistics))
-                    if statistics.count
-                    else None
-                )
-                if update:
+                is_full = full and layer.width <= widest
+                spare = convoy.lanes[3::4] if hold_out and layer.window else []
+                used = [lane for lane in convoy.lanes if lane not in spare]
+                found = [
+                    convoy.measure(view, part, lanes, Statistics(layer.width, weight, is_full))
+                    for lanes in ([used, spare] if hold_out and layer.window else [used])
+                ]
+                if found[0].count and (update := visit(Visit(layer, view, part, weight, *found))):
                     convoy.store(layer, view, part, update)
             convoy.release(view)
     if layers:
@@ -138,11 +139,14 @@ class Convoy:
             with self._fields.of(lane, search=lane is lanes[0]):
                 lane.advance()
 
-    def rows(self, view: View, part: int) -> Iterator[Tensor]:
-        """The inputs of one part of a layer, without padding."""
-        for lane in (lane for lane in self.lanes if lane.is_at(view)):
+    def measure(self, view: View, part: int, lanes: list[Lane], into: Statistics) -> Statistics:
+        """Add up the inputs of one part of a layer, without padding."""
+        for lane in (lane for lane in lanes if lane.is_at(view)):
             x, shape = lane.inputs(part)
-            yield from (gather(x, shape, index) for index in sample(lane, shape, len(self.lanes)))
+            for index in sample(lane, shape, len(self.lanes)):
+                into.add(gather(x, shape, index))
+        self.finish(into, self.layers[view.name])
+        return into
 
     def finish(self, statistics: Statistics, layer: Layer) -> None:
         self.ranks.merge(statistics)

@@ -42,10 +42,28 @@ def layer_errors(calibration: Calibration, groups: Sequence[Group], full: bool =
         for group in (group for group in consumers.groups[at.layer.name] if group.name in scores):
             columns = at.layer.columns(group)
             assert columns is not None
-            scores[group.name] += solver.eliminate(inverse, weight, columns, group.sections)
+            found = solver.eliminate(inverse, weight, columns, group.sections)
+            scores[group.name] += found * _optimism(at, moments, weight, columns, found)
 
-    calibration.lockstep("Ranking", layers, visit, full)
+    calibration.lockstep("Ranking", layers, visit, full, hold_out=full)
     return scores
+
+
+def _optimism(at: Visit, moments: Tensor, weight: Tensor, columns: Tensor, scores: Tensor) -> float:
+    """How much larger the error of removing a third is on images that the refit has not seen.
+
+    An image's patches are far from independent, so a wide layer on a small map fits them too well.
+    """
+    gone = scores.argsort()[: len(scores) // 3]
+    expected = float(scores[gone].sum())
+    if at.held_out is None or not at.held_out.count or not expected > 0:
+        return 1
+    kept = torch.ones(weight.shape[1], dtype=torch.bool, device=weight.device)
+    kept[columns[gone].flatten()] = False
+    change, unseen = weight - solver.refit(moments, weight, kept), at.held_out.moments(centred=True)
+    offset = at.held_out.mean - at.statistics.mean * (at.layer.intercept is not None)
+    spread = change @ unseen if unseen.dim() == 2 else change * unseen
+    return max(1, float((spread * change).sum() + (change @ offset).square().sum()) / expected)
 
 
 def weighted(at: Visit, sensitivity: Sensitivity) -> Tensor:

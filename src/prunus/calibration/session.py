@@ -66,7 +66,12 @@ class Calibration:
         return batches
 
     def lockstep(
-        self, stage: str, layers: Mapping[str, Layer], visit: Visitor, full: bool = True
+        self,
+        stage: str,
+        layers: Mapping[str, Layer],
+        visit: Visitor,
+        full: bool = True,
+        hold_out: bool = False,
     ) -> dict[str, Tensor]:
         if not layers:
             return {}
@@ -81,6 +86,7 @@ class Calibration:
             layers,
             visit,
             full=full,
+            hold_out=hold_out,
             widest=self.widest,
             ranks=self.ranks,
             stage=stage,
