@@ -144,7 +144,7 @@ def test_batch_norm_is_measured_again():
         ({"importance": "bn_scale"}, "needs a norm layer"),
         ({"importance": lambda group: None}, "16 finite numbers"),
         ({"refit": True}, "needs data"),
-        ({"refit": "all"}, "True, False, 'bias' or 'dense'"),
+        ({"refit": "all"}, "True, False or 'bias'"),
         ({"reestimate_bn": True}, "needs data"),
         ({"steps": 0}, "whole number"),
         ({"max_memory": 4}, "bytes"),

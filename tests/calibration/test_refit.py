@@ -310,24 +310,3 @@ def test_a_loader_is_read_only_as_far_as_memory_allows(monkeypatch):
 def test_the_meta_device_is_refused_by_name(options):
     with pytest.raises(prunus.PrunusError, match="on the meta device cannot"):
         prunus.prune(mlp(6, 16, 3).to("meta"), torch.ones(1, 6, device="meta"), **options)
-
-
-class Stream(nn.Module):
-    """The second branch sees all of the input, so it can mend what the first loses."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second, self.third = (mlp(6, n, 6, seed=n) for n in (4, 24, 2))
-        self.first[1] = self.second[1] = nn.Identity()
-
-    def forward(self, x):
-        stream = x + self.first(x)
-        stream = stream + F.dropout(self.second(x), training=self.training).view(x.shape)
-        return stream + self.third(stream)
-
-
-def test_fitting_to_the_dense_stream_mends_earlier_errors():
-    dense, data = Stream().eval(), batches(64, 6)
-    options = {"ratio": 0.5, "ignore": "third"}
-    plain, mended = (pruned(dense, data, refit=how, **options)[0] for how in (True, "dense"))
-    assert error(mended, dense, data[0]) < 0.1 * error(plain, dense, data[0])

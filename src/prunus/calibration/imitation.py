@@ -2,7 +2,6 @@
 
 Where a norm, a softmax or a routing depends on a width, zeros do not behave as the cut does. So
 the dense and the cut model run side by side, and each consumer is fitted to the dense one's output.
-One that adds to a residual stream is fitted to the sum, so it also mends earlier errors.
 """
 
 from __future__ import annotations
@@ -40,8 +39,8 @@ def imitate(
     }
     batches = calibration.fitting(copies=2)
     with (
-        Convoy.of(dense, batches, layers, ranks, late=True) as teacher,
-        Convoy.of(calibration.model, batches, layers, ranks, late=True) as student,
+        Convoy.of(dense, batches, layers, ranks) as teacher,
+        Convoy.of(calibration.model, batches, layers, ranks) as student,
     ):
         # Past a point where the two take different paths, nothing can be compared.
         while (ours := student.next()) and (theirs := teacher.next()) and ours.name == theirs.name:
@@ -78,9 +77,6 @@ def _fit(
             for index in sample(mine, shape, len(student.lanes)) if shape == their_shape else ():
                 inputs = wide(gather(x, shape, index))
                 errors = wide(gather(y, shape, index)) @ target.T - inputs @ weight.T
-                if mine.stream is not None and other.stream is not None:
-                    errors += wide(gather(other.stream, shape, index))[:, rows]
-                    errors -= wide(gather(mine.stream, shape, index))
                 statistics.add(torch.cat([inputs, errors], dim=1))
     student.finish(statistics, layer)
     moments = statistics.moments(centred=layer.intercept is not None)

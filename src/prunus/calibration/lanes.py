@@ -20,7 +20,7 @@ from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import LayerWatcher, Use, View, Weights
 from prunus.running import Watcher
-from prunus.state import contents_of, refill, storage_id
+from prunus.state import contents_of, refill
 
 
 class _Stop(BaseException):
@@ -43,8 +43,6 @@ class Lane(threading.Thread):
         self.model, self.batch, self.done, self.guard = model, batch, done, guard
         self.watcher = LayerWatcher(weights, layers, self._on_layer)
         self.at: Use | None = None
-        self.late = False  # pause where a layer's output joins a stream, and not before the layer
-        self.stream: Tensor | None = None  # what it joins there
         self.masks: list[Tensor] = []
         self._error: BaseException | None = None
         self._is_cancelled = False
@@ -89,32 +87,16 @@ class Lane(threading.Thread):
         except BaseException as error:
             self._error = error
         finally:
-            self.at = self.stream = self.watcher.on_add = None
+            self.at = None
             self._paused.release()
 
     def _on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
         # An input of the wrong width goes straight on, for the model to reject.
-        if use.view in self.done or not use.fits():
-            return run()
-        if not (self.late and use.layer.joins_stream):
-            self._pause(use, None)
-            return run()
-        output = run()
-
-        def on_add(first: Tensor, second: Tensor) -> None:
-            for ours, stream in ((first, second), (second, first)):
-                if storage_id(ours) == storage_id(output) and stream.shape == ours.shape:
-                    self.watcher.on_add = None
-                    self._pause(use, stream.reshape(output.shape))
-                    output.copy_(run())
-
-        self.watcher.on_add = on_add
-        return output
-
-    def _pause(self, use: Use, stream: Tensor | None) -> None:
-        self.at, self.stream = use, stream
-        self._paused.release()
-        self._wait()
+        if use.view not in self.done and use.fits():
+            self.at = use
+            self._paused.release()
+            self._wait()
+        return run()
 
     def _wait(self) -> None:
         if not self._is_cancelled:

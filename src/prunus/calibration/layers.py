@@ -16,7 +16,7 @@ from prunus.algebra.axes import Axis, find, product
 from prunus.algebra.layout import Layout, positions
 from prunus.analysis.findings import Findings
 from prunus.structure import Group
-from prunus.tracing.tape import Node, Origin, Role, Run, Value
+from prunus.tracing.tape import Node, Role, Run, Value
 
 SHARED = "its weight is also used elsewhere"
 
@@ -70,7 +70,6 @@ class Layer:
     window: Window | None = None
     uses: int = 1
     intercept: tuple[str, int] | None = None  # a tensor that adds to the output, and its sign
-    joins_stream: bool = False  # its output is next added to another activation
     problem: str | None = None  # why the weight cannot be refitted
 
     @property
@@ -135,11 +134,7 @@ def find_layers(findings: Findings) -> dict[str, Layer]:
                 layer = replace(
                     layer, uses=usage.calls[name], problem=SHARED if is_shared else None
                 )
-                layers[name] = replace(
-                    layer,
-                    intercept=usage.intercept(layer, findings),
-                    joins_stream=usage.joins_stream(layer),
-                )
+                layers[name] = replace(layer, intercept=usage.intercept(layer, findings))
     return layers
 
 
@@ -158,21 +153,6 @@ class _Usage:
                 if value.weight and not is_view:
                     self.calls[value.weight] += 1
                     self.elements[value.weight] += math.prod(value.shape)
-
-    def joins_stream(self, layer: Layer) -> bool:
-        value = layer.node.outputs[0]
-        if not layer.is_single or layer.output_dims.features != (-1,):
-            return False
-        while len(self.readers[value]) == 1:
-            node = self.readers[value][0]
-            if node.name == "add" and len(node.inputs) == 2 and not node.kwargs:
-                other = node.inputs[node.inputs[0] is value]
-                return other.origin is Origin.ACTIVATION and other.shape == value.shape
-            is_same = node.name in ("view", "reshape", "dropout", "alias")
-            if not is_same or node.outputs[0].shape[-1:] != value.shape[-1:]:
-                break
-            value = node.outputs[0]
-        return False
 
     def intercept(self, layer: Layer, findings: Findings) -> tuple[str, int] | None:
         """The layer's bias, a bias that is added next, or the mean of a BatchNorm that follows."""

@@ -110,14 +110,12 @@ class Convoy:
         batches: Sequence[Batch],
         layers: Mapping[str, Layer],
         ranks: Ranks,
-        late: bool = False,
     ) -> Iterator[Convoy]:
         guard = Watcher()
         with opened(model, guard) as weights, reporting_padding(model, _note), ExitStack() as stack:
             convoy = Convoy(model, weights, layers, ranks)
             for batch in batches if layers else ():
                 convoy.lanes.append(Lane(model, batch, weights, layers, convoy.done, guard))
-                convoy.lanes[-1].late = late
                 stack.callback(convoy.lanes[-1].cancel)
             convoy._advance(convoy.lanes)
             yield convoy

@@ -18,7 +18,6 @@ from prunus.running import Watcher, borrowed
 from prunus.tracing.tape import map_leaves
 
 _PRODUCTS = ("linear", "matmul", "mm", "mv", "einsum", "tensordot", "conv")
-_ADDITIONS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "detach")
 
 
@@ -84,7 +83,6 @@ class LayerWatcher(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.weights, self.layers, self.on_layer = weights, layers, on_layer
-        self.on_add: Callable[[Tensor, Tensor], None] | None = None  # called before each addition
         self._casts = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,8 +91,6 @@ class LayerWatcher(TorchFunctionMode):
         views = [self._view(tensor) for tensor in tensors]
         name = getattr(func, "__name__", "")
         if not any(views):
-            if self.on_add and name in _ADDITIONS and len(tensors) == 2:
-                self.on_add(*tensors)
             return func(*args, **kwargs)
         if name in _CASTS and views[0]:
             result = func(*args, **kwargs)

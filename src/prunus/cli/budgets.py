@@ -13,12 +13,11 @@ from prunus.planning.goals import Goal
 
 class RefitChoice(StrEnum):
     full = "full"
-    dense = "dense"
     bias = "bias"
     none = "none"
 
 
-REFITS: dict[Any, Any] = {None: None, "full": True, "dense": "dense", "bias": "bias", "none": False}
+REFITS: dict[Any, Any] = {None: None, "full": True, "bias": "bias", "none": False}
 
 KeepParams = Annotated[
     str | None, Option(metavar="SHARE", help="Keep this share of the parameters, such as 0.5.")

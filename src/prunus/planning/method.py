@@ -24,7 +24,7 @@ from prunus.structure import Counts, Group
 from prunus.surgery import SetValue, Surgery
 from prunus.twin import twin
 
-Refit = bool | Literal["bias", "dense"]
+Refit = bool | Literal["bias"]
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,12 @@ class Method:
     refit: Refit
     reestimate_bn: bool
 
-    @property
-    def refits_weights(self) -> bool:
-        return self.refit in (True, "dense")
-
     @staticmethod
     def of(
         importance: Importance | None, refit: Refit | None, reestimate_bn: bool, has_data: bool
     ) -> Method:
-        if refit not in (None, True, False, "bias", "dense"):
-            raise PrunusError(f"refit is True, False, 'bias' or 'dense', not {refit!r}.")
+        if refit not in (None, True, False, "bias"):
+            raise PrunusError(f"refit is True, False or 'bias', not {refit!r}.")
         for name, value in (("refit", refit), ("reestimate_bn", reestimate_bn)):
             if value and not has_data:
                 raise PrunusError(f"{name} needs data. Pass some batches of inputs.")
@@ -71,7 +67,7 @@ class Step:
         if self.method.importance in DAMAGES:
             return self._ranked(groups)
         if self.calibration:
-            by = "obs" if self.method.refits_weights else "activation"
+            by = "obs" if self.method.refit is True else "activation"
             return rank(by, groups, self.analysis.model, self.calibration)
         if self.method.importance == "lamp":
             return self._ranked(groups)
@@ -95,7 +91,7 @@ class Step:
         calibration, model = self.calibration, self.analysis.model
         is_inexact = self.method.refit is True and not all(group.exact for group in groups)
         dense = None
-        if calibration and (is_inexact or self.method.refit == "dense"):
+        if calibration and is_inexact:
             try:
                 dense = twin(model)
             except PrunusError as error:
@@ -120,7 +116,7 @@ class Step:
         calibration, method = self.calibration, self.method
         # These two can choose during the refit, from what the pruned layers before them produce.
         on_the_way = method.refit and method.importance == (
-            "obs" if method.refits_weights else "activation"
+            "obs" if method.refit is True else "activation"
         )
         undecided = {
             group.name: counts[group.atom]
@@ -132,7 +128,7 @@ class Step:
         keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in decided}
         values = {}
         if calibration and method.refit:
-            values = refit(calibration, keep, undecided, full=method.refits_weights)
+            values = refit(calibration, keep, undecided, full=method.refit is True)
         for group in (group for group in groups if group.name not in keep):  # never reached
             scores = rank("l2", [group], self.analysis.model)
             keep[group.name] = best_units(group, scores[group.name], counts[group.atom])
