@@ -278,7 +278,8 @@ def test_the_refit_beats_plain_slices(name, kinds):
     model, report = pruned(case.model, data, ratio=0.4, kinds=kinds)
     assert not [note for note in report.notes if "not refitted" in note]
     plain = sliced(case.model, report)
-    assert error(model, case.model, data[0]) < 0.8 * error(plain, case.model, data[0])
+    share = 0.9 if "head_dim" in kinds else 0.8  # no refit restores the attention scores
+    assert error(model, case.model, data[0]) < share * error(plain, case.model, data[0])
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
