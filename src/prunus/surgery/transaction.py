@@ -123,8 +123,8 @@ class Surgery:
 
     def _restructure(self, edit: Restructure) -> None:
         module = self.model.get_submodule(edit.module)
-        if "path" in edit.options and not self._has_own_settings:
-            self._copy_settings()
+        if isinstance(path := edit.options.get("path"), list):
+            self._copy_settings(module, tuple(path))
         RESTRUCTURINGS[edit.how](module, **edit.options)
         _note(
             module,
