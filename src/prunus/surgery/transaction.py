@@ -185,7 +185,7 @@ def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
     wrapper.__setstate__(dict(vars(wrapper)))
     wrapper._static_graph_delay_allreduce_enqueued = False
     for hook, state in wrapper._comm_hooks:
-        torch.distributed._register_comm_hook(wrapper.reducer, state, hook)
+        torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
 
 
 def _shallow_copy(holder: Any) -> Any:
