@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := .venv-core
+CORE_TESTS := tests/core tests/blocks tests/calibration tests/masks tests/training/test_pruner.py \
+	tests/compiler/test_private.py tests/compiler/test_calls.py tests/test_checkpoint.py
 
-.PHONY: test lint demo
+.PHONY: test test-core lint demo
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -10,6 +13,12 @@ BIN := .venv/bin
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# The oldest supported torch and no extra, with prunus installed as users install it.
+test-core:
+	$(PYTHON) -m venv $(CORE)
+	$(CORE)/bin/pip install --quiet torch==2.13.0 einops hypothesis pytest pytest-xdist .
+	OMP_NUM_THREADS=1 $(CORE)/bin/pytest -q -n 2 --no-extras $(CORE_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from prunus.checkpoint import tensors
 from prunus.checkpoint.saving import dense_settings
 from prunus.errors import PrunusError
-from prunus.libraries.base import require
+from prunus.extras import require
 from prunus.surgery import history
 from prunus.training.callbacks import Recipe, advance, figures
 from prunus.training.pruner import GradualPruner

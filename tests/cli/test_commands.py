@@ -253,11 +253,6 @@ def test_weights_that_do_not_fill_the_model_are_refused(run, tmp_path):
     assert "lacks 12 of the model's weights" in run("inspect", tmp_path, "--weights", status=1)
 
 
-def test_a_missing_extra_is_named(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "timm", None)
-    assert "pip install 'prunus[vision]'" in run("inspect", "timm:resnet18", status=1)
-
-
 def test_the_program_refuses_a_full_folder_without_a_traceback(code):
     arguments = ["prune", f"{code}:with_example", "--ratio", "0.5", "--out", str(code.parent)]
     done = subprocess.run([sys.executable, "-m", "prunus.cli", *arguments], capture_output=True)

@@ -53,7 +53,7 @@ class Manifest:
         if version > FORMAT_VERSION:
             raise PrunusError(
                 f"{folder} is in the newer format version {version}, and this prunus reads up to "
-                f"version {FORMAT_VERSION}. Upgrade: pip install --upgrade prunus"
+                f"version {FORMAT_VERSION}. Install a newer prunus."
             )
 
         def field(name: str, kind: Any, valid: Any = None) -> Any:

@@ -25,7 +25,7 @@ from prunus.libraries.empty import Blueprint, skeleton, transient_tensors
 from prunus.state import Snapshot, named_tensors
 from prunus.support import require_supported, unwrap
 from prunus.surgery import History, history
-from prunus.uniform.settings import ADD_SETTING
+from prunus.surgery.edits import ADD_SETTING
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,35 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
 from prunus.libraries.files import Location
 
 Recipe = dict[str, Any]
 """JSON from which a library builds a model. It may come from a file, so it is never trusted."""
-
-EXTRAS = {
-    "PIL": "vision",
-    "accelerate": "transformers",
-    "datasets": "data",
-    "diffusers": "diffusers",
-    "soundfile": "audio",
-    "soxr": "audio",
-    "timm": "vision",
-    "torchvision": "vision",
-    "transformers": "transformers",
-}
-
-
-def require(module: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise PrunusError(
-            f"This needs {error.name or package}, which is not installed. "
-            f"Run: pip install 'prunus[{EXTRAS[package]}]'"
-        ) from error
 
 
 @dataclass

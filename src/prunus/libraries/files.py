@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_NESTING = 64
@@ -32,15 +33,12 @@ class Location:
             path = Path(self.name, self.subfolder, filename)
             return path if path.is_file() else None
         try:
-            from huggingface_hub import hf_hub_download
-        except ModuleNotFoundError as error:
-            raise PrunusError(
-                f"There is no folder {self.name}, and reading from the Hub needs an extra. "
-                "Run: pip install 'prunus[transformers]'"
-            ) from error
+            hub = require("huggingface_hub")
+        except PrunusError as error:
+            raise PrunusError(f"{self.name} is no folder, so it is a Hub id. {error}") from error
         try:
             return Path(
-                hf_hub_download(
+                hub.hf_hub_download(
                     self.name,
                     filename,
                     subfolder=self.subfolder or None,

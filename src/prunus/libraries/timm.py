@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
-from prunus.libraries.base import Library, Preprocessing, Recipe, require
+from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.files import Location
 
 # Arguments and settings that would make timm fetch or read a file.

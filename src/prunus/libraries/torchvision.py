@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
-from prunus.libraries.base import Library, Preprocessing, Recipe, require
+from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.files import Location
 
 # A torchvision model does not know its own name, so the recipe that built it stays on it.

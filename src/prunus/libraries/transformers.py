@@ -9,15 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from prunus.extras import require
 from prunus.inputs import Inputs
 from prunus.libraries import transformers_inputs
-from prunus.libraries.base import (
-    Configured,
-    Preprocessing,
-    Recipe,
-    check_complete,
-    require,
-)
+from prunus.libraries.base import Configured, Preprocessing, Recipe, check_complete
 from prunus.libraries.files import Location
 from prunus.libraries.timm import check_timm_arguments, check_timm_name
 

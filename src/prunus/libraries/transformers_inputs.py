@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
-from prunus.libraries.base import Preprocessing, require
+from prunus.libraries.base import Preprocessing
 from prunus.libraries.files import Location, read_json
 
 EXAMPLE_TOKENS = 128

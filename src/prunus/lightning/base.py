@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from prunus.errors import PrunusError
+from prunus.extras import missing
 from prunus.training.callbacks import figures
 from prunus.training.pruner import GradualPruner
 
@@ -18,7 +19,7 @@ _PACKAGES = [
     if importlib.util.find_spec(name.partition(".")[0])
 ]
 if not _PACKAGES:
-    raise PrunusError("prunus.lightning needs Lightning. Run: pip install 'prunus[lightning]'")
+    raise missing("lightning")
 
 if TYPE_CHECKING:
     _CALLBACKS = _ERRORS = ()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunus import attributes
 from prunus.attention import MultiheadAttention
 from prunus.attributes import Attribute
 from prunus.blocks.layers import keep_entries, keep_layers
@@ -48,6 +49,7 @@ class Restructure:
 
 Edit = Slice | SetValue | SetAttribute | Restructure
 
+ADD_SETTING = "add_setting"
 CACHE_SHAPE = "_get_static_cache_init_shape"
 
 
@@ -68,9 +70,22 @@ def _size_cache_lazily(module: nn.Module) -> None:
     vars(module)[CACHE_SHAPE] = _unknown_shape
 
 
+def _add_setting(module: nn.Module, path: list[Any], value: int) -> None:
+    """Give a config a field that it lacked. Other fields are plain attribute edits."""
+    # A checkpoint can ask for this, so it may only put a number where there was nothing.
+    holder = attributes.read(module, tuple(path[:-1]))
+    is_public = len(path) > 1 and isinstance(path[-1], str) and not path[-1].startswith("_")
+    if not is_public or type(value) is not int or callable(getattr(holder, path[-1], None)):
+        raise ValueError(f"{path} is no setting")
+    if dict(attributes.entries(holder)).get(path[-1]) not in (None, value):
+        raise ValueError(f"its {path[-1]} is not {value}")
+    attributes.write(module, tuple(path), value)
+
+
 # Checkpoints name these, so that a file chooses among them and never brings code. Each takes the
 # module and JSON options, changes the module in place, and raises ValueError if it does not fit.
 RESTRUCTURINGS: dict[str, Callable[..., None]] = {
+    ADD_SETTING: _add_setting,
     "free_heads": _free_heads,
     "keep_entries": keep_entries,
     "keep_layers": keep_layers,

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from prunus.calibration.data import silent
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
-from prunus.libraries.base import require
 from prunus.support import require_supported, unwrap
 from prunus.training.distillation import Distillation, modes
 from prunus.training.options import whole

@@ -16,9 +16,9 @@ from prunus.running import dry_run
 from prunus.state import named_tensors
 from prunus.structure import Counts
 from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
+from prunus.surgery.edits import ADD_SETTING
 from prunus.tracing.variants import outputs_of
 from prunus.uniform.fields import leaves
-from prunus.uniform.settings import ADD_SETTING
 from prunus.uniform.widths import Widths
 
 

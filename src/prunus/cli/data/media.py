@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from prunus.errors import PrunusError
+from prunus.extras import require
 from prunus.inputs import Inputs
-from prunus.libraries.base import require
 
 MAX_SECONDS = 30
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

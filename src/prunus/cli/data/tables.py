@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from prunus.errors import PrunusError
-from prunus.libraries.base import require
+from prunus.extras import require
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_ROWS = 100_000
