@@ -1,10 +1,9 @@
 """Make any PyTorch model smaller and faster."""
 
 from prunus.analyzing import Analysis, analyze
-from prunus.blocks.block import Block
-from prunus.blocks.dropping import drop_blocks
 from prunus.checkpoint import load, save
 from prunus.compiler import compile
+from prunus.dropping import drop_blocks
 from prunus.errors import PrunusError
 from prunus.inputs import Inputs
 from prunus.masks.formats import load_masks, save_masks
@@ -12,9 +11,9 @@ from prunus.masks.semi_structured import to_semi_structured
 from prunus.masks.shrinking import shrink
 from prunus.masks.sparsifying import sparsify
 from prunus.planning.plan import Plan
+from prunus.planning.report import Report
 from prunus.pruning import prune
-from prunus.report import Report
-from prunus.structure import Frozen, Group, Member
+from prunus.structure import Block, Frozen, Group, Member
 from prunus.tracing.rules.custom import register_rule
 from prunus.training.distillation import Distillation
 from prunus.training.distilling import distill

@@ -12,7 +12,6 @@ from torch import nn
 
 from prunus.algebra.polynomial import settle
 from prunus.analysis.findings import Findings, examine
-from prunus.blocks.block import Block
 from prunus.blocks.finding import Blocks
 from prunus.blocks.naming import resolve
 from prunus.blocks.removal import plan_removal
@@ -20,11 +19,12 @@ from prunus.display import Shown, overview, rows
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.planning.counts import choose_counts
+from prunus.planning.curves import find_curves
 from prunus.planning.magnitude import best_units, magnitude, require_finite_weights
 from prunus.planning.plan import Plan
 from prunus.planning.selection import DEFAULT_KINDS, Ratio, Selection, Selectors
 from prunus.state import named_tensors
-from prunus.structure import Counts, Frozen, Group
+from prunus.structure import Block, Counts, Frozen, Group
 from prunus.support import require_supported, unwrap
 from prunus.surgery.checks import Check
 from prunus.surgery.cutting import require_same_model
@@ -81,7 +81,7 @@ class Analysis(Shown):
         """Drop these blocks or whole layers. The plan is tried on the model, then taken back."""
         if not (units := resolve(self.depth, names)):
             raise PrunusError("names is empty. Choose some from analysis.blocks.")
-        return plan_removal(self, units)
+        return plan_removal(self.depth, units, self.plan_for({}, ()))
 
     def counts_for(self, ratios: Mapping[str, float], round_to: int | None) -> Counts:
         """How many units each group keeps. Raises if something was to go and nothing can."""
@@ -164,7 +164,7 @@ class Analysis(Shown):
         if with_curves:
             with suppress(PrunusError):  # the weights of a model that was cut since say nothing
                 require_same_model(self.model, self.structure)
-                curves = overview.curves(self.model, self.groups, {}, {})
+                curves = find_curves(self.model, self.groups, {}, {})
         groups = overview.describe_groups(self.structure, {}, curves)
         unchanged: dict[str, Any] = {"dropped": [], "left_alone": {}, "harm": {}}
         return {**self.to_dict(), **unchanged, "title": type(self.model).__name__, "groups": groups}

@@ -17,6 +17,7 @@ from prunus.attributes import Attribute
 
 KINDS = ("hidden", "residual", "heads", "kv_heads", "head_dim", "experts")
 COUNTED_KINDS = ("heads", "kv_heads", "experts")
+BLOCK_KINDS = ("attention", "feed_forward", "convolution", "other")
 
 # The units kept of each atom. For a group with sections, that is the number in each section.
 Counts = Mapping[int, int]
@@ -58,6 +59,21 @@ class Group:
     @property
     def section_size(self) -> int:
         return self.size // self.sections
+
+
+@dataclass(frozen=True)
+class Block:
+    """A residual branch: the model keeps every shape without it."""
+
+    name: str
+    kind: str
+    layer: str | None  # the repeated layer that holds it
+    modules: tuple[str, ...] = field(repr=False)  # the outermost ones that lie wholly inside
+    groups: tuple[str, ...] = field(repr=False)  # those that no other part of the model shares
+    params: int
+    macs: int
+    droppable: bool
+    reason: str = field(default="", repr=False)  # why it is not droppable
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import prunus
 from prunus.cli import main
-from prunus.planning import speed
-from prunus.report import Speedup
+from prunus.planning.report import Speedup
+from prunus.pruning import speed
 from prunus.state import count_parameters
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import prunus
 from prunus.calibration import gradients
-from prunus.planning.importance import FROM_DATA, FROM_WEIGHTS
+from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS
 
 
 def normed():

@@ -1,1 +1,1 @@
-"""Residual branches: find them on the tape, rank them on data, and drop them."""
+"""Residual branches: find them on the tape, and the edits that remove them."""

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from torch import nn
 
 from prunus.analysis.findings import Findings
-from prunus.blocks.block import Block
 from prunus.blocks.graph import Graph, common_scope
-from prunus.blocks.layers import layer_keys
 from prunus.blocks.residuals import Branch, is_heavy
 from prunus.blocks.stubbing import Refusal, Stubbing, parents
 from prunus.state import join
+from prunus.structure import Block
+from prunus.surgery.layers import layer_keys
 from prunus.tracing.tape import Node, Scope
 
 

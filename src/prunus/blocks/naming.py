@@ -7,12 +7,11 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from prunus.blocks.block import BLOCK_KINDS, Block
 from prunus.blocks.finding import Blocks
 from prunus.blocks.stubbing import parents
 from prunus.errors import PrunusError
 from prunus.planning.selection import Selectors, as_list
-from prunus.structure import KINDS
+from prunus.structure import BLOCK_KINDS, KINDS, Block
 
 
 def resolve(blocks: Blocks, selectors: Selectors) -> list[str]:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 
 from prunus.blocks.residuals import Edge
-from prunus.blocks.stub import Stub
 from prunus.blocks.stubbing import Refusal, Replacement
 from prunus.inputs import Inputs
 from prunus.running import Watcher, dry_run
+from prunus.surgery.stub import Stub
 from prunus.tracing.recorder import source_line
 from prunus.tracing.rules import rule_for
 from prunus.tracing.tape import Run, operator_name

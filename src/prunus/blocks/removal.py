@@ -5,30 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from prunus.blocks import reference
-from prunus.blocks.block import Removal
 from prunus.blocks.finding import Blocks, count_macs
 from prunus.blocks.stacks import Stacks, index_paths, orphans, renumber
 from prunus.blocks.stubbing import Refusal, Replacement, outermost, parents
 from prunus.errors import PrunusError
 from prunus.planning.plan import Plan
+from prunus.planning.removal import Removal
 from prunus.state import count_parameters, join
 from prunus.surgery import Restructure, SetAttribute, Surgery
 from prunus.surgery.cutting import require_same_model, unfuse
 from prunus.tracing.tape import Run
 
-if TYPE_CHECKING:
-    from prunus.analyzing import Analysis
 
-
-def plan_removal(analysis: Analysis, units: Sequence[str]) -> Plan:
-    """``units`` are names of blocks and of whole layers. The model is left as it was."""
-    require_same_model(analysis.model, analysis.structure)
-    blocks, plan = analysis.depth, analysis.plan_for({}, ())
+def plan_removal(blocks: Blocks, units: Sequence[str], plan: Plan) -> Plan:
+    """Make an empty plan drop these blocks and whole layers. The model is left as it was."""
+    require_same_model(blocks.model, plan.structure)
     layers = [unit for unit in units if unit not in blocks.by_name]
     names = blocks.within(units)
     loose = [name for name in names if blocks.by_name[name].layer not in layers]

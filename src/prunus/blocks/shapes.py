@@ -8,7 +8,7 @@ from typing import Any
 from prunus.algebra.axes import find
 from prunus.blocks.graph import Graph
 from prunus.blocks.residuals import main_input
-from prunus.blocks.stub import Result
+from prunus.surgery.stub import Result
 from prunus.tracing.tape import Node, Scope, Value
 
 

@@ -15,11 +15,11 @@ from torch import nn
 
 from prunus import attributes
 from prunus.attributes import RECORD, Attribute, Path
-from prunus.blocks.layers import layer_keys
-from prunus.blocks.stub import Stub
 from prunus.blocks.stubbing import Refusal, parents
 from prunus.state import join
 from prunus.surgery import Edit, Restructure, SetAttribute
+from prunus.surgery.layers import layer_keys
+from prunus.surgery.stub import Stub
 
 _COUNT = re.compile(r"layer|depth|blocks")
 _INDEX = re.compile(r"_?(layer|block)_?(idx|id|index|number)")

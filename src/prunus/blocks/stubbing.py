@@ -10,10 +10,10 @@ from torch import nn
 from prunus.blocks.graph import Graph
 from prunus.blocks.residuals import Branch, flowing, is_heavy, main_input
 from prunus.blocks.shapes import zeros_for
-from prunus.blocks.stub import Result, argument_name, positional_names
 from prunus.blocks.zeros import Zeros
 from prunus.state import join
 from prunus.surgery import Restructure
+from prunus.surgery.stub import Result, argument_name, positional_names
 from prunus.tracing.tape import Node, Scope, Value
 
 _SAME_VALUES = {

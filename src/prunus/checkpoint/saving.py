@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from prunus import attributes
-from prunus.blocks.layers import original_entries
 from prunus.checkpoint import tensors
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
@@ -26,6 +25,7 @@ from prunus.state import Snapshot, named_tensors
 from prunus.support import require_supported, unwrap
 from prunus.surgery import History, history
 from prunus.surgery.edits import ADD_SETTING
+from prunus.surgery.layers import original_entries
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:

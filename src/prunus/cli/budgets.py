@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from prunus.errors import PrunusError
-from prunus.planning.goals import Goal
+from prunus.pruning.goals import Goal
 
 
 class RefitChoice(StrEnum):

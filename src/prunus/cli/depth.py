@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from prunus.errors import PrunusError
+from prunus.planning.report import Report
 from prunus.planning.selection import check_ratio
-from prunus.report import Report
 
 DropBlocks = Annotated[
     list[str] | None,

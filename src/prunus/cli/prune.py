@@ -17,8 +17,8 @@ from prunus.cli.examples import describe, make_example, with_input_advice
 from prunus.cli.models import Weights, open_model
 from prunus.display import export_path
 from prunus.errors import PrunusError
-from prunus.planning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.planning.selection import check_ratio
+from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 
 
 def prune(

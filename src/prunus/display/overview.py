@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunus.algebra.polynomial import Polynomial
 from prunus.display.rows import remarks
-from prunus.planning.magnitude import magnitude
-from prunus.state import named_tensors
-from prunus.structure import Group, Structure
+from prunus.structure import Structure
 
 POINTS = 48  # of a curve
 
@@ -37,23 +35,6 @@ class Curve:
         values = values / (values.abs().max() or 1)
         kept = [round(float(run.mean()), 2) for run in stays.tensor_split(runs)] if keep else []
         return Curve(measure, [round(value, 3) for value in values.tolist()], kept)
-
-
-def curves(
-    model: nn.Module,
-    groups: Sequence[Group],
-    scores: Mapping[str, Tensor],
-    keep: Mapping[str, Collection[int]],
-) -> dict[str, Curve]:
-    """From the scores that chose the units where there are any, and otherwise from the weights."""
-    tensors, found = named_tensors(model), {}
-    for group in groups:
-        if group.name in scores:
-            found[group.name] = Curve.of("Importance", scores[group.name], keep.get(group.name))
-        elif all(m.tensor in tensors and not tensors[m.tensor].is_meta for m in group.members):
-            values = magnitude(group, tensors)
-            found[group.name] = Curve.of("Weight magnitude", values, keep.get(group.name))
-    return found
 
 
 def describe_groups(

@@ -18,8 +18,8 @@ from prunus.masks.elements import Chosen
 from prunus.masks.requests import Request, Requests
 from prunus.masks.units import along
 from prunus.masks.weights import Weight, some
-from prunus.planning.importance import rank
 from prunus.planning.magnitude import best_units
+from prunus.pruning.importance import rank
 from prunus.structure import Group
 
 # What each way of ranking single weights comes to for whole units.

@@ -18,7 +18,7 @@ from prunus.masks.formats import MaskSource, read_masks
 from prunus.masks.units import Flags
 from prunus.masks.useless import Useless
 from prunus.masks.weights import require_values
-from prunus.report import Report
+from prunus.planning.report import Report
 from prunus.state import join
 from prunus.support import require_supported, unwrap
 from prunus.surgery import Surgery

@@ -22,9 +22,9 @@ from prunus.masks.formats import Masks, as_nni
 from prunus.masks.patterns import Pattern
 from prunus.masks.requests import Request, Requests, Weights
 from prunus.masks.weights import Weight, require_values
-from prunus.planning.importance import FROM_DATA, FROM_WEIGHTS
 from prunus.planning.magnitude import require_finite_weights
 from prunus.planning.selection import Ratio, Selectors
+from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS
 from prunus.support import require_supported, unwrap
 from prunus.surgery import SetValue, Surgery
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,13 +12,11 @@ from torch import Tensor
 
 from prunus.algebra.layout import Layout, width
 from prunus.algebra.polynomial import Polynomial
-from prunus.analyzing import Analysis
 from prunus.errors import PrunusError
 from prunus.planning.allocation import WINDOW, allocate, damages
 from prunus.planning.counts import choose_counts
 from prunus.planning.ladders import Cost, Ladder, Terms, build_ladders, counts_at, height, tied_sets
 from prunus.structure import Counts, Group, Structure
-from prunus.uniform import UniformAnalysis
 
 RUNGS, FINE_RUNGS = 64, 256
 ADVICE = "To go further, raise max_ratio or select more with kinds, only and ignore."
@@ -26,21 +24,21 @@ ADVICE = "To go further, raise max_ratio or select more with kinds, only and ign
 
 @dataclass(frozen=True)
 class Choices:
-    """The counts that the selected groups may end with. ``floors`` are the least, by atom."""
+    """The counts that the selected groups may end with. ``floors`` are the least, by atom.
 
-    analysis: Analysis
+    ``uniform`` gives the counts that a config can state for some ratios, where that is a demand.
+    """
+
+    structure: Structure
     floors: Mapping[int, int]
     round_to: int | None
     rungs: int = RUNGS
-
-    @property
-    def structure(self) -> Structure:
-        return self.analysis.structure
+    uniform: Callable[[Mapping[str, float], int | None], Counts] | None = None
 
     @cached_property
     def ladders(self) -> list[Ladder]:
         sets, choose = tied_sets(self.structure, self.floors), self._choose
-        if isinstance(self.analysis, UniformAnalysis):
+        if self.uniform:
             sets, choose = self._across_layers(sets), self._choose_uniform
         return build_ladders(self.structure.full, sets, self.floors, choose, self.rungs)
 
@@ -63,8 +61,9 @@ class Choices:
 
     def _choose_uniform(self, shares: Mapping[int, float]) -> Counts:
         ratios = {self.structure.by_atom[atom].name: 1 - share for atom, share in shares.items()}
+        assert self.uniform
         try:
-            return self.analysis.counts_for(ratios, self.round_to)
+            return self.uniform(ratios, self.round_to)
         except PrunusError:  # nothing would go
             return self.structure.full
 
@@ -88,7 +87,7 @@ class Choices:
         counts = self.counts(allocate(self.cost(polynomial), damage, budget))
         if polynomial(counts) < budget * (1 - WINDOW) and self.rungs < FINE_RUNGS:
             floors = {group.atom: self.floors[group.atom] for group in self.groups}
-            finer = Choices(self.analysis, floors, self.round_to or 1, FINE_RUNGS)
+            finer = replace(self, floors=floors, round_to=self.round_to or 1, rungs=FINE_RUNGS)
             other = finer.within(polynomial, budget, scores)
             return other if polynomial(counts) < polynomial(other) <= budget else counts
         return counts

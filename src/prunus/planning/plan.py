@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunus.blocks.block import Block, Removal
-from prunus.display import overview
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
-from prunus.report import Report
-from prunus.structure import Frozen, Group, Structure
+from prunus.planning.curves import find_curves
+from prunus.planning.removal import Removal
+from prunus.planning.report import Report
+from prunus.structure import Block, Frozen, Group, Structure
 from prunus.support import require_supported, unwrap
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
@@ -67,7 +67,7 @@ class Plan:
         checks = (
             self.checks if example is None else (*self.checks, observe(inner, as_call(example)))
         )
-        curves = overview.curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
+        curves = find_curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
         with Surgery(model) as surgery:
             surgery.apply(SetValue(name, value) for name, value in values.items())
             notes = cut(surgery, structure, keep, check=checks[0] if checks else None)

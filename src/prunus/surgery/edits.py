@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from prunus import attributes
 from prunus.attention import MultiheadAttention
 from prunus.attributes import Attribute
-from prunus.blocks.layers import keep_entries, keep_layers
-from prunus.blocks.stub import make_stub
+from prunus.surgery.layers import keep_entries, keep_layers
+from prunus.surgery.stub import make_stub
 
 
 @dataclass(frozen=True)

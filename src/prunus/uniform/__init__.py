@@ -11,7 +11,7 @@ from torch import nn
 from prunus.analyzing import Analysis
 from prunus.errors import PrunusError
 from prunus.planning.plan import Plan
-from prunus.report import Report
+from prunus.planning.report import Report
 from prunus.structure import Counts
 from prunus.surgery import Surgery
 from prunus.uniform.widths import Widths

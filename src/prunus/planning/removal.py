@@ -1,29 +1,12 @@
-"""Blocks and their removal, as plain data."""
+"""The removal of blocks, as plain data."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from prunus.surgery import Restructure, SetAttribute
 from prunus.surgery.history import edit_from_json, edit_to_json
-
-BLOCK_KINDS = ("attention", "feed_forward", "convolution", "other")
-
-
-@dataclass(frozen=True)
-class Block:
-    """A residual branch: the model keeps every shape without it."""
-
-    name: str
-    kind: str
-    layer: str | None  # the repeated layer that holds it
-    modules: tuple[str, ...] = field(repr=False)  # the outermost ones that lie wholly inside
-    groups: tuple[str, ...] = field(repr=False)  # those that no other part of the model shares
-    params: int
-    macs: int
-    droppable: bool
-    reason: str = field(default="", repr=False)  # why it is not droppable
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from prunus.calibration.ranks import Ranks
 from prunus.calibration.session import Calibration
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
-from prunus.planning.goals import Goal, Target
-from prunus.planning.importance import Importance
-from prunus.planning.lineage import Lineage
-from prunus.planning.method import Method, Refit, Step
+from prunus.planning.report import Report
 from prunus.planning.selection import Ratio, Selectors
-from prunus.planning.speed import checked, measure_speedup
-from prunus.report import Report
+from prunus.pruning.goals import Goal, Target
+from prunus.pruning.importance import Importance
+from prunus.pruning.lineage import Lineage
+from prunus.pruning.method import Method, Refit, Step
+from prunus.pruning.speed import checked, measure_speedup
 from prunus.support import require_supported, unwrap
 from prunus.surgery import Surgery
 from prunus.twin import twin

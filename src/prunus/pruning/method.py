@@ -17,9 +17,9 @@ from prunus.calibration.scores import Scores
 from prunus.calibration.session import Calibration
 from prunus.errors import PrunusError
 from prunus.planning.budgets import channels_per_unit
-from prunus.planning.importance import DAMAGES, RELATIVE, Importance, lamp, rank, resolve
 from prunus.planning.magnitude import best_units
-from prunus.report import Report
+from prunus.planning.report import Report
+from prunus.pruning.importance import DAMAGES, RELATIVE, Importance, lamp, rank, resolve
 from prunus.structure import Counts, Group
 from prunus.surgery import SetValue, Surgery
 from prunus.twin import twin

@@ -10,17 +10,16 @@ from typing import Any
 from torch import nn
 
 from prunus.analyzing import Analysis, analyze
-from prunus.blocks.block import BLOCK_KINDS
 from prunus.blocks.naming import resolve, touching
-from prunus.blocks.ranking import least_useful
-from prunus.blocks.removal import plan_removal
 from prunus.blocks.stubbing import Refusal, Replacement
 from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.dropping.ranking import least_useful
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
 from prunus.planning.plan import Plan
+from prunus.planning.report import Report
 from prunus.planning.selection import Selectors, check_ratio
-from prunus.report import Report
+from prunus.structure import BLOCK_KINDS
 
 NO_DATA = (
     "No data was given, so blocks were ranked on the example alone. That says little about a "
@@ -119,7 +118,7 @@ def _plan_by_ratio(
 
     def allowed(names: list[str]) -> bool:
         try:
-            plan_removal(analysis, names)
+            analysis.plan_without(names)
         except PrunusError as error:
             refused[names[-1]] = str(error.__cause__ or error)
         return names[-1] not in refused
@@ -129,7 +128,7 @@ def _plan_by_ratio(
         chosen, harm = least_useful(analysis.depth, candidates, count, batches, tell, check)
         with suppress(PrunusError):
             if len(chosen) == count:
-                plan = plan_removal(analysis, chosen)
+                plan = analysis.plan_without(chosen)
                 plan.harm, plan.left_alone = harm, refused
                 return plan
     lines = [f"  {name}: {why}" for name, why in list(refused.items())[:8]]

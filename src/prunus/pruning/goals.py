@@ -15,8 +15,9 @@ from prunus.errors import PrunusError
 from prunus.planning.budgets import Choices, channels, floor_of, require_reachable
 from prunus.planning.counts import choose_counts
 from prunus.planning.selection import Ratio, check_ratio
-from prunus.planning.speed import SpeedSearch
+from prunus.pruning.speed import SpeedSearch
 from prunus.structure import Counts, Group
+from prunus.uniform import UniformAnalysis
 
 MAX_RATIO = 0.9
 
@@ -91,11 +92,12 @@ class Target:
         }
         if option == "ratio":
             return self._toward(analysis, floors, steps_left)
-        choices = Choices(analysis, floors, self.round_to)
+        uniform = analysis.counts_for if isinstance(analysis, UniformAnalysis) else None
+        choices = Choices(structure, floors, self.round_to, uniform=uniform)
         if option == "speedup":
             if value <= speed_so_far:
                 return structure.full
-            search = SpeedSearch(choices, progress)
+            search = SpeedSearch(analysis, choices, progress)
             if analysis is self.dense:
                 search.require_reachable(value)
             wanted = (value / speed_so_far) ** (1 / steps_left)

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from prunus.blocks.finding import Blocks
 from prunus.blocks.reference import unfused
-from prunus.blocks.stub import Stub
 from prunus.blocks.stubbing import Replacement, outermost
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding
 from prunus.errors import PrunusError
 from prunus.running import dry_run
+from prunus.surgery.stub import Stub
 from prunus.tracing.variants import outputs_of
 
 # After the first round only this many of the cheapest candidates are measured again.

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from prunus import timing
 from prunus.analysis.findings import Findings
+from prunus.analyzing import Analysis
 from prunus.calibration.data import Progress
 from prunus.errors import PrunusError
 from prunus.planning.allocation import allocate, damages
 from prunus.planning.budgets import ADVICE, Choices
 from prunus.planning.ladders import height
-from prunus.planning.latency import clock_for, measure_latency
 from prunus.planning.plan import Plan
-from prunus.report import Report, Speedup
+from prunus.planning.report import Report, Speedup
+from prunus.pruning.latency import clock_for, measure_latency
 from prunus.structure import Counts
 from prunus.twin import twin
 
@@ -53,11 +54,11 @@ def checked(report: Report, speed: Speedup, wanted: float) -> Report:
 
 
 class SpeedSearch:
-    def __init__(self, choices: Choices, progress: Progress) -> None:
-        if not choices.analysis.findings.proven:
+    def __init__(self, analysis: Analysis, choices: Choices, progress: Progress) -> None:
+        if not analysis.findings.proven:
             raise PrunusError("A model on the meta device cannot be timed. Use keep_macs.")
         self.choices, self.progress = replace(choices, rungs=RUNGS), progress
-        self.dense = twin(choices.analysis.model)
+        self.dense, self.findings = twin(analysis.model), analysis.findings
         self.narrowest = [height(ladder) - 1 for ladder in self.choices.ladders]
         self.best = self._try(self.choices.counts(self.narrowest)) if self.narrowest else 1.0
 
@@ -71,7 +72,7 @@ class SpeedSearch:
     def counts(self, wanted: float, scores: Mapping[str, Tensor]) -> dict[int, int]:
         """Each trial corrects the model of latency, between the nearest trials on either side."""
         choices, goal = self.choices, 1 / wanted
-        cost = measure_latency(choices.analysis.findings, choices.ladders, self.progress)
+        cost = measure_latency(self.findings, choices.ladders, self.progress)
         damage = damages(choices.structure, choices.ladders, scores)
         slow, fast = (cost([0] * len(damage)), 1.0), (cost(self.narrowest), 1 / self.best)
         tried = {tuple(self.narrowest): self.best}
@@ -97,4 +98,4 @@ class SpeedSearch:
         }
         with warnings.catch_warnings(action="ignore"):  # the real cut gives them
             Plan(keep, structure).apply(model)
-        return measure_speedup(self.dense, model, self.choices.analysis.findings).factor
+        return measure_speedup(self.dense, model, self.findings).factor
