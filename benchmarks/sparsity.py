@@ -26,18 +26,33 @@ CONVNEXT_CONFIG = [
 ]
 
 
-def quality(name: str, data: str) -> None:
+def quality(name: str, data: str, patterns: list[str], importances: list[str]) -> None:
     task = tasks.load(name, data)
     print(f"{name}, dense: {task.metric} {task.score(task.model):.1f}", flush=True)
-    for pattern in ("unstructured", "2:4"):
-        for importance in ("magnitude", "wanda", "sparsegpt"):
+    for pattern in patterns:
+        for importance in importances:
             model, start = copy.deepcopy(task.model), time.process_time()
             batches = None if importance == "magnitude" else task.calibration
-            prunus.sparsify(
+            masks = prunus.sparsify(
                 model, sparsity=0.5, pattern=pattern, importance=importance, data=batches
             )
             spent = time.process_time() - start
-            print(f"{pattern}, {importance}: {task.score(model):.1f} ({spent:.0f} s)", flush=True)
+            print(f"{pattern}, {importance}: {task.score(model):.1f} ({spent:.0f} s)")
+            print(f"  {_count_zeros(model, masks)}", flush=True)
+
+
+def _count_zeros(model: nn.Module, masks: dict[str, Any]) -> str:
+    """From the weights themselves, in runs of four input channels."""
+    layers = [model.get_submodule(name) for name in masks]
+    # GPT-2's layers hold their inputs in the rows.
+    rows = (each.weight.T if hasattr(each, "nf") else each.weight.movedim(1, -1) for each in layers)
+    zeros = torch.cat(
+        [(each.reshape(-1, 4) == 0).sum(1) for each in rows if each.shape[-1] % 4 == 0]
+    )
+    return (
+        f"{zeros.sum() / (4 * len(zeros)):.2%} zeros in {len(layers)} layers, and at least two "
+        f"in {(zeros >= 2).double().mean():.2%} of the runs of four"
+    )
 
 
 def convnext() -> None:
@@ -101,6 +116,8 @@ def main() -> None:
     parser.add_argument("what", choices=["quality", "convnext", "cost"])
     parser.add_argument("--data", help="the folder that tasks.py describes")
     parser.add_argument("--task", default="distilgpt2", choices=tasks.TASKS)
+    parser.add_argument("--patterns", nargs="+", default=["unstructured", "2:4"])
+    parser.add_argument("--importances", nargs="+", default=["magnitude", "wanda", "sparsegpt"])
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -108,7 +125,7 @@ def main() -> None:
     if options.what != "quality":
         {"convnext": convnext, "cost": cost}[options.what]()
     elif options.data:
-        quality(options.task, options.data)
+        quality(options.task, options.data, options.patterns, options.importances)
     else:
         parser.error("quality needs --data")
 
