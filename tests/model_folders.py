@@ -6,6 +6,7 @@ import torch
 
 WORDS = "[UNK] [PAD] [END] a the film is fine warm dull long and too far never again good bad"
 VOCAB = len(WORDS.split())
+CHAT_TEMPLATE = "{% for turn in messages %}{{ turn.content }} [END] {% endfor %}"
 TOKENS = {"vocab_size": VOCAB, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2}
 BLOCKS = {
     "hidden_size": 64,
@@ -49,7 +50,7 @@ def example_of(model):
     return {"input_ids": torch.randint(3, VOCAB, (2, 9))}
 
 
-def tokenizer():
+def tokenizer(**options):
     import tokenizers
     import transformers
 
@@ -57,7 +58,7 @@ def tokenizer():
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="[UNK]"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, unk_token="[UNK]", pad_token="[PAD]", eos_token="[END]"
+        tokenizer_object=core, unk_token="[UNK]", pad_token="[PAD]", eos_token="[END]", **options
     )
 
 
@@ -89,6 +90,27 @@ def unet():
         cross_attention_dim=12,
         attention_head_dim=4,
     ).eval()
+
+
+def text_to_image():
+    import diffusers
+    import transformers
+
+    words = ["<|startoftext|>", "<|endoftext|>", "a</w>"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    sizes = {"hidden_size": 12, "num_attention_heads": 2, "num_hidden_layers": 1}
+    pipeline = diffusers.StableDiffusionPipeline(
+        unet=unet(),
+        vae=diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).eval(),
+        text_encoder=transformer("CLIPTextModel", **BLOCKS | TOKENS | sizes),
+        tokenizer=transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=6),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
 
 
 def pipeline_folder(folder):

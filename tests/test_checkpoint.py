@@ -15,6 +15,7 @@ from torch import nn
 import prunus
 from prunus import PrunusError
 from prunus.checkpoint import tensors
+from prunus.extras import require
 from prunus.libraries import empty
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
@@ -302,6 +303,7 @@ def hf_recipe(name, **config):
     ],
 )
 def test_recipes_that_would_fetch_or_run_something(saved, recipe, message, offline, monkeypatch):
+    require(recipe[0])
     monkeypatch.setattr(empty, "MAX_PARTS", 500)
     edit_manifest(saved, lambda data: data.update(library=recipe[0], dense=recipe[1]))
     with pytest.raises(PrunusError, match=message):

@@ -12,7 +12,7 @@ import torch
 
 import prunus
 from prunus.cli import main, models
-from prunus.cli.prune import parse_ratio
+from prunus.cli.budgets import parse_shares
 
 FACTORIES = """
 import torch
@@ -192,7 +192,7 @@ def test_compare_reports_the_models_own_perplexity(run, llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("labels", "accuracy"),
-    [(("good", "1.0", "Bad", ""), 2 / 3), (("good", "1", "bad", "great"), None)],
+    [(("good", "1.00", "Bad", ""), 2 / 3), (("good", "1", "bad", "great"), None)],
 )
 def test_labels_are_names_or_indices(run, tmp_path, labels, accuracy):
     folder = folders.transformer_folder(tmp_path / "model", "BertForSequenceClassification")
@@ -215,7 +215,10 @@ def test_class_folders_count_in_order_only_if_every_class_has_one(run, tmp_path)
 
 
 def test_ratios_by_selector_come_after_the_general_one():
-    assert [*parse_ratio(["heads=0,5", "25 %"]).items()] == [("*", 0.25), ("heads", 0.5)]
+    assert [*parse_shares(["heads=0,5", "25 %"], "--ratio").items()] == [
+        ("*", 0.25),
+        ("heads", 0.5),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +231,8 @@ def test_ratios_by_selector_come_after_the_general_one():
         (":with_example", ["--ratio", "30"], "not including 1"),
         (":with_example", ["--ratio", "half"], "not a share"),
         (":with_example", [], "--ratio"),
+        (":with_example", ["--drop-blocks", "0.5", "--round-to", "8"], "pruning widths"),
+        (":mlp", ["--ratio", "0.5", "--input", "a.py:x", "--input", "2x4"], "Give it alone"),
         (
             ":with_example",
             ["--ratio", "0.5", "--only", "[red]x[/red]"],

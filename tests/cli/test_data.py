@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from prunus import PrunusError
-from prunus.cli.data import DataOptions, calibration, read_data, tables
+from prunus.cli.data import calibration, read_data, tables
 from prunus.cli.data.media import read_audio, read_image
 from prunus.cli.data.sources import read_samples
 from prunus.cli.examples import make_example
 from prunus.cli.models import open_model
+from prunus.cli.options import DataOptions
 
 TEXTS = ["a fine, warm film", "dull café"]
 SAME_TABLE = {
@@ -42,6 +43,7 @@ def batches_of(model_folder, path, **options):
 @pytest.mark.parametrize("name", SAME_TABLE)
 def test_tables_as_people_save_them(tmp_path, name):
     samples = read_samples("text", DataOptions(write(tmp_path / name, SAME_TABLE[name])))
+    samples.label(None)
     assert samples.items == TEXTS
     assert [int(label) for label in samples.labels] == [1, 0]
 
@@ -67,9 +69,10 @@ def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
         ("a.csv", 'text,label\n"fine,1\nwarm,0\n', None, "never closes"),
         ("a.csv", "text,text\na,b\n", None, "more than one column"),
         ("a.csv", "text,label\n", None, "empty"),
-        ("a.jsonl", '{"text": "a"}\n{"text": \n', None, "line 3"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', None, "line 2"),
         ("a.jsonl", '{"text": [1, 2]}\n', None, "something other than text"),
         ("a.jsonl", "[" * 100_000, None, "not valid JSON"),
+        ("a.jsonl", "", None, "empty"),
         ("a.parquet", "not parquet", None, "as Parquet"),
         ("a.txt", " \n\n", None, "empty"),
         ("a.txt", "café".encode("utf-16"), None, "UTF-8"),
@@ -133,6 +136,17 @@ def test_a_language_model_gets_windows_from_all_over_the_text(tmp_path):
     path = write(tmp_path / "a.txt", "good " * 40 + "bad " * 40)
     (batch,) = batches_of(model, path, samples=2, length=8)
     assert batch.call.kwargs["input_ids"].tolist() == [[16] * 8, [17] * 8]
+
+
+def test_conversations_go_through_the_chat_template(tmp_path):
+    model = folders.transformer_folder(tmp_path / "model", "LlamaForCausalLM")
+    chat = [{"role": "user", "content": "a film"}, {"role": "assistant", "content": "good"}]
+    path = write(tmp_path / "a.jsonl", json.dumps({"messages": chat}))
+    with pytest.raises(PrunusError, match="no chat template"):
+        batches_of(model, path)
+    folders.tokenizer(chat_template=folders.CHAT_TEMPLATE).save_pretrained(model)
+    (batch,) = batches_of(model, path)
+    assert batch.call.kwargs["input_ids"].tolist() == [[3, 5, 2, 16, 2]]
 
 
 def test_a_language_model_without_data_writes_the_same_text_each_time(tmp_path):

@@ -32,7 +32,7 @@ def bench(tmp_path, capsys):
 def test_json_holds_both_timings_and_the_error(bench):
     code, out, _ = bench("plain", "--input", "2x3", "--json")
     report = json.loads(out)
-    assert code == 0 and report["compiled"] and report["inputs"] == {"0": [2, 3]}
+    assert code == 0 and report["compiled"] and report["example"] == {"0": [2, 3]}
     assert report["results"]["eager"]["ratio"] == 1
     assert report["results"]["prunus"]["ms"] > 0 and report["results"]["prunus"]["error"] < 1e-5
 

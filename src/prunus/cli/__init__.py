@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from prunus.cli import bench, compare, inspect, output, prune, shrink, sparsify
+from prunus.cli import bench, compare, inspect, options, output, prune, shrink, sparsify
 from prunus.errors import PrunusError
 
 app = typer.Typer(
@@ -23,12 +23,15 @@ def prunus() -> None:
     """Make any PyTorch model smaller and faster."""
 
 
-app.command()(inspect.inspect)
-app.command()(prune.prune)
-app.command()(sparsify.sparsify)
-app.command()(shrink.shrink)
-app.command()(compare.compare)
-app.command()(bench.bench)
+for command in (
+    inspect.inspect,
+    prune.prune,
+    sparsify.sparsify,
+    shrink.shrink,
+    compare.compare,
+    bench.bench,
+):
+    app.command()(options.flattened(command))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -14,8 +14,7 @@ from typer import Option
 
 import prunus
 from prunus.cli import options, output
-from prunus.cli.examples import describe, make_example
-from prunus.cli.models import open_model
+from prunus.cli.examples import describe, open_with_example
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs, tensors_in
 from prunus.timing import compare
@@ -23,17 +22,12 @@ from prunus.timing import compare
 
 def bench(
     model: options.Model,
-    inputs: options.Input = None,
-    subfolder: options.Subfolder = "",
-    device: options.Device = "cpu",
-    dtype: options.Dtype = None,
-    random_weights: options.RandomWeights = False,
+    *,
+    loading: options.ModelOptions,
     threads: Annotated[
         int | None, Option("--threads", min=1, max=1024, help="CPU threads. Default: torch's.")
     ] = None,
-    seconds: Annotated[
-        float, Option("--seconds", min=0, max=3600, help="The least time to measure for.")
-    ] = 5,
+    seconds: options.Seconds = 5,
     torch_compile: Annotated[
         bool, Option("--torch-compile", help="Also time torch.compile.")
     ] = False,
@@ -42,18 +36,17 @@ def bench(
     """Time a model as it is and after prunus.compile, and check that both agree."""
     if threads:
         torch.set_num_threads(threads)
-    with output.working(), torch.no_grad():
-        weights: Any = "random" if random_weights else "stored"
-        opened = open_model(model, subfolder=subfolder, device=device, dtype=dtype, weights=weights)
-        example, fast = make_example(opened, inputs), prunus.compile(opened.model)
+    with output.working() as progress, torch.no_grad():
+        opened, example = open_with_example(model, loading, progress)
+        fast = prunus.compile(opened.model)
         forms: dict[str, Any] = {"eager": opened.model, "prunus": fast}
         if torch_compile:
             forms["torch.compile"] = torch.compile(opened.model)
         results = _measure(forms, example, seconds)
     report = {
         "model": model,
-        "inputs": describe(example),
-        "device": device,
+        "example": describe(example),
+        "device": loading.device,
         "threads": torch.get_num_threads(),
         "compiled": fast.compilations > 0,
         "results": results,
@@ -97,7 +90,7 @@ def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
 
 
 def _show(report: dict[str, Any]) -> None:
-    shapes = ", ".join("x".join(map(str, shape)) for shape in report["inputs"].values())
+    shapes = ", ".join("x".join(map(str, shape)) for shape in report["example"].values())
     output.show(f"{report['model']} on {report['device']}, threads: {report['threads']}, {shapes}")
     table = Table("", box=None)
     for heading in "Latency", "Spread", "Of eager", "First call", "Error":

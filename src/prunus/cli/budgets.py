@@ -1,4 +1,4 @@
-"""The options of ``prunus prune`` that set a budget, or say how the data is used."""
+"""Shares and budgets as people type them, and the options that say how the data is used."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from prunus.errors import PrunusError
+from prunus.planning.selection import check_ratio
 from prunus.pruning.goals import Goal
 
 
 class RefitChoice(StrEnum):
-    full = "full"
+    true = "true"
     bias = "bias"
-    none = "none"
+    false = "false"
 
 
-REFITS: dict[Any, Any] = {None: None, "full": True, "bias": "bias", "none": False}
+REFITS: dict[Any, Any] = {None: None, "true": True, "bias": "bias", "false": False}
 
 KeepParams = Annotated[
     str | None, Option(metavar="SHARE", help="Keep this share of the parameters, such as 0.5.")
@@ -35,7 +36,7 @@ GlobalRanking = Annotated[
 ]
 Refit = Annotated[
     RefitChoice | None,
-    Option(case_sensitive=False, help="What is refitted to the data. Default: full."),
+    Option(case_sensitive=False, help="Refit the layers to the data, or only their biases."),
 ]
 Steps = Annotated[int, Option(min=1, help="Prune in this many steps, ranking anew for each.")]
 ReestimateBn = Annotated[
@@ -52,6 +53,21 @@ def parse_number(text: str, flag: str, what: str = "a share, such as 0.3 or 30%"
     except ValueError:
         raise PrunusError(f"{flag} {text!r} is not {what}.") from None
     return value / 100 if "%" in text else value
+
+
+def parse_share(text: str, flag: str) -> float:
+    return check_ratio(parse_number(text, flag), flag)
+
+
+def parse_shares(texts: list[str], flag: str) -> float | dict[Any, float]:
+    """One share, or shares by selector. A share with no selector is for all the other groups."""
+    shares = {}
+    for text in texts:
+        selector, _, number = (part.strip() for part in text.rpartition("="))
+        shares[selector or "*"] = parse_share(number, flag)
+    if "*" not in shares:
+        return shares
+    return shares["*"] if len(shares) == 1 else {"*": shares["*"]} | shares
 
 
 def parse_goal(

@@ -14,8 +14,8 @@ from typer import Argument, Option
 import prunus
 from prunus import timing
 from prunus.cli import measures, options, output
-from prunus.cli.data import DataOptions, read_data
-from prunus.cli.examples import describe, make_example, with_input_advice
+from prunus.cli.data import read_data
+from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.cli.models import Opened, open_model
 from prunus.inputs import Call
 
@@ -34,30 +34,20 @@ ROWS = {
 def compare(
     dense: Annotated[str, Argument(metavar="DENSE", help=options.MODEL_FORMS)],
     pruned: Annotated[str, Argument(metavar="PRUNED", help="The same forms as DENSE.")],
-    data: options.Data = None,
-    column: options.Column = None,
+    *,
+    data: options.DataOptions,
     label_column: Annotated[
         str | None, Option(help="The column that holds class names or indices.")
     ] = None,
-    samples: options.Samples = None,
-    length: options.Length = 256,
-    batch_size: options.BatchSize = 8,
-    seconds: Annotated[float, Option(min=0, help="How long to measure latency.")] = 2.0,
-    inputs: options.Input = None,
-    subfolder: options.Subfolder = "",
-    device: options.Device = "cpu",
-    dtype: options.Dtype = None,
+    seconds: options.Seconds = 2,
+    loading: options.ModelOptions,
     as_json: options.Json = False,
 ) -> None:
     """Compare size, MACs, latency and memory and, with --data, outputs and quality."""
     with output.working() as progress:
-        first = open_model(dense, subfolder=subfolder, device=device, dtype=dtype)
-        second = open_model(
-            pruned, subfolder=subfolder, device=device, dtype=dtype, dense=first.model
-        )
-        example = make_example(first, inputs)
-        source = DataOptions(data, column, label_column, samples, length, batch_size)
-        batches = read_data(first, example, source) if data is not None else []
+        first, example = open_with_example(dense, loading, progress)
+        second = open_model(pruned, loading, dense=first.model)
+        batches = [] if data.path is None else read_data(first, example, data, label_column)
         result = costs([first, second], example, seconds, progress)
         if batches:
             for key, figures in measures.quality(first, second, batches, progress).items():

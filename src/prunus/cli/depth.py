@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from prunus.cli.budgets import parse_share
+from prunus.cli.options import split_list
 from prunus.errors import PrunusError
 from prunus.planning.report import Report
-from prunus.planning.selection import check_ratio
 
 DropBlocks = Annotated[
     list[str] | None,
@@ -34,16 +35,10 @@ def parse_depth(texts: list[str] | None, whole_layers: bool) -> dict[str, Any]:
     """The arguments of ``drop_blocks``, or none if it is not asked for."""
     texts = [text.strip() for text in texts or ()]
     if len(texts) == 1 and _SHARE.fullmatch(texts[0]):
-        try:
-            number = float(texts[0].removesuffix("%").replace(",", "."))
-        except ValueError:
-            raise PrunusError(f"--drop-blocks {texts[0]!r} is not a share, such as 25%.") from None
-        share = check_ratio(number / 100 if "%" in texts[0] else number, "--drop-blocks")
-        return {"ratio": share, "whole_layers": whole_layers}
+        return {"ratio": parse_share(texts[0], "--drop-blocks"), "whole_layers": whole_layers}
     if whole_layers:
         raise PrunusError("--whole-layers goes with a share, such as --drop-blocks 0.2.")
-    names = [name.strip() for text in texts for name in text.split(",")]
-    return {"names": [name for name in names if name]} if texts else {}
+    return {"names": split_list(texts) or []} if texts else {}
 
 
 def combined(widths: Report | None, depth: Report) -> Report:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from prunus.cli.factories import call_factory, is_factory
-from prunus.cli.models import Opened, parse_dtype
+from prunus.cli.models import Opened, open_model, parse_dtype
+from prunus.cli.options import ModelOptions
+from prunus.cli.output import OnProgress
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs, as_call
 from prunus.libraries import library_of
@@ -23,10 +25,22 @@ SPEC = re.compile(r"(?:(?P<name>[A-Za-z_][\w.]*)\s*=)?(?P<shape>[^:=]*)(?::(?P<d
 FORM = "such as --input 1x3x224x224, or --input input_ids=1x128:int64 for a named one"
 
 
+def open_with_example(
+    name: str, options: ModelOptions, progress: OnProgress, config_only: bool = False
+) -> tuple[Opened, Call]:
+    progress("Loading", 0, 1)
+    opened = open_model(name, options, config_only=config_only)
+    example = make_example(opened, options.inputs)
+    progress("Loading", 1, 1)
+    return opened, example
+
+
 def make_example(opened: Opened, specs: Sequence[str] | None = None) -> Call:
     """The example for a model. Named ``specs`` replace or add to the automatic one's arguments."""
     torch.manual_seed(0)
-    if specs and is_factory(specs[0]):
+    if specs and any(map(is_factory, specs)):
+        if len(specs) > 1:
+            raise PrunusError("--input file.py:function gives the whole example. Give it alone.")
         example = as_call(call_factory(specs[0]))
     elif specs:
         example = _from_specs(opened, specs)
@@ -55,7 +69,7 @@ def with_input_advice(opened: Opened, example: Call) -> Iterator[None]:
     try:
         yield
     except PrunusError as error:
-        if "rejects" not in str(error):
+        if "rejects the example" not in str(error):
             raise
         advice = f"The example was {describe(example)}. Give another with --input, {FORM}."
         if any(parameter.is_meta for parameter in opened.model.parameters()):

@@ -8,37 +8,24 @@ from typer import Option
 
 import prunus
 from prunus.cli import options, output
-from prunus.cli.examples import describe, make_example, with_input_advice
-from prunus.cli.models import open_model
+from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.display import export_path
 
 
 def inspect(
     model: options.Model,
-    inputs: options.Input = None,
-    subfolder: options.Subfolder = "",
+    *,
     weights: Annotated[
         bool, Option("--weights", help="Load the weights. By default only the config is read.")
     ] = False,
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "cpu",
-    dtype: options.Dtype = None,
+    loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the groups and blocks that can be pruned, and what is frozen and why."""
     report_file = report_file and export_path(report_file)
     with output.working() as progress:
-        progress("Building the model", 0, 1)
-        opened = open_model(
-            model,
-            subfolder=subfolder,
-            device=device,
-            dtype=dtype,
-            weights="stored" if weights else "random" if random_weights else "none",
-        )
-        example = make_example(opened, inputs)
-        progress("Building the model", 1, 1)
+        opened, example = open_with_example(model, loading, progress, config_only=not weights)
         progress("Analysing", 0, 1)
         with with_input_advice(opened, example):
             analysis = prunus.analyze(opened.model, example)

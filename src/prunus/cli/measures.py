@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from prunus.inputs import Call, tensors_in
 from prunus.libraries.transformers_inputs import is_causal
 
 UNLABELLED = ("", "none", "nan", "-1")
+WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0*)?(e\+?0+)?")  # as spreadsheets write it too
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -141,8 +143,8 @@ def _class_indices(opened: Opened, batches: Sequence[Batch], count: int) -> Tens
         index = opened.preprocessing.labels.get(text, -1)
         if isinstance(label, FolderClass):
             index, text = (label.index if label.folders == count else -1), "a folder's name"
-        elif index < 0 and text.removesuffix(".0").isdecimal():
-            index = int(text.removesuffix(".0"))
+        elif index < 0 and (number := WHOLE_NUMBER.fullmatch(text)):
+            index = int(number[1])
         if not 0 <= index < count and text not in UNLABELLED:
             output.note(
                 f"No accuracy: a label ({text or 'empty'}) is neither one of the model's class "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from prunus import checkpoint
 from prunus.cli.factories import call_factory, is_factory
-from prunus.cli.options import MODEL_FORMS
+from prunus.cli.options import MODEL_FORMS, ModelOptions
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs
 from prunus.libraries import LIBRARIES, library_of
@@ -25,7 +25,6 @@ from prunus.libraries.files import Location, read_json
 from prunus.state import count_parameters
 
 Weights = Literal["stored", "random", "none"]
-"""``none`` builds a large model on the meta device, and gives a small one random weights."""
 
 SMALL_MODEL = 150_000_000
 FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
@@ -69,22 +68,24 @@ class Opened:
 
 def open_model(
     name: str,
+    options: ModelOptions | None = None,
     *,
-    subfolder: str = "",
-    device: str = "cpu",
-    dtype: str | None = None,
-    weights: Weights = "stored",
+    config_only: bool = False,
     dense: nn.Module | None = None,
 ) -> Opened:
     """Load MODEL. A factory and a folder that prunus saved always come with their weights.
 
+    ``config_only`` builds a large model on the meta device, and gives a small one random weights.
     A copy of ``dense`` takes the weights of a saved model that no library can rebuild.
     """
-    target, precision = parse_device(device), parse_dtype(dtype) if dtype else None
+    options = options or ModelOptions()
+    target = parse_device(options.device)
+    precision = parse_dtype(options.dtype) if options.dtype else None
     if precision is not None and not precision.is_floating_point:
-        raise PrunusError(f"--dtype must be float32, bfloat16 or float16, not {dtype}.")
+        raise PrunusError(f"--dtype must be float32, bfloat16 or float16, not {options.dtype}.")
+    weights: Weights = "random" if options.random_weights else "none" if config_only else "stored"
     torch.manual_seed(0)
-    location, example = Location(os.path.expanduser(name), subfolder), None
+    location, example = Location(os.path.expanduser(name), options.subfolder), None
     if match := FACTORY_AT_FOLDER.fullmatch(name):
         model, example = _from_factory(match["factory"])
         checkpoint.load(match["folder"], model)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,51 +17,106 @@ MODEL_FORMS = (
 )
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_FORMS, show_default=False)]
-Subfolder = Annotated[
-    str, Option("--subfolder", help="The component of a diffusers pipeline.", show_default=False)
-]
-Input = Annotated[
-    list[str] | None,
-    Option(
-        "--input",
-        metavar="[NAME=]SHAPE[:DTYPE]",
-        help="One input of the model, such as 1x3x224x224 or input_ids=1x128:int64. Repeat it for "
-        "more, or give file.py:function that returns an example.",
-    ),
-]
-Device = Annotated[str, Option("--device", help="Where to run the model.")]
-Dtype = Annotated[
-    str | None, Option("--dtype", help="float32, bfloat16 or float16. Default: as it loads.")
-]
-RandomWeights = Annotated[
-    bool, Option("--random-weights", help="Build the model from its config and load no weights.")
-]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Report = Annotated[
     Path | None,
     Option("--report", metavar="FILE", help="Also write a .html page, or .json or Graphviz .dot."),
 ]
 Out = Annotated[Path, Option("--out", help="A new or empty folder for the result.")]
+ROUND_TO = Option(help="Keep widths that are multiples of this.")
+RoundTo = Annotated[int | None, ROUND_TO]
+Seconds = Annotated[float, Option(min=0, max=3600, help="The least time to measure latency for.")]
 
-Data = Annotated[
-    str | None,
-    Option(
-        "--data",
-        metavar="PATH",
-        help="Text, CSV, TSV, JSON Lines or Parquet; a folder of images, audio or text; a Hub data "
-        "set as ID[:CONFIG][@SPLIT]; or file.py:function that returns batches.",
-    ),
-]
-Column = Annotated[
-    str | None, Option("--column", help="The column that holds the text, image or audio.")
-]
-Samples = Annotated[
-    int | None,
-    Option(
-        "--samples",
-        min=1,
-        help="How many samples to use. Default: 32 windows of text, 256 rows or images, 64 clips.",
-    ),
-]
-Length = Annotated[int, Option("--length", min=2, help="The most tokens in one sample of text.")]
-BatchSize = Annotated[int, Option("--batch-size", min=1, help="Samples in one batch.")]
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How MODEL is loaded and called."""
+
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="[NAME=]SHAPE[:DTYPE]",
+            help="One input of the model, such as 1x3x224x224 or input_ids=1x128:int64. Repeat it "
+            "for more, or give file.py:function that returns an example.",
+        ),
+    ] = None
+    subfolder: Annotated[
+        str, Option(help="The component of a diffusers pipeline.", show_default=False)
+    ] = ""
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Build the model from its config, with no weights.")
+    ] = False
+    device: Annotated[str, Option(help="Where to run the model.")] = "cpu"
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. Default: as it loads.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    path: Annotated[
+        str | None,
+        Option(
+            "--data",
+            metavar="PATH",
+            help="Text, CSV, TSV, JSON Lines or Parquet; a folder of images, audio or text; a Hub "
+            "data set as ID[:CONFIG][@SPLIT]; or file.py:function that returns batches.",
+        ),
+    ] = None
+    column: Annotated[
+        str | None, Option(help="The column that holds the text, image or audio.")
+    ] = None
+    samples: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="How many samples to use. "
+            "Default: 32 windows of text, 256 rows or images, 64 clips.",
+        ),
+    ] = None
+    length: Annotated[int, Option(min=2, help="The most tokens in one sample of text.")] = 256
+    batch_size: Annotated[int, Option(min=1, help="Samples in one batch.")] = 8
+
+
+@dataclass(frozen=True)
+class Selectors:
+    kinds: Annotated[
+        list[str] | None, Option(help="Kinds of group. Default: hidden,heads,kv_heads.")
+    ] = None
+    only: Annotated[list[str] | None, Option(help="Only these groups or modules.")] = None
+    ignore: Annotated[list[str] | None, Option(help="Leave these groups or modules whole.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        kinds = [kind.lower() for kind in self.kinds or ()]
+        return {key: split_list(texts) for key, texts in (vars(self) | {"kinds": kinds}).items()}
+
+
+def split_list(texts: list[str] | None) -> list[str] | None:
+    """The items of an option that is repeated, or separated by commas."""
+    items = [item.strip() for text in texts or () for item in text.split(",")]
+    return [item for item in items if item] or None
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer needs it: with a parameter for each field of those that are groups."""
+
+    def parameters(function: Any) -> list[inspect.Parameter]:
+        found = inspect.signature(function, eval_str=True).parameters.values()
+        return [each.replace(kind=each.KEYWORD_ONLY) for each in found]
+
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters(command) if is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in fields(group)})
+        command(**values)
+
+    parts = (parameters(p.annotation) if p.name in groups else [p] for p in parameters(command))
+    flat = [parameter for part in parts for parameter in part]
+    vars(call)["__signature__"] = inspect.Signature(flat)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return call

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import prunus
 from prunus import checkpoint
 from prunus.cli import budgets, options, output
-from prunus.cli.data import DataOptions, calibration
+from prunus.cli.data import calibration
 from prunus.cli.depth import DropBlocks, WholeLayers, combined, parse_depth
-from prunus.cli.examples import describe, make_example, with_input_advice
-from prunus.cli.models import Weights, open_model
+from prunus.cli.examples import open_with_example, with_input_advice
+from prunus.cli.results import show_saved
 from prunus.display import export_path
 from prunus.errors import PrunusError
-from prunus.planning.selection import check_ratio
 from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 
 
 def prune(
     model: options.Model,
+    *,
     out: options.Out,
     ratio: Annotated[
         list[str] | None,
@@ -39,20 +39,12 @@ def prune(
     global_ranking: budgets.GlobalRanking = False,
     drop_blocks: DropBlocks = None,
     whole_layers: WholeLayers = False,
-    data: options.Data = None,
+    data: options.DataOptions,
     no_calibration: Annotated[
         bool, Option("--no-calibration", help="Use no data, not even text that the model writes.")
     ] = False,
-    column: options.Column = None,
-    samples: options.Samples = None,
-    length: options.Length = 256,
-    batch_size: options.BatchSize = 8,
-    kinds: Annotated[
-        list[str] | None, Option(help="Kinds of group. Default: hidden,heads,kv_heads.")
-    ] = None,
-    only: Annotated[list[str] | None, Option(help="Prune only these groups or modules.")] = None,
-    ignore: Annotated[list[str] | None, Option(help="Leave these groups or modules whole.")] = None,
-    round_to: Annotated[int | None, Option(help="Keep widths that are multiples of this.")] = None,
+    selectors: options.Selectors,
+    round_to: options.RoundTo = None,
     importance: Annotated[
         str | None,
         Option(
@@ -72,48 +64,39 @@ def prune(
         int, Option(min=0, help="Then train for this many steps to imitate the dense model.")
     ] = 0,
     distill_lr: Annotated[float, Option(min=1e-9, help="The peak learning rate for that.")] = 1e-4,
-    inputs: options.Input = None,
-    subfolder: options.Subfolder = "",
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "cpu",
-    dtype: options.Dtype = None,
+    loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Prune a model and save it in a new folder."""
     # Whatever can be refused at once is, before minutes of loading and calibration.
     depth = parse_depth(drop_blocks, whole_layers)
-    shares = parse_ratio(ratio) if ratio else None
+    shares = budgets.parse_shares(ratio, "--ratio") if ratio else None
     goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
     if not goal and not depth:
         raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
-    if max_ratio and goal:
-        goal["max_ratio"] = parse_ratio(max_ratio, "--max-ratio")
+    if not goal and (max_ratio or global_ranking or round_to or importance or refit or steps > 1):
+        raise PrunusError(
+            "--max-ratio, --global-ranking, --round-to, --importance, --refit and --steps are for "
+            "pruning widths. Add --ratio or a budget, or leave them out."
+        )
+    if max_ratio:
+        goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")
     if uniform and "ratio" in depth:
         depth["whole_layers"] = True
     report_file = report_file and export_path(report_file)
     resolve(importance, has_data=not no_calibration)
     checkpoint.require_free(out)
-    if no_calibration and data is not None:
+    if no_calibration and data.path is not None:
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
     with output.working() as progress:
-        progress("Loading", 0, 1)
-        weights: Weights = "random" if random_weights else "stored"
-        opened = open_model(model, subfolder=subfolder, device=device, dtype=dtype, weights=weights)
-        example = make_example(opened, inputs)
-        progress("Loading", 1, 1)
-        source = DataOptions(data, column, None, samples, length, batch_size)
-        needs_data = not no_calibration and (bool(goal) or "ratio" in depth)
-        needs_data |= distill_steps > 0 and not no_calibration
-        batches = calibration(opened, example, source, progress) if needs_data else None
+        opened, example = open_with_example(model, loading, progress)
+        needs_data = not no_calibration and (goal or "ratio" in depth or distill_steps)
+        batches = calibration(opened, example, data, progress) if needs_data else None
         if distill_steps and not batches:
             raise PrunusError("--distill-steps needs samples to train on. Pass --data.")
         teacher = copy.deepcopy(opened.model) if distill_steps else None
-        selected: dict[str, Any] = {
-            "kinds": split_list([kind.lower() for kind in kinds or ()]),
-            "only": split_list(only),
-            "ignore": split_list(ignore),
-        }
+        selected = selectors.arguments()
         report = None
         with with_input_advice(opened, example):
             if goal:
@@ -152,32 +135,4 @@ def prune(
             report = replace(report, notes=(*report.notes, str(recovery)))
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
-    plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
-    if as_json:
-        saved = {"model": model, "out": str(out), "plain": plain, "example": describe(example)}
-        output.show_json(saved | report.to_dict())
-    else:
-        output.show(report)
-        loaders = "from_pretrained or prunus.load" if plain else "prunus.load"
-        output.show(f"Saved in {out}. Load it with {loaders}.")
-    if report_file:
-        report.export(report_file, title=model)
-
-
-def parse_ratio(texts: list[str] | None, flag: str = "--ratio") -> float | dict[Any, float]:
-    """One share, or shares by selector. A share with no selector is for all the other groups."""
-    if not texts:
-        raise PrunusError("Say how much to remove, such as --ratio 0.3.")
-    shares = {}
-    for text in texts:
-        selector, _, number = (part.strip() for part in text.rpartition("="))
-        shares[selector or "*"] = check_ratio(budgets.parse_number(number, flag), flag)
-    if "*" not in shares:
-        return shares
-    return shares["*"] if len(shares) == 1 else {"*": shares["*"]} | shares
-
-
-def split_list(texts: list[str] | None) -> list[str] | None:
-    """The items of an option that is repeated, or separated by commas."""
-    items = [item.strip() for text in texts or () for item in text.split(",")]
-    return [item for item in items if item] or None
+    show_saved(report, model, example, out, report_file, as_json)

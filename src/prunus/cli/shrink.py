@@ -10,12 +10,14 @@ from typer import Option
 import prunus
 from prunus import checkpoint
 from prunus.cli import options, output
-from prunus.cli.examples import make_example, with_input_advice
-from prunus.cli.models import open_model
+from prunus.cli.examples import open_with_example, with_input_advice
+from prunus.cli.results import show_saved
+from prunus.display import export_path
 
 
 def shrink(
     model: options.Model,
+    *,
     out: options.Out,
     masks: Annotated[
         Path | None,
@@ -28,28 +30,17 @@ def shrink(
             help="--inexact also removes masked units under norms and before zero padding.",
         ),
     ] = True,
-    round_to: Annotated[int, Option(help="Keep widths that are multiples of this.")] = 1,
-    inputs: options.Input = None,
-    subfolder: options.Subfolder = "",
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "cpu",
-    dtype: options.Dtype = None,
+    round_to: Annotated[int, options.ROUND_TO] = 1,
+    loading: options.ModelOptions,
+    report_file: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Remove the units that masks or zeros make useless, and save the model in a new folder."""
+    report_file = report_file and export_path(report_file)
     checkpoint.require_free(out)
     given = None if masks is None else prunus.load_masks(masks)
     with output.working() as progress:
-        progress("Loading", 0, 1)
-        opened = open_model(
-            model,
-            subfolder=subfolder,
-            device=device,
-            dtype=dtype,
-            weights="random" if random_weights else "stored",
-        )
-        example = make_example(opened, inputs)
-        progress("Loading", 1, 1)
+        opened, example = open_with_example(model, loading, progress)
         progress("Shrinking", 0, 1)
         with with_input_advice(opened, example):
             report = prunus.shrink(
@@ -57,8 +48,4 @@ def shrink(
             )
         progress("Shrinking", 1, 1)
         prunus.save(opened.model, out)
-    if as_json:
-        output.show_json({"model": model, "out": str(out)} | report.to_dict())
-    else:
-        output.show(report)
-        output.show(f"Saved in {out}. Load it with prunus.load.")
+    show_saved(report, model, example, out, report_file, as_json)

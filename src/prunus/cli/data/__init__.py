@@ -8,23 +8,26 @@ from contextlib import contextmanager
 from prunus.cli import output
 from prunus.cli.data import batches, sources
 from prunus.cli.data.batches import Batch
-from prunus.cli.data.sources import DataOptions
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.models import Opened
+from prunus.cli.options import DataOptions
 from prunus.errors import PrunusError
 from prunus.inputs import Call
 from prunus.libraries.transformers_inputs import is_causal
 
-__all__ = ["Batch", "DataOptions", "calibration", "read_data"]
+__all__ = ["Batch", "calibration", "read_data"]
 
 
-def read_data(opened: Opened, example: Call, options: DataOptions) -> list[Batch]:
+def read_data(
+    opened: Opened, example: Call, options: DataOptions, label_column: str | None = None
+) -> list[Batch]:
     """The batches that ``options.path`` holds, ready for the model."""
     assert options.path is not None
     with _explaining(f"Could not prepare {options.path} for {opened.name}"):
         if is_factory(options.path):
             return batches.from_factory(opened, call_factory(options.path), example, options)
         samples = sources.read_samples(batches.media(opened, example), options)
+        samples.label(label_column)
         return batches.prepare(opened, example, samples, options)
 
 

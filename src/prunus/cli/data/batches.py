@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from prunus.cli import output
 from prunus.cli.data.media import read_audio, read_image, standard_images
-from prunus.cli.data.sources import DataOptions, Medium, Samples
+from prunus.cli.data.sources import Medium, Samples
 from prunus.cli.models import Opened
+from prunus.cli.options import DataOptions
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs, as_calls
 from prunus.libraries import transformers_inputs as hf
@@ -53,6 +54,8 @@ def media(opened: Opened, example: Call) -> Medium:
 
 def prepare(opened: Opened, example: Call, samples: Samples, options: DataOptions) -> list[Batch]:
     medium, tools = media(opened, example), opened.preprocessing
+    if medium == "text":
+        samples = replace(samples, items=[_as_text(opened, item) for item in samples.items])
     if medium == "text" and hf.is_causal(opened.model):
         return _windows(opened, samples, options)
     filled = [i for i, item in enumerate(samples.items) if medium != "text" or item.strip()]
@@ -75,6 +78,16 @@ def prepare(opened: Opened, example: Call, samples: Samples, options: DataOption
             inputs = hf.with_own_answers(opened.model, inputs)
         batches.append(Batch(inputs, labels and [labels[index] for index in part]))
     return batches
+
+
+def _as_text(opened: Opened, item: Any) -> Any:
+    if isinstance(item, str):
+        return item
+    if not opened.preprocessing.tokenizer.chat_template:
+        raise PrunusError(
+            f"The data holds conversations, and {opened.name} has no chat template. Give it text."
+        )
+    return opened.preprocessing.tokenizer.apply_chat_template(item, tokenize=False)
 
 
 def spread(items: Sequence[Any], count: int) -> list[Any]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from prunus.cli.data import tables
 from prunus.cli.data.tables import Table
+from prunus.cli.options import DataOptions
 from prunus.errors import PrunusError
 
 Medium = Literal["text", "image", "audio"]
@@ -21,37 +22,36 @@ SUFFIXES = {
 }
 FILE_COLUMNS = ("file", "file_name", "filename", "path")
 COLUMNS = {
-    "text": ("text", "sentence", "content", "document", "review"),
+    "text": ("text", "sentence", "content", "document", "review", "messages"),
     "image": ("image", "img", *FILE_COLUMNS),
     "audio": ("audio", *FILE_COLUMNS),
 }
 LABEL_COLUMNS = ("label", "labels", "class_index", "class", "target")
-DELIMITED, JSON_ROWS = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
-TABLES = (*DELIMITED, *JSON_ROWS, ".parquet")
+DELIMITED = (".csv", ".tsv")
+TABLES = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet")
 INDEX_FILES = ("labels.csv", "metadata.csv", "metadata.jsonl")
 MEDIA_ROWS = 2_000
-HUB_TEXT_ROWS = 20_000
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    path: str | None = None
-    column: str | None = None
-    label_column: str | None = None
-    samples: int | None = None
-    length: int = 256
-    batch_size: int = 8
+TEXT_ROWS = 20_000
 
 
 @dataclass
 class Samples:
     name: str
     items: list[Any]
-    """Strings of text, or the paths or bytes of media files."""
+    """Strings of text, conversations, or the paths or bytes of media files."""
     labels: list[Any] | None = None
     running_text: bool = False
     """The items are the lines of whole files."""
     folder_labels: bool = False
+    rows: Table | None = None
+    """The row of each item, if they come from a table."""
+
+    def label(self, column: str | None) -> None:
+        """Take the labels from this column, or from the usual one."""
+        if self.rows and (found := self.rows.column(column, LABEL_COLUMNS, "--label-column")):
+            self.labels = [row.get(found) for row in self.rows.rows]
+        elif column:
+            raise _no_columns(self.name)
 
 
 def read_samples(medium: Medium, options: DataOptions) -> Samples:
@@ -68,7 +68,7 @@ def read_samples(medium: Medium, options: DataOptions) -> Samples:
         samples = _from_table(table, Path(), medium, options)
     else:
         raise PrunusError(f"There is no file or folder {name!r}. Check --data.")
-    if not any(item.strip() if isinstance(item, str) else item for item in samples.items):
+    if not any(map(_filled, samples.items)):
         raise PrunusError(f"{name} is empty: it holds no {medium}. Check --data.")
     return samples
 
@@ -81,36 +81,36 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _row_limit(medium: Medium, options: DataOptions) -> int:
-    return max(HUB_TEXT_ROWS if medium == "text" else MEDIA_ROWS, options.samples or 0)
+    return max(TEXT_ROWS if medium == "text" else MEDIA_ROWS, options.samples or 0)
 
 
 def _read_table(path: Path, medium: Medium, options: DataOptions) -> Table:
     if path.suffix.lower() in DELIMITED:
         return tables.read_delimited(path, [options.column] if options.column else COLUMNS[medium])
-    if path.suffix.lower() in JSON_ROWS:
-        return tables.read_json_rows(path)
-    return tables.read_parquet([path], _row_limit(medium, options))
+    return tables.read_files([path], _row_limit(medium, options))
 
 
 def _from_table(table: Table, folder: Path, medium: Medium, options: DataOptions) -> Samples:
     if not table.rows:
         return Samples(table.name, [])
     column = table.column(options.column, COLUMNS[medium], "--column")
-    label = table.column(options.label_column, LABEL_COLUMNS, "--label-column")
     if column is None:
         raise table.no_column(f"does not say which column holds the {medium}", "--column")
     rows = [row for row in table.rows if _filled(row.get(column))]
     items = [_item(row[column], folder, medium) for row in rows]
     if None in items:
         raise table.no_column(f"has something other than {medium} in {column!r}", "--column")
-    return Samples(table.name, items, [row.get(label) for row in rows] if label else None)
+    return Samples(table.name, items, rows=replace(table, rows=rows))
 
 
 def _filled(value: Any) -> bool:
-    return value is not None and (not isinstance(value, str) or bool(value.strip()))
+    return (value.strip() if isinstance(value, str) else value) not in (None, "", [])
 
 
 def _item(value: Any, folder: Path, medium: Medium) -> Any:
+    if medium == "text" and isinstance(value, list):
+        is_chat = all(isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value)
+        return value if is_chat else None
     if medium == "text":
         return value.strip() if isinstance(value, str) else None
     if isinstance(value, dict):  # how the datasets library stores a file
@@ -128,7 +128,7 @@ def _from_folder(folder: Path, medium: Medium, options: DataOptions) -> Samples:
     wanted = [file for file in files if file.suffix.lower() in SUFFIXES[medium]]
     shards = [file for file in files if file.suffix.lower() == ".parquet"]
     if shards and not any(file.stem.lower() != "readme" for file in wanted):
-        table = tables.read_parquet(shards, _row_limit(medium, options))
+        table = tables.read_files(shards, _row_limit(medium, options))
         return _from_table(table, folder, medium, options)
     if not wanted:
         raise PrunusError(
@@ -151,8 +151,8 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataOptions) -> Samples:
-    if options.column or options.label_column:
-        raise PrunusError(f"{name} has no columns. Those are read from: {', '.join(TABLES)}.")
+    if options.column:
+        raise _no_columns(name)
     other = [kind for kind in SUFFIXES if files[0].suffix.lower() in SUFFIXES[kind]]
     if other and other != [medium]:
         raise PrunusError(f"The model takes {medium}, and {name} is {other[0]}. Check --data.")
@@ -166,3 +166,7 @@ def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataO
         if (size := size + len(text)) >= tables.MAX_CHARACTERS:
             break
     return Samples(name, lines, running_text=True)
+
+
+def _no_columns(name: str) -> PrunusError:
+    return PrunusError(f"{name} has no columns. Those are read from: {', '.join(TABLES)}.")

@@ -1,4 +1,8 @@
-"""Rows of CSV, TSV, JSON Lines and Parquet files, and of data sets on the Hub."""
+"""Rows of tables. The datasets library reads JSON, Parquet and the Hub.
+
+CSV goes through Python's own reader, since that of datasets cannot find a header under a title, and
+a folder of images with a labels.csv should need no extra.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -128,53 +132,51 @@ def _records(path: Path, text: str, separator: str) -> list[tuple[int, list[str]
         raise PrunusError(f"{path} opens a quote that it never closes. Close it.") from error
 
 
-def read_json_rows(path: Path) -> Table:
-    """JSON Lines, or one JSON array."""
-    text, decoder, values = read_text(path), json.JSONDecoder(), list[Any]()
-    content, position = re.compile(r"\S"), 0
+def read_files(paths: Sequence[Path], limit: int) -> Table:
+    """Parquet, JSON Lines or one JSON array."""
+    if not any(path.stat().st_size for path in paths):
+        return Table(str(paths[0]), [], [])
+    # Unlike load_dataset, these readers send no usage count when the files are local.
+    stream, is_parquet = require("datasets").IterableDataset, paths[0].suffix.lower() == ".parquet"
+    read = stream.from_parquet if is_parquet else stream.from_json
     try:
-        while len(values) < MAX_ROWS and (match := content.search(text, position)):
-            value, position = decoder.raw_decode(text, match.start())
-            values += value if isinstance(value, list) else [value]
-    except (ValueError, RecursionError) as error:
-        raise PrunusError(
-            f"{path} is not valid JSON: {error}. Correct or remove that line."
-        ) from error
-    rows = [row if isinstance(row, dict) else {"text": row} for row in values[:MAX_ROWS]]
-    return _table(str(path), rows)
+        rows = read([glob.escape(str(path.resolve())) for path in paths], split="train")
+        return _first_rows(str(paths[0]), rows, limit)
+    except Exception as error:
+        if is_parquet:
+            raise PrunusError(f"Could not read {paths[0]} as Parquet: {error}") from error
+        raise PrunusError(f"{paths[0]} is not valid JSON: {_where(paths[0]) or error}") from error
 
 
-def read_parquet(paths: Sequence[Path], limit: int) -> Table:
-    files = [glob.escape(str(path.resolve())) for path in paths]
-    return _read_dataset(str(paths[0]), limit, None, path="parquet", data_files=files)
+def _where(path: Path) -> str | None:
+    """datasets does not say which line it failed on."""
+    for number, line in enumerate(read_text(path).split("\n") if path.suffix != ".json" else (), 1):
+        try:
+            json.loads(line.strip() or "{}")
+        except (ValueError, RecursionError):
+            return f"correct or remove line {number}."
+    return None
 
 
 def read_hub(name: str, limit: int) -> Table:
-    match = HUB_ID.fullmatch(name)
+    datasets, match = require("datasets"), HUB_ID.fullmatch(name)
     assert match
-    return _read_dataset(name, limit, match["split"], path=match["id"], name=match["config"])
-
-
-def _read_dataset(label: str, limit: int, split: str | None, **source: Any) -> Table:
-    datasets = require("datasets")
     try:
-        splits = datasets.load_dataset(streaming=True, **source)
-        split = split or ("train" if "train" in splits else next(iter(splits)))
+        splits = datasets.load_dataset(streaming=True, path=match["id"], name=match["config"])
+        split = match["split"] or ("train" if "train" in splits else next(iter(splits)))
         if split not in splits:
-            raise PrunusError(f"{label} has no such split. It has: {', '.join(splits)}.")
-        rows = splits[split]
-        features = rows.features or {}
-        for column, feature in features.items():
-            if isinstance(feature, datasets.Image | datasets.Audio):
-                rows = rows.cast_column(column, type(feature)(decode=False))
-        return _table(label, islice(rows, limit))
-    except PrunusError:
-        raise
+            raise ValueError(f"it has no such split. It has: {', '.join(splits)}.")
+        return _first_rows(name, splits[split], limit)
     except Exception as error:
-        what = "Parquet" if "data_files" in source else "a file, a folder or a data set on the Hub"
-        raise PrunusError(f"Could not read {label} as {what}: {error}") from error
+        raise PrunusError(
+            f"Could not read {name} as a file, a folder or a data set on the Hub: {error}"
+        ) from error
 
 
-def _table(name: str, rows: Iterable[dict[str, Any]]) -> Table:
-    rows = list(rows)
+def _first_rows(name: str, stream: Any, limit: int) -> Table:
+    datasets = require("datasets")
+    for column, feature in (stream.features or {}).items():
+        if isinstance(feature, datasets.Image | datasets.Audio):
+            stream = stream.cast_column(column, type(feature)(decode=False))
+    rows = list(islice(stream, limit))
     return Table(name, list(dict.fromkeys(key for row in rows for key in row)), rows)

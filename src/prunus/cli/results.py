@@ -1,0 +1,25 @@
+"""The end of a command that makes a smaller model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from prunus import Report, checkpoint
+from prunus.cli import output
+from prunus.cli.examples import describe
+from prunus.inputs import Call
+
+
+def show_saved(
+    report: Report, model: str, example: Call, out: Path, report_file: Path | None, as_json: bool
+) -> None:
+    plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
+    if as_json:
+        saved = {"model": model, "out": str(out), "plain": plain, "example": describe(example)}
+        output.show_json(saved | report.to_dict())
+    else:
+        output.show(report)
+        loaders = "from_pretrained or prunus.load" if plain else "prunus.load"
+        output.show(f"Saved in {out}. Load it with {loaders}.")
+    if report_file:
+        report.export(report_file, title=model)
