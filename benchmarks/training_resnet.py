@@ -119,7 +119,7 @@ class TorchPruning(Run):
 RUNS = {
     "dense": (Run, {}),
     "prunus-magnitude": (Prunus, {}),
-    "prunus-taylor": (Prunus, {"importance": "taylor", "scope": "global"}),
+    "prunus-fisher": (Prunus, {"importance": "fisher"}),
     "torch-pruning-magnitude": (TorchPruning, {"importance": "GroupMagnitudeImportance"}),
     "torch-pruning-taylor": (TorchPruning, {"importance": "GroupTaylorImportance"}),
 }

@@ -18,6 +18,7 @@ from prunus.errors import PrunusError
 from prunus.extras import require
 from prunus.surgery import history
 from prunus.training.callbacks import Recipe, advance, figures
+from prunus.training.optimizers import DEEPSPEED
 from prunus.training.pruner import GradualPruner
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
 
@@ -28,7 +29,7 @@ STATE = "prunus_pruner.pt"
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def load_checkpoint(model: Model, folder: str | os.PathLike[str]) -> Model:
+def load_checkpoint(folder: str | os.PathLike[str], model: Model) -> Model:
     """Resize a freshly built model, load the weights of a Trainer's checkpoint, and return it."""
     path = Path(folder).expanduser()
     edits = read_file(path / STATE, EDITS)[EDITS]
@@ -55,6 +56,8 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model, recipe = parts["model"], self._recipe
+        if args.deepspeed:
+            raise PrunusError(DEEPSPEED)
         if self._hook is not None:
             self._hook.remove()
         if self.pruner is not None:
@@ -77,7 +80,9 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
         if saved is not None and waiting:
             model.load_state_dict(waiting, strict=False)
         if recipe.options.resizes and hasattr(type(model), "save_pretrained"):
-            model.save_pretrained = partial(_save_with_dense_config, model)
+            _stop_saving_dense(model)
+            own = vars(model).get("save_pretrained")
+            model.save_pretrained = partial(_save_with_dense_config, model, own)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An epoch ends here rather than in on_epoch_end, so that a checkpoint includes its event.
@@ -106,7 +111,7 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
             (folder / f"{STATE}.part").replace(folder / STATE)
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        vars(model).pop("save_pretrained", None)
+        _stop_saving_dense(model)
         if self.pruner is not None:
             self.pruner.remove()
 
@@ -116,10 +121,18 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
         weights.update(_misfits(model, weights))
 
 
-def _save_with_dense_config(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_with_dense_config(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     """A stock config may refuse the pruned widths, and the edits start from the dense ones."""
     with dense_settings(model, history(model)):
-        return type(model).save_pretrained(model, *args, **kwargs)
+        return (own or partial(type(model).save_pretrained, model))(*args, **kwargs)
+
+
+def _stop_saving_dense(model: Any) -> None:
+    present: Any = vars(model).get("save_pretrained")
+    if getattr(present, "func", None) is _save_with_dense_config:
+        del model.save_pretrained
+        if own := present.args[1]:
+            model.save_pretrained = own
 
 
 def _misfits(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:

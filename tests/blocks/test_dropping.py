@@ -177,7 +177,7 @@ def test_options_narrow_what_the_ratio_counts(options, expected):
         ({"ratio": 0.01}, "Use at least 0.07"),
         ({"ratio": 0.2, "kinds": "heads"}, "No block has the kind"),
         ({"ratio": 0.2, "kinds": "attention"}, "No block is selected"),
-        ({"ratio": 0.2, "ignore": "nothing"}, "matches nothing"),
+        ({"ratio": 0.2, "ignore": "nothing"}, "matches no block"),
         ({"ratio": 0.2, "data": []}, "data is empty"),
         ({"ratio": 0.2, "data": [torch.randn(2, 9)]}, "rejects batch 0"),
     ],

@@ -1,11 +1,13 @@
 """Dropped models in their own libraries: caches, configs, checkpoints and the command line."""
 
 import copy
+import inspect
 import json
 
 import model_folders as folders
 import pytest
 import torch
+import transformers
 from corpus import CASES
 from identities import gap, outputs
 
@@ -169,6 +171,49 @@ def test_a_diffusion_transformer_loses_a_layer_and_loads_plainly(tmp_path):
     loaded = type(case.model).from_pretrained(tmp_path)
     assert len(loaded.transformer_blocks) == 1
     assert gap(outputs(loaded, call), outputs(case.model, call)) < 1e-5
+
+
+@pytest.mark.parametrize("way", ["as it is", "copied", "loaded"])
+def test_save_pretrained_without_a_single_block_gives_no_wrong_model(way, tmp_path):
+    model = folders.transformer("LlamaForCausalLM", **SIZES)
+    prunus.drop_blocks(model, IDS, names="model.layers.1.mlp")
+    if way == "loaded":
+        prunus.save(model, tmp_path / "ours")
+        model = prunus.load(tmp_path / "ours")
+    model = copy.deepcopy(model) if way == "copied" else model
+    with pytest.warns(UserWarning, match="will refuse the folder"):
+        model.save_pretrained(tmp_path / "theirs")
+    with pytest.raises(OSError, match=r"prunus\.save"):
+        type(model).from_pretrained(tmp_path / "theirs")
+    prunus.drop_blocks(model, IDS, names="model.layers.1.self_attn")  # now a whole layer is gone
+    model.save_pretrained(tmp_path / "whole")
+    assert_generates_alike(type(model).from_pretrained(tmp_path / "whole"), model)
+
+
+def test_save_pretrained_knows_that_a_layers_form_follows_its_position(tmp_path):
+    sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [3], "num_heads": [2]}
+    config = transformers.SwinConfig(**sizes, window_size=4, drop_path_rate=0.0)
+    model = transformers.SwinForImageClassification(config).eval()
+    prunus.drop_blocks(model, torch.randn(1, 3, 16, 16), names="swin.encoder.layers.0.blocks.0")
+    with pytest.warns(UserWarning, match="will refuse the folder"):
+        model.save_pretrained(tmp_path)
+
+
+def test_diffusers_saves_nothing_that_would_load_wrong(tmp_path):
+    case = CASES["diffusers/cogvideox"]()
+    model, call = case.model, prunus.Inputs(*case.args, **case.kwargs)
+    signature = inspect.signature(model.save_pretrained)
+    prunus.drop_blocks(model, call, names="transformer_blocks.1.ff")
+    assert inspect.signature(model.save_pretrained) == signature
+    with pytest.raises(prunus.PrunusError, match=r"prunus\.save"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_kind_selects_blocks_wherever_a_selector_is_taken():
+    model = folders.transformer("LlamaForCausalLM", **SIZES)
+    dropped = prunus.drop_blocks(model, IDS, ratio=0.5, only="feed_forward").plan.dropped
+    assert len(dropped) == 2 and all(name.endswith(".mlp") for name in dropped)
 
 
 def test_the_block_that_makes_a_shared_position_bias_is_left_alone():

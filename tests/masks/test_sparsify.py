@@ -14,7 +14,7 @@ from prunus.masks.sparsegpt import sparsegpt
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-METHODS = ["magnitude", "random", "taylor", "wanda", "sparsegpt"]
+METHODS = ["magnitude", "random", "taylor", "fisher", "wanda", "sparsegpt"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_the_smallest_weights_go(pattern, want):
 
 def test_a_global_ranking_takes_more_from_small_layers_but_empties_none():
     model = nn.Sequential(linear([[1, 2], [3, 4]]), linear([[5, 6], [7, 8]]))
-    prunus.sparsify(model, sparsity=0.5, scope="global")
+    prunus.sparsify(model, sparsity=0.5, global_ranking=True)
     assert [layer.weight.flatten().tolist() for layer in model] == [[0, 0, 0, 4], [0, 6, 7, 8]]
 
 
@@ -167,21 +167,26 @@ def test_sparsegpt_is_the_least_squares_fit_when_the_first_columns_go():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "scope"),
+    ("pattern", "pooled"),
     [
-        ("unstructured", "layer"),
-        ("unstructured", "global"),
-        ("2:4", "layer"),
-        ("2x2", "layer"),
-        ("channel", "layer"),
+        ("unstructured", False),
+        ("unstructured", True),
+        ("2:4", False),
+        ("2x2", False),
+        ("channel", False),
     ],
 )
-def test_sparsegpt_keeps_the_output_closest(pattern, scope):
+def test_sparsegpt_keeps_the_output_closest(pattern, pooled):
     dense, (*data, held_out), errors = mlp(), correlated(5), {}
     for importance in METHODS:
         model = copy.deepcopy(dense)
         masks = prunus.sparsify(
-            model, sparsity=0.5, pattern=pattern, scope=scope, importance=importance, data=data
+            model,
+            sparsity=0.5,
+            pattern=pattern,
+            global_ranking=pooled,
+            importance=importance,
+            data=data,
         )
         flat = torch.cat([targets["weight"].flatten() for targets in masks.values()])
         assert pattern == "channel" or flat.mean() == 0.5
@@ -210,7 +215,7 @@ def test_global_channels_go_where_units_are_weak():
     model, x = mlp(), torch.randn(1, 16)
     for tensor in model[2].weight, model[2].bias, model[4].weight.T:
         tensor.data[:24] *= 1e-3
-    masks = prunus.sparsify(model, x, sparsity=0.375, pattern="channel", scope="global")
+    masks = prunus.sparsify(model, x, sparsity=0.375, pattern="channel", global_ranking=True)
     assert "0" not in masks and masks["2"]["bias"].tolist() == [0] * 24 + [1] * 8
 
 
@@ -222,14 +227,14 @@ def test_global_channels_go_where_units_are_weak():
         ({"sparsity": 0.3, "pattern": "2:4"}, "sparsity of 0.5"),
         ({"pattern": "4:2"}, "no pattern"),
         ({"pattern": "2:5"}, "does not fit"),
-        ({"pattern": "2:4", "scope": "global"}, "cannot be global"),
-        ({"sparsity": 0.5, "scope": "all"}, "'layer' or 'global'"),
+        ({"pattern": "2:4", "global_ranking": True}, "every layer alike"),
+        ({"sparsity": 0.5, "loss": max}, "needs data"),
         ({"sparsity": 0.5, "pattern": "channel"}, "takes an example"),
         ({"sparsity": 0.5, "importance": "wanda"}, "needs data"),
-        ({"sparsity": 0.5, "importance": "best"}, "no importance"),
+        ({"sparsity": 0.5, "importance": "best"}, "is unknown"),
         ({"sparsity": 0.5, "importance": "fpgm"}, "whole channels only"),
         ({"sparsity": 0.5, "kinds": "heads"}, "for pattern='channel'"),
-        ({"sparsity": 0.5, "only": "fc"}, "'fc' matches no module"),
+        ({"sparsity": 0.5, "only": "fc"}, "'fc' matches no parameter"),
         ({"sparsity": 0.5, "only": "1"}, "No weight is selected"),
         ({"sparsity": 0.5, "data": [torch.ones(1, 16), torch.ones(1, 3)]}, "rejects batch 1"),
     ],
@@ -245,3 +250,13 @@ def test_sparsegpt_holds_the_pattern_across_panels():
     layer = nn.Linear(400, 6)
     prunus.sparsify(layer, pattern="2:4", data=[torch.randn(64, 400).cumsum(1)])
     assert (layer.weight.view(-1, 4).count_nonzero(1) == 2).all()
+
+
+@pytest.mark.parametrize("options", [{"global_ranking": True}, {"importance": "obs"}], ids=str)
+def test_channel_masks_are_the_units_and_the_refit_of_prune(options):
+    model, ids = model_folders.transformer("LlamaForCausalLM"), torch.randint(16, (4, 8))
+    pruned = copy.deepcopy(model)
+    options = options | {"data": [ids] if "importance" in options else None}
+    prunus.prune(pruned, ids, ratio=0.5, **options)
+    prunus.sparsify(model, ids, sparsity=0.5, pattern="channel", **options)
+    torch.testing.assert_close(model(ids).logits, pruned(ids).logits)

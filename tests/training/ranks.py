@@ -4,9 +4,11 @@ import copy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 from training_support import (
     EXAMPLE,
     Net,
@@ -96,7 +98,7 @@ def fsdp():
 
     units = {"ratio": 0.5, "shrink": False}
     for options in (
-        {"sparsity": 0.5, "scope": "global", "rewind_to": 1},
+        {"sparsity": 0.5, "global_ranking": True, "rewind_to": 1},
         {"sparsity": 0.5, "importance": "movement"},
         {**units, "importance": "taylor", "regularizer": "group_lasso", "strength": 0.01},
     ):
@@ -130,6 +132,86 @@ def distillation():
     assert result.loss_after < result.loss_before and set(seen) == set(own(range(2)))
     assert_ranks_agree(model)
 
+    numbers, seen = range(4), []
+    sampler = DistributedSampler(numbers, shuffle=False)
+    shared_out = DataLoader(numbers, sampler=sampler, collate_fn=lambda row: data[row[0]])
+    prunus.distill(model, EXAMPLE, teacher=teacher, data=shared_out, steps=4)
+    assert set(seen) == set(own(range(2)))
+
+
+def fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for original in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+        model = FullyShardedDataParallel(mlp(), **options)
+        with pytest.raises(prunus.PrunusError, match="flattened by FSDP1"):
+            prunus.GradualPruner(model, optimizer=torch.optim.SGD(model.parameters()), sparsity=0.5)
+
+
+def one_shot():
+    """Each rank has its own batches and random numbers, and all must reach one model."""
+    rows = torch.cat([batch(step)[0] for step in range(4)])
+    data = DataLoader(rows, 8, sampler=DistributedSampler(rows, shuffle=False))
+    whole = [rows[start::2][part : part + 8] for start in (0, 1) for part in (0, 8)]
+    for options in (
+        {"importance": "sparsegpt"},
+        {"importance": "taylor", "loss": lambda output, _: output.square().mean()},
+        {"importance": "sparsegpt", "pattern": "channel"},
+        {"importance": "random"},
+    ):
+        model, alone = Net(), Net()
+        torch.manual_seed(dist.get_rank())
+        prunus.sparsify(model, EXAMPLE, sparsity=0.5, data=data, **options)
+        assert_ranks_agree(model)
+        if options["importance"] != "random":
+            prunus.sparsify(alone, EXAMPLE, sparsity=0.5, data=whole, distributed=False, **options)
+            torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=1e-3, rtol=0)
+
+    # Each block does nothing on one rank's batch, and the second does more on the other's.
+    model, x = torch.nn.Sequential(Gate(1), Gate(-1)), torch.ones(2, 4)
+    wrapper = DistributedDataParallel(model)
+    report = prunus.drop_blocks(wrapper, x, ratio=0.5, data=[x, -x])
+    assert report.plan.dropped == ["0"]
+    wrapper(x * (2 * dist.get_rank() - 1)).sum().backward()
+    assert model[-1].down.weight.grad.any()
+    assert_ranks_agree(model)
+
+
+class Gate(torch.nn.Module):
+    def __init__(self, sign):
+        super().__init__()
+        self.up, self.down = (torch.nn.Linear(4, 4, bias=False) for _ in range(2))
+        self.up.weight.data, self.down.weight.data = sign * torch.eye(4), (2 - sign) * torch.eye(4)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+def trainer(folder):
+    import model_folders
+    from transformers import Trainer, TrainingArguments
+
+    from prunus.transformers import PruningCallback
+
+    ids = torch.randint(3, 20, (16, 6), generator=torch.Generator().manual_seed(0))
+    rows = [{"input_ids": each, "labels": each} for each in ids]
+    settings = {"per_device_train_batch_size": 4, "learning_rate": 0.01, "save_steps": 2}
+    settings |= {"use_cpu": True, "ddp_backend": "gloo", "report_to": "none", "disable_tqdm": True}
+    for goal in ("ratio", "sparsity"):
+        models = []
+        for resume in (None, str(folder / goal / "checkpoint-2")):
+            models.append(model_folders.transformer("LlamaForCausalLM"))
+            callback = PruningCallback(**{goal: 0.5}, importance="taylor", start=0, end=4, every=2)
+            arguments = TrainingArguments(folder / goal, **settings)
+            run = Trainer(models[-1], arguments, train_dataset=rows, callbacks=[callback])
+            run.train(resume)
+            assert isinstance(run.model_wrapped, DistributedDataParallel)
+            assert_ranks_agree(models[-1])
+        assert_same_weights(*models)
+        weight = models[0].model.layers[0].mlp.up_proj.weight
+        assert len(weight) == 48 if goal == "ratio" else zeros(weight) == 0.5
+
 
 def lightning(folder):
     import lightning.pytorch as pl
@@ -161,7 +243,10 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
         ddp()
         fsdp()
+        fsdp1()
+        one_shot()
         distillation()
+        trainer(results)
     (results / f"rank{dist.get_rank()}").touch()
     dist.barrier()
     dist.destroy_process_group()

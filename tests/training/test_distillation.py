@@ -47,7 +47,7 @@ def test_hidden_states_are_matched_through_the_kept_indices():
         model[0].bias *= 2
         model[1][0].weight /= 2
     assert distillation(DATA[0])[0] > 0.1
-    assert Distillation(model, EXAMPLE, teacher=teacher, hidden=0)(DATA[0])[0] < 1e-10
+    assert Distillation(model, EXAMPLE, teacher=teacher, hidden_weight=0)(DATA[0])[0] < 1e-10
     assert Distillation(model, EXAMPLE, teacher=teacher, layers=["1"])(DATA[0])[0] < 1e-10
 
 
@@ -56,7 +56,7 @@ def test_logits_are_compared_by_divergence_and_padding_is_left_out():
     ids = folders.example_of(model)["input_ids"]
     model, teacher = pruned(model, {"input_ids": ids}, kinds=KINDS)
     assert model.config.hidden_size < teacher.config.hidden_size
-    plain = Distillation(model, ids, teacher=teacher, hidden=0, temperature=2)
+    plain = Distillation(model, ids, teacher=teacher, hidden_weight=0, temperature=2)
     ours, theirs = ((m(ids).logits / 2).flatten(0, 1).log_softmax(1) for m in (model, teacher))
     want = 4 * functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     torch.testing.assert_close(plain({"input_ids": ids, "labels": ids})[0], want)
@@ -107,7 +107,7 @@ def test_a_failed_or_useless_run_changes_nothing():
         ({"data": []}, "empty"),
         ({"data": EXAMPLE}, r"\[batch\]"),
         ({"temperature": 0}, "temperature"),
-        ({"layers": ["nothing"]}, "not a module"),
+        ({"layers": ["nothing"]}, "matches no"),
         ({"teacher": nn.Sequential(nn.Flatten(), nn.Linear(108, 9))}, "same shapes"),
         ({"teacher": None}, "shares its weights"),
     ],
@@ -138,3 +138,20 @@ def test_the_command_line_distils_before_it_saves(tmp_path, capsys):
     assert errors[1] < errors[0] and "distillation" in capsys.readouterr().out
     assert prune("--distill-steps=5", "--no-calibration", f"--out={tmp_path / 'none'}") != 0
     assert "--data" in capsys.readouterr().err
+
+
+def test_a_class_that_both_models_rule_out_leaves_the_loss_finite():
+    model, teacher = Net().eval(), Net(1)
+    for each in (model, teacher):
+        each.register_forward_hook(lambda *parts: parts[2] + torch.tensor([0, 0, 0, -torch.inf]))
+    distillation = Distillation(model, EXAMPLE, teacher=teacher, outputs="logits", layers="stem*")
+    loss, _ = distillation(DATA[0])
+    loss.backward()
+    assert 0 < loss < torch.inf and all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_the_classes_of_an_image_are_its_channels():
+    model, teacher, x = nn.Conv2d(3, 5, 1), nn.Conv2d(3, 5, 1), DATA[0][0]
+    ours, theirs = (each(x).log_softmax(1) for each in (model, teacher))
+    loss, _ = Distillation(model, x, teacher=teacher, outputs="logits")(x)
+    torch.testing.assert_close(loss, (theirs.exp() * (theirs - ours)).sum(1).mean())

@@ -45,6 +45,11 @@ class EveryOther(prune.BasePruningMethod):
 
 
 SPAWNING = SimpleNamespace(strategy=pl.strategies.DDPStrategy(start_method="spawn"))
+FLATTENING = [
+    SimpleNamespace(strategy=object.__new__(kind))  # they cannot be built without their hardware
+    for kind in (pl.strategies.FSDPStrategy, pl.strategies.DeepSpeedStrategy)
+]
+KEEPING_MASKS = ModelPruning("l1_unstructured", make_pruning_permanent=False)
 LOCAL = {"use_global_unstructured": False}
 NO_REWIND = {"use_lottery_ticket_hypothesis": False}
 
@@ -197,21 +202,21 @@ def test_a_checkpoint_loads_into_a_freshly_built_model(weights_only, tmp_path):
     assert model.hparams.width == 8
     for loaded in (
         Sized.load_from_checkpoint(last),
-        load_checkpoint(Sized(16), last),
-        load_checkpoint(load_checkpoint(Sized(16), early), last),
+        load_checkpoint(last, Sized(16)),
+        load_checkpoint(last, load_checkpoint(early, Sized(16))),
         copy.deepcopy(model),
     ):
         assert torch.equal(loaded(EXAMPLE + 1), model(EXAMPLE + 1))
     with pytest.raises(prunus.PrunusError, match="lost since"):
-        load_checkpoint(model, early)
+        load_checkpoint(early, model)
     other = Sized(16)
     other.extra = nn.Linear(2, 2)
     with pytest.raises(prunus.PrunusError, match="another model"):
-        load_checkpoint(other, last)
+        load_checkpoint(last, other)
     assert other.first.out_features == 16
     last.write_bytes(last.read_bytes()[:99])
     with pytest.raises(prunus.PrunusError, match="Could not read"):
-        load_checkpoint(other, last)
+        load_checkpoint(last, other)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +236,9 @@ def test_a_checkpoint_loads_into_a_freshly_built_model(weights_only, tmp_path):
         (lambda: StructuredPruning(ratio=0.5, start=0.7), "must come after"),
         (lambda: fit([StructuredPruning(ratio=0.5)], model=Sized(8)), "needs an example"),
         (lambda: StructuredPruning(ratio=0.5).setup(SPAWNING, None, "fit"), "strategy='ddp'"),
+        (lambda: KEEPING_MASKS.setup(SPAWNING, Sized(8), "fit"), "strategy='ddp'"),
+        (lambda: StructuredPruning(ratio=0.5).setup(FLATTENING[0], None, "fit"), "FSDPStrategy"),
+        (lambda: KEEPING_MASKS.setup(FLATTENING[1], None, "fit"), "DeepSpeedStrategy"),
     ],
 )
 def test_wrong_arguments(make, message):

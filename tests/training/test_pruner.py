@@ -139,19 +139,51 @@ def test_gradient_scaling_changes_nothing(fused):
     torch.testing.assert_close(run(True).state_dict(), run(False).state_dict())
 
 
-@pytest.mark.parametrize("scope", ["layer", "global"])
+@pytest.mark.parametrize("importance", ["magnitude", "taylor", "fisher", "movement"])
 @pytest.mark.parametrize("goal", ["keep_macs", "keep_params"])
-def test_budgets(goal, scope):
+def test_budgets(goal, importance):
     model, field = Net(), goal.removeprefix("keep_")
     optimizer, dense = adam(model), getattr(prunus.analyze(model, EXAMPLE), field)
-    options = {goal: 0.3, "scope": scope, "importance": "taylor", "kinds": KINDS}
-    train(
-        model,
-        optimizer,
-        GradualPruner(model, EXAMPLE, optimizer=optimizer, end=4, **options),
-        range(5),
-    )
+    options = {goal: 0.3, "importance": importance, "kinds": KINDS, "max_ratio": {"head": 0.25}}
+    pruner = GradualPruner(model, EXAMPLE, optimizer=optimizer, end=4, **options)
+    assert train(model, optimizer, pruner, range(5)) == [1, 2, 3, 4]
     assert 0.26 < getattr(prunus.analyze(model, EXAMPLE), field) / dense <= 0.3
+    assert model.head[0].out_features >= 15
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ratio": 0.4, "max_ratio": {"block": 0.25}},
+        {"ratio": 0.4, "global_ranking": True},
+        {"keep_macs": 0.5, "importance": "magnitude"},
+        {"keep_params": 0.6, "round_to": 2},
+    ],
+    ids=str,
+)
+def test_one_event_keeps_the_units_that_prune_keeps(options):
+    model, options = Net(), options | {"kinds": KINDS}
+    pruner = GradualPruner(model, EXAMPLE, optimizer=adam(model), **options)
+    pruner.step()
+    assert pruner.plan.keep == prunus.prune(Net(), EXAMPLE, **options).plan.keep
+
+
+@pytest.mark.parametrize("importance", ["taylor", "fisher"])
+def test_an_importance_means_what_it_does_for_prune_and_sparsify(importance):
+    def loss(output, batch):
+        return nn.functional.cross_entropy(output, batch[1])
+
+    given = {"data": [batch(0, (8,)), batch(1, (8,))], "loss": loss, "importance": importance}
+    pruners = []
+    for goal in ("ratio", "sparsity"):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        options = {goal: 0.5, "importance": importance, "start": 2}
+        pruners.append(GradualPruner(model, ROW, optimizer=optimizer, **options))
+        train(model, optimizer, pruners[-1], range(2), (8,))
+    assert pruners[0].plan.keep == prunus.prune(mlp(), ROW, ratio=0.5, **given).plan.keep
+    want = prunus.sparsify(mlp(), ROW, sparsity=0.5, **given)
+    torch.testing.assert_close(pruners[1].masks, want, check_dtype=False)
 
 
 @pytest.mark.parametrize(
@@ -183,19 +215,19 @@ def test_several_cuts_equal_one(name):
     torch.testing.assert_close(example(model), example(dense))
 
 
-@pytest.mark.parametrize("importance", ["magnitude", "taylor", "movement"])
-@pytest.mark.parametrize("scope", ["layer", "global"])
-def test_masked_weights_stay_zero(importance, scope):
+@pytest.mark.parametrize("importance", ["magnitude", "taylor", "fisher", "movement"])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_masked_weights_stay_zero(importance, pooled):
     model = mlp()
     optimizer = OPTIMIZERS["sgd"](model.parameters())
-    options = {"importance": importance, "scope": scope, "schedule": "linear", "every": 2}
+    options = {"importance": importance, "global_ranking": pooled, "schedule": "linear", "every": 2}
     pruner = GradualPruner(model, optimizer=optimizer, sparsity=0.75, end=6, **options)
     shares = []
     for step in range(9):
         train(model, optimizer, pruner, [step], (8,))
         shares.append(zeros(model[0].weight, model[2].weight))
     assert shares == [0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 0.75, 0.75]
-    assert (zeros(model[0].weight) == 0.75) == (scope == "layer")
+    assert (zeros(model[0].weight) == 0.75) == (not pooled)
     assert pruner.figures["sparsity"] == zeros(*model.parameters())
     assert_same_weights(copy.deepcopy(model), model)
     assert model.state_dict().keys() == mlp().state_dict().keys()
@@ -314,7 +346,7 @@ def test_rewinding_restores_weights_and_optimizer(goal, rewind_to):
     "options",
     [
         {"ratio": 0.5, "kinds": KINDS, "importance": "taylor", "rewind_to": 1},
-        {"keep_macs": 0.6, "scope": "global", "importance": "movement"},
+        {"keep_macs": 0.6, "importance": "movement"},
         {"sparsity": 0.5, "pattern": "channel", "regularizer": "group_lasso"},
         {"sparsity": 0.7, "importance": "movement", "rewind_to": 0},
         {"sparsity": 0.5, "pattern": "2x2"},
@@ -365,11 +397,13 @@ def test_resume_with_a_model_from_prunus_load(tmp_path):
         ({"ratio": 0.5, "sparsity": 0.5}, "not ratio and sparsity"),
         ({"ratio": 50}, "share to remove"),
         ({"keep_macs": 1.5}, "share to keep"),
-        ({"keep_params": 0.01}, "out of reach"),
+        ({"keep_params": 0.01}, "cannot be reached"),
         ({"ratio": 0.5, "shedule": "cubic"}, "Did you mean 'schedule'"),
         ({"ratio": 0.5, "schedule": "cubic"}, "needs end"),
         ({"ratio": 0.5, "start": 5, "end": 5}, "must come after"),
         ({"ratio": 0.5, "end": 0.5}, "whole number"),
+        ({"ratio": 0.5, "more_examples": ROW}, "list of examples"),
+        ({"ratio": 0.5, "state": {"format": 1, "goal": "ratio=0.5"}}, "damaged"),
         ({"ratio": 0.5, "every": 5}, "give end"),
         ({"ratio": 0.5, "importance": "obs"}, "Choose from"),
         ({"ratio": 0.5, "regularizer": "bn_slimming"}, "needs BatchNorm"),
@@ -379,7 +413,7 @@ def test_resume_with_a_model_from_prunus_load(tmp_path):
         ({"ratio": 0.5, "optimizer": adam(mlp())}, "none of this model's"),
         ({"ratio": 0.5, "optimizer": torch.optim.Adam}, "torch optimizer"),
         ({"sparsity": 0.5, "regularizer": "group_lasso"}, "no meaning"),
-        ({"pattern": "2:5"}, "No selected weight"),
+        ({"pattern": "2:5"}, "does not fit"),
         ({"masks": {"0": {"weight": torch.ones(3)}}}, "mask for 0.weight"),
     ],
 )
@@ -443,3 +477,72 @@ def test_a_diverged_run_is_not_pruned():
     model[0].weight.data[3] = torch.nan
     with pytest.raises(PrunusError, match="diverged"):
         pruner.step()
+
+
+def test_masked_units_under_weight_norm_stay_finite():
+    model = mlp()
+    nn.utils.parametrizations.weight_norm(model[0])
+    optimizer = adam(model)
+    pruner = GradualPruner(model, ROW, optimizer=optimizer, ratio=0.5, shrink=False)
+    train(model, optimizer, pruner, range(3), (8,))
+    assert model(ROW + 1).isfinite().all() and zeros(model[0].weight) == 0.5
+
+
+class Repeated(nn.Module):
+    """``hidden_size`` looks like a description of the width, and is a number of rounds."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.hidden_size, self.up, self.down = 16, nn.Linear(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu()) * len(range(self.hidden_size))
+
+
+def test_an_attribute_that_only_looks_like_a_width_is_left_alone():
+    model = Repeated()
+    with pytest.warns(UserWarning, match="hidden_size = 16"):
+        GradualPruner(model, ROW, optimizer=adam(model), ratio=0.5).step()
+    assert (model.hidden_size, model.up.out_features) == (16, 8)
+
+
+class RightHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.odd = nn.Parameter(torch.randn(8, 12)), nn.Linear(6, 4)
+
+    def forward(self, x):
+        return self.odd((x @ self.weight)[:, :6])
+
+
+def test_two_of_four_runs_along_the_inputs_that_the_example_shows():
+    model = RightHand()
+    with pytest.warns(UserWarning, match="does not fit odd.weight"):
+        GradualPruner(model, ROW, optimizer=adam(model), pattern="2:4").step()
+    assert (model.weight.T.reshape(-1, 4).count_nonzero(1) == 2).all()
+
+
+def test_a_sparsity_for_each_selector():
+    model = mlp()
+    GradualPruner(model, optimizer=adam(model), sparsity={"*": 0.25, model[2]: 0.75}).step()
+    assert (zeros(model[0].weight), zeros(model[2].weight)) == (0.25, 0.75)
+
+
+def test_an_optimizer_whose_steps_run_no_hooks_is_refused():
+    from timm.optim import Lookahead
+
+    model = mlp()
+    with pytest.raises(PrunusError, match="Lookahead does not call"):
+        GradualPruner(model, optimizer=Lookahead(adam(model)), sparsity=0.5)
+
+
+def test_deepspeed_is_refused():
+    """By stand-ins for the optimizer of its stages 1 and 2, and for the parameters of stage 3."""
+    model = mlp()
+    flat = type("Zero", (torch.optim.SGD,), {"__module__": "deepspeed.runtime.zero.stage_1_and_2"})
+    with pytest.raises(PrunusError, match="DeepSpeed updates"):
+        GradualPruner(model, optimizer=flat(model.parameters()), sparsity=0.5)
+    model[0].weight.ds_id = 0
+    with pytest.raises(PrunusError, match=r"0\.weight is flattened"):
+        GradualPruner(model, optimizer=adam(model), sparsity=0.5)

@@ -46,7 +46,7 @@ def test_a_resumed_run_ends_with_the_same_weights(name, options, tmp_path):
     assert_same_weights(resumed.model, whole.model)
 
     last = tmp_path / "a" / "checkpoint-6"
-    fresh = load_checkpoint(type(whole.model)(AutoConfig.from_pretrained(last)), last)
+    fresh = load_checkpoint(last, type(whole.model)(AutoConfig.from_pretrained(last)))
     generated = (model.eval().generate(IDS[:1], max_new_tokens=3) for model in (fresh, whole.model))
     assert torch.equal(*generated)
     assert_same_weights(fresh, whole.model)
@@ -85,3 +85,29 @@ def test_an_adapter_run_in_mixed_precision_resumes(tmp_path):
         runs[-1].train(resume)
     assert runs[0].model.config.intermediate_size == 48
     assert_same_weights(runs[1].model, runs[0].model)
+
+
+@pytest.mark.parametrize("options", [{"sparsity": 0.5}, {"ratio": 0.5}])
+@pytest.mark.filterwarnings("ignore:This model has lost blocks")
+def test_a_model_without_a_block_trains_and_resumes_but_never_loads_wrong(options, tmp_path):
+    def dropped(name):
+        model = folders.transformer(name)
+        prunus.drop_blocks(model, IDS, names="transformer.h.0.mlp")
+        return model
+
+    runs = []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        runs.append(trainer(tmp_path, PruningCallback(**options, start=3, end=5), build=dropped))
+        runs[-1].train(resume)
+    assert_same_weights(runs[1].model, runs[0].model)
+    runs[0].save_model(tmp_path / "last")
+    for folder in ("checkpoint-2", "last"):
+        with pytest.raises(OSError, match=r"prunus\.save"):
+            type(runs[0].model).from_pretrained(tmp_path / folder)
+
+
+def test_deepspeed_is_refused(tmp_path):
+    run = trainer(tmp_path, PruningCallback(sparsity=0.5))
+    run.args.deepspeed = "ds_config.json"
+    with pytest.raises(prunus.PrunusError, match="DeepSpeed"):
+        run.callback_handler.on_train_begin(run.args, run.state, run.control)

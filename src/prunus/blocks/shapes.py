@@ -9,7 +9,7 @@ from prunus.algebra.axes import find
 from prunus.blocks.graph import Graph
 from prunus.blocks.residuals import main_input
 from prunus.surgery.stub import Result
-from prunus.tracing.tape import Node, Scope, Value
+from prunus.tracing.tape import Scope, Value
 
 
 def zeros_for(graph: Graph, scope: Scope, value: Value, arguments: Mapping[str, Value]) -> Result:
@@ -70,24 +70,19 @@ def _strides(graph: Graph, scope: Scope, value: Value | None) -> dict[int, tuple
         value = main_input(node)
         if value is None or not node.name.startswith(("conv", "max_pool", "avg_pool")):
             continue
-        given = _named_arguments(node)
-        if given.get("transposed") or "transpose" in node.name:
+        given = node.argument
+        if given("transposed") or "transpose" in node.name:
             continue
-        kernel = node.weight.shape[2:] if node.weight else given["kernel_size"]
+        kernel = node.weight.shape[2:] if node.weight else given("kernel_size")
         count = len(kernel) if node.weight else int(node.name.partition("pool")[2][0])
         for dim in range(-count, 0):
-            stride, extent = _at(given.get("stride") or kernel, dim), _at(kernel, dim)
+            stride, extent = _at(given("stride") or kernel, dim), _at(kernel, dim)
             # Windows that tile the padded input leave out a remainder. Others cover it.
-            tiles = extent - 2 * _at(given.get("padding") or [0], dim) == stride
+            tiles = extent - 2 * _at(given("padding") or [0], dim) == stride
             if stride > 1:
-                way = "down" if tiles and not given.get("ceil_mode") else "up"
+                way = "down" if tiles and not given("ceil_mode") else "up"
                 found[dim] = found.get(dim, (1, way))[0] * stride, way
     return found
-
-
-def _named_arguments(node: Node) -> dict[str, Any]:
-    names = (argument.name for argument in node.func._schema.arguments)
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
 def _at(setting: Any, dim: int) -> int:

@@ -43,13 +43,17 @@ class Batch:
         )
 
 
-def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
-    """Only the first batches, so that a whole training set or an endless stream works too."""
+def require_batches(data: object) -> None:
     if isinstance(data, Tensor | Mapping | str | Inputs) or not isinstance(data, Iterable):
         raise PrunusError(
             f"data is a list or a loader of batches, not a {type(data).__name__}. "
             "For a single batch, pass data=[batch]."
         )
+
+
+def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
+    """Only the first batches, so that a whole training set or an endless stream works too."""
+    require_batches(data)
     raw, loaded = [], 0
     for item in itertools.islice(data, MAX_BATCHES):
         raw.append(item)

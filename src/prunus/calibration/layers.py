@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +13,9 @@ from torch import Tensor
 from prunus.algebra.axes import Axis, find, product
 from prunus.algebra.layout import Layout, positions
 from prunus.analysis.findings import Findings
+from prunus.analysis.shifts import Shifts
 from prunus.structure import Group
-from prunus.tracing.tape import Node, Role, Run, Value
+from prunus.tracing.tape import Node, Role, Value
 
 SHARED = "its weight is also used elsewhere"
 
@@ -126,7 +125,7 @@ def find_layers(findings: Findings) -> dict[str, Layer]:
     """By the name of the weight, in the order in which they run."""
     layers: dict[str, Layer] = {}
     for run in (run for run in findings.tape.runs if run.finished and not run.training):
-        usage = _Usage(run)
+        usage = Shifts(findings.tape, [run])
         for node in run.nodes:
             name = node.weight.weight if node.weight and node.activation else None
             if name and name not in layers and (layer := _describe(name, node, findings)):
@@ -134,57 +133,20 @@ def find_layers(findings: Findings) -> dict[str, Layer]:
                 layer = replace(
                     layer, uses=usage.calls[name], problem=SHARED if is_shared else None
                 )
-                layers[name] = replace(layer, intercept=usage.intercept(layer, findings))
+                layers[name] = replace(layer, intercept=_intercept(layer, usage))
     return layers
 
 
-class _Usage:
-    def __init__(self, run: Run) -> None:
-        self.readers: dict[Value, list[Node]] = defaultdict(list)
-        self.calls: Counter[str] = Counter()
-        self.elements: Counter[str] = Counter()
-        self.outputs = run.outputs
-        read = {value for node in run.nodes for value in node.inputs}.union(run.outputs)
-        for node in run.nodes:
-            is_view = all(value.weight for value in node.outputs)
-            for value in node.inputs:
-                if node.name != "dropout" or node.outputs[0] in read:  # in eval, it is passed by
-                    self.readers[value].append(node)
-                if value.weight and not is_view:
-                    self.calls[value.weight] += 1
-                    self.elements[value.weight] += math.prod(value.shape)
-
-    def intercept(self, layer: Layer, findings: Findings) -> tuple[str, int] | None:
-        """The layer's bias, a bias that is added next, or the mean of a BatchNorm that follows."""
-        node, out = layer.node, layer.node.outputs[0]
-        if layer.uses > 1 or layer.weight_dims.stack or (_is_transposed(node)):
-            return None
-        found, sign = node.bias, 1
-        if found is None and len(self.readers[out]) == 1 and out not in self.outputs:
-            after = self.readers[out][0]
-            is_last = layer.output_dims.features == (-1,)
-            if after.name == "add" and len(after.inputs) == 2 and is_last and not after.kwargs:
-                found = after.inputs[after.inputs[0] is out]
-            elif after.name == "batch_norm" and not _argument(after, "training"):
-                is_channel = layer.output_dims.features == (1 - len(out.shape),)
-                found, sign = _argument(after, "running_mean") if is_channel else None, -1
-        if found is None or found.weight is None or self.calls[found.weight] != 1:
-            return None
-        size = math.prod(out.shape[dim] for dim in layer.output_dims.features)
-        is_vector = found.shape == findings.tape.weights[found.weight].shape == (size,)
-        return (found.weight, sign) if is_vector else None
-
-
-def _argument(node: Node, name: str) -> Any:
-    for index, argument in enumerate(node.func._schema.arguments):
-        if argument.name == name:
-            given = node.kwargs.get(name, argument.default_value)
-            return node.args[index] if index < len(node.args) else given
-    return None
+def _intercept(layer: Layer, shifts: Shifts) -> tuple[str, int] | None:
+    dims = layer.output_dims.features
+    if layer.uses > 1 or layer.weight_dims.stack or _is_transposed(layer.node) or len(dims) > 1:
+        return None
+    found = shifts.of(layer.node, dims[0]) if layer.node.outputs[0].shape else None
+    return found if found and shifts.calls[found[0]] == 1 else None
 
 
 def _is_transposed(node: Node) -> bool:
-    return "transpose" in node.name or bool(_argument(node, "transposed"))
+    return "transpose" in node.name or bool(node.argument("transposed"))
 
 
 def _describe(name: str, node: Node, findings: Findings) -> Layer | None:
@@ -199,7 +161,7 @@ def _describe(name: str, node: Node, findings: Findings) -> Layer | None:
     last = Dims((), (-1,))
     if node.name.startswith("conv"):
         return _convolution(name, node, layout)
-    if len(node.weight.shape) < 2 or _argument(node, "alpha") not in (None, 1):
+    if len(node.weight.shape) < 2 or node.argument("alpha") not in (None, 1):
         return None
     if node.name == "linear":
         return Layer(name, node, layout, last, last, last)
@@ -232,18 +194,18 @@ def _find(value: Value, axes: Sequence[Axis]) -> tuple[int, ...]:
 
 def _convolution(name: str, node: Node, layout: Layout) -> Layer:
     assert node.weight
-    kernel, groups = node.weight.shape[2:], int(_argument(node, "groups"))
+    kernel, groups = node.weight.shape[2:], int(node.argument("groups"))
     channels = Dims((), (-1 - len(kernel),))
     if _is_transposed(node):  # each pixel times a matrix whose outputs include the kernel
         return Layer(name, node, layout, Dims((), (0,)), channels, channels, groups)
 
     def each(option: str) -> tuple[int, ...]:
-        given = _argument(node, option)
+        given = node.argument(option)
         return (tuple(map(int, given if isinstance(given, list) else [given])) * len(kernel))[
             : len(kernel)
         ]
 
-    if isinstance(mode := _argument(node, "padding"), str):
+    if isinstance(mode := node.argument("padding"), str):
         spans = [(k - 1) * d * (mode == "same") for k, d in zip(kernel, each("dilation"))]  # noqa: B905
     else:
         spans = [2 * side for side in each("padding")]

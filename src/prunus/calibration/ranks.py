@@ -25,6 +25,12 @@ class _Failure(str):
     pass
 
 
+def is_shared_out(data: Iterable[Any]) -> bool:
+    """A loader with a ``DistributedSampler`` gives each rank only its own batches."""
+    samplers = (getattr(h, "sampler", None) for h in (data, getattr(data, "batch_sampler", 0)))
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
 class Ranks:
     """Every exchange starts with ``gather``, which is where a failed rank meets the others."""
 
@@ -33,11 +39,8 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_active else (0, 1)
 
     def share(self, data: Iterable[Any], items: list[T]) -> list[T]:
-        """This rank's items. A loader with a ``DistributedSampler`` gives only those anyway."""
-        samplers = (getattr(h, "sampler", None) for h in (data, getattr(data, "batch_sampler", 0)))
-        if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
-            return items
-        return items[self.rank :: self.size]
+        """This rank's items."""
+        return items if is_shared_out(data) else items[self.rank :: self.size]
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     values = {name: tensor for name, tensor in values.items() if not tensor.is_meta}
     library, edits = library_of(model), history(model)
     with staged(folder, last=MANIFEST) as staging:
-        dense, plain = _recipes(model, library, edits)
+        dense, plain = recipes(model, library, edits)
         stock = _write_plain(model, library, plain, staging) if plain else {}
         plain_files = sorted(file.name for file in staging.glob("*.safetensors"))
         rest = {name: x for name, x in values.items() if not _identical(stock.get(name), x)}
@@ -61,7 +61,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         ).write(staging)
 
 
-def _recipes(
+def recipes(
     model: nn.Module, library: Library, edits: History
 ) -> tuple[Recipe | None, Recipe | None]:
     """The recipes of the dense and the pruned model, each only if building it proves it right."""

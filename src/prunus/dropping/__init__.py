@@ -13,6 +13,7 @@ from prunus.analyzing import Analysis, analyze
 from prunus.blocks.naming import resolve, touching
 from prunus.blocks.stubbing import Refusal, Replacement
 from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.calibration.ranks import Ranks
 from prunus.dropping.ranking import least_useful
 from prunus.errors import PrunusError
 from prunus.inputs import as_call
@@ -20,6 +21,8 @@ from prunus.planning.plan import Plan
 from prunus.planning.report import Report
 from prunus.planning.selection import Selectors, check_ratio
 from prunus.structure import BLOCK_KINDS
+from prunus.support import require_supported, unwrap
+from prunus.surgery import Surgery
 
 NO_DATA = (
     "No data was given, so blocks were ranked on the example alone. That says little about a "
@@ -38,6 +41,7 @@ def drop_blocks(
     kinds: str | Iterable[str] | None = None,
     only: Selectors | None = None,
     ignore: Selectors | None = None,
+    distributed: bool = True,
     more_examples: Iterable[Any] = (),
     progress: Progress | None = None,
 ) -> Report:
@@ -45,7 +49,7 @@ def drop_blocks(
 
     Give ``names``, or the ``ratio`` of the blocks to remove, those that ``data`` misses least.
     With ``whole_layers``, the ratio counts repeated layers. ``kinds``, ``only`` and ``ignore``
-    narrow what it counts.
+    narrow what it counts. With ``data`` under ``torchrun``, call it on all ranks.
     """
     if (names is None) == (ratio is None):
         raise PrunusError("Say which blocks to drop: pass either names=[...] or ratio=0.25.")
@@ -56,19 +60,26 @@ def drop_blocks(
         )
     tell, call = progress or silent, as_call(example)
     share = 0.0 if ratio is None else check_ratio(ratio)
-    batches = read_batches(data, call) if data is not None and names is None else None
-    tell("Analysing", 0, 1)
-    analysis = analyze(model, example, more_examples=more_examples)
-    tell("Analysing", 1, 1)
-    if names is not None:
-        plan = analysis.plan_without(names)
-    else:
-        units = _units(analysis, whole_layers, kinds, only, ignore)
-        plan = _plan_by_ratio(analysis, units, share, batches or [Batch(call, example, 0)], tell)
-        plan.notes += [] if batches else [NO_DATA]
-    tell("Dropping", 0, 1)
-    report = plan.apply(model)
-    tell("Dropping", 1, 1)
+    data = data if names is None else None
+    ranks = Ranks(distributed and data is not None)
+    require_supported(unwrap(model))
+    with Surgery(model) as surgery, ranks.together():
+        batches = [Batch(call, example, 0)]
+        if data is not None:
+            batches = ranks.share(data, read_batches(data, call))
+        tell("Analysing", 0, 1)
+        analysis = analyze(model, example, more_examples=more_examples)
+        tell("Analysing", 1, 1)
+        if names is not None:
+            plan = analysis.plan_without(names)
+        else:
+            units = _units(analysis, whole_layers, kinds, only, ignore)
+            plan = _plan_by_ratio(analysis, units, share, batches, ranks, tell)
+            plan.notes += [NO_DATA] * (data is None)
+        tell("Dropping", 0, 1)
+        report = plan.apply(analysis.model)
+        surgery.edits += report.edits
+        tell("Dropping", 1, 1)
     return report
 
 
@@ -101,6 +112,7 @@ def _plan_by_ratio(
     units: dict[str, list[str]],
     share: float,
     batches: list[Batch],
+    ranks: Ranks,
     tell: Progress,
 ) -> Plan:
     count = min(math.floor(share * len(units) + 0.5), max(len(units) - 1, 1))
@@ -125,7 +137,7 @@ def _plan_by_ratio(
 
     # Checking each choice is slow and rarely needed, so it is the second resort.
     for check in (lambda names: True, allowed) if len(candidates) >= count else ():
-        chosen, harm = least_useful(analysis.depth, candidates, count, batches, tell, check)
+        chosen, harm = least_useful(analysis.depth, candidates, count, batches, ranks, tell, check)
         with suppress(PrunusError):
             if len(chosen) == count:
                 plan = analysis.plan_without(chosen)

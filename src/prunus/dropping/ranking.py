@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_map_only
 from prunus.blocks.finding import Blocks
 from prunus.blocks.reference import unfused
 from prunus.blocks.stubbing import Replacement, outermost
-from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding
+from prunus.calibration.data import Batch, Progress, reporting_padding
+from prunus.calibration.distances import are_logits, compared, divergence, relative_error
+from prunus.calibration.ranks import Ranks
 from prunus.errors import PrunusError
 from prunus.running import dry_run
 from prunus.surgery.stub import Stub
-from prunus.tracing.variants import outputs_of
 
 # After the first round only this many of the cheapest candidates are measured again.
 SHORTLIST = 6
@@ -25,6 +26,7 @@ SHORTLIST = 6
 PARTS = 4
 
 Forward = Callable[..., Any]
+Outputs = dict[object, Tensor]
 
 
 def least_useful(
@@ -32,14 +34,16 @@ def least_useful(
     candidates: Mapping[str, list[Replacement]],
     count: int,
     batches: list[Batch],
+    ranks: Ranks,
     progress: Progress,
     allowed: Callable[[list[str]], bool],
 ) -> tuple[list[str], dict[str, float]]:
     """``count`` candidates in the order in which they go, and the last harm measured for each.
 
     Each round drops the one that adds least to the distance from the dense model's outputs.
+    ``batches`` are this rank's, and all ranks reach the same choice.
     """
-    parts = min(PARTS, count, len(batches))
+    parts = max(1, min(PARTS, count, len(batches)))
     total, done = len(candidates) + SHORTLIST * (count - 1), 0
     harm = dict.fromkeys(candidates, 0.0)
     chosen: list[str] = []
@@ -47,13 +51,15 @@ def least_useful(
     while left and len(chosen) < count:
         shortlist = left[:SHORTLIST] if turn else left
         part, gone = batches[turn % parts :: parts], [s for n in chosen for s in candidates[n]]
-        harm |= dict.fromkeys(shortlist, 0.0)
+        sums = dict.fromkeys(shortlist, 0.0)
         for number, batch in enumerate(part):
             trial = _Trial(blocks, batch, gone)
             for index, name in enumerate(shortlist, 1):
-                harm[name] += trial.harm(candidates[name]) / len(part)
+                sums[name] += trial.harm(candidates[name])
                 step = (number * len(shortlist) + index) // len(part)
                 progress("Ranking blocks", min(done + step, total), total)
+        found, sizes = ranks.gather(sums), ranks.gather(len(part))
+        harm |= {name: sum(each[name] for each in found) / sum(sizes) for name in shortlist}
         done, turn = done + len(shortlist), turn + 1
         for name in sorted(shortlist, key=harm.__getitem__):
             left.remove(name)
@@ -74,7 +80,7 @@ class _Trial:
         self.results: dict[str, Any] = {}
         layers = [name for name in blocks.layers if len(self.graph.calls.get(name, ())) == 1]
         try:
-            self.dense, self.are_logits = self._run([], {}, () if gone else layers)
+            self.dense = self._run([], {}, () if gone else layers)
         except Exception as error:
             raise batch.rejected(error) from error
         if not self.dense:
@@ -82,7 +88,7 @@ class _Trial:
                 "Blocks are ranked by the model's floating-point outputs, and it has none. "
                 "Pass batches that are functions which return scores, or give names."
             )
-        self.base = self._distance(self._run(gone, {}, layers)[0]) if gone else 0.0
+        self.base = self._distance(self._run(gone, {}, layers)) if gone else 0.0
 
     def harm(self, stubs: list[Replacement]) -> float:
         start = min(self.graph.calls[stub.module][0].start for stub in stubs)
@@ -90,7 +96,7 @@ class _Trial:
         # A replayed layer has no side effects, which a later one may need. Then run them all.
         for replayed in (done, {}) if done else ({},):
             try:
-                distance = self._distance(self._run([*self.gone, *stubs], replayed, ())[0])
+                distance = self._distance(self._run([*self.gone, *stubs], replayed, ()))
             except Exception:
                 continue
             return distance - self.base if math.isfinite(distance) else math.inf
@@ -98,7 +104,7 @@ class _Trial:
 
     def _run(
         self, stubs: list[Replacement], replayed: Mapping[str, Any], recorded: Sequence[str]
-    ) -> tuple[list[Tensor], bool]:
+    ) -> Outputs:
         with dry_run(self.model), unfused(), reporting_padding(self.model, self._see_masks):
             for each in outermost(stubs):
                 module = self.model.get_submodule(each.module)
@@ -107,11 +113,7 @@ class _Trial:
                 vars(self.model.get_submodule(name))["forward"] = _replaying(result)
             for name in recorded:
                 self.model.get_submodule(name).register_forward_hook(self._recorder(name))
-            result = self.batch.call(self.model)
-        logits = result.get("logits") if isinstance(result, Mapping) else None
-        if isinstance(logits, Tensor) and logits.shape[-1] > 1:
-            return [logits], True
-        return [tensor for tensor in outputs_of(result) if tensor.is_floating_point()], False
+            return compared(self.batch.call(self.model))
 
     def _see_masks(self, masks: list[Tensor]) -> None:
         self.masks = masks
@@ -122,32 +124,13 @@ class _Trial:
 
         return record
 
-    def _distance(self, outputs: list[Tensor]) -> float:
-        """KL divergence for logits, and relative squared error for other outputs."""
+    def _distance(self, outputs: Outputs) -> float:
         total = 0.0
-        for pair in zip(outputs, self.dense, strict=True):
-            if pair[0].shape != pair[1].shape:  # a detector found other boxes
-                total += 1.0
-                continue
-            real = real_positions(self.masks, tuple(pair[1].shape[:-1]))
-            got, want = (t.reshape(-1, *t.shape[-1:]) for t in pair)
-            if real is not None and not real.all():
-                got, want = got[real], want[real]
-            total += _divergence(got, want) if self.are_logits else _relative_error(got, want)
+        for key, want in self.dense.items():
+            measure = divergence if are_logits(key, want) else relative_error
+            got = outputs[key]  # in another shape if a detector found other boxes
+            total += float(measure(got, want, self.masks)) if got.shape == want.shape else 1.0
         return total
-
-
-def _divergence(got: Tensor, want: Tensor) -> float:
-    total = 0.0
-    for ours, theirs in zip(got.split(256), want.split(256), strict=True):
-        ours, theirs = (t.float().log_softmax(-1).clamp(min=-1e4) for t in (ours, theirs))
-        total += float((theirs.exp() * (theirs - ours)).sum())
-    return total / max(len(want), 1)
-
-
-def _relative_error(got: Tensor, want: Tensor) -> float:
-    got, want = got.float(), want.float()
-    return float((got - want).square().sum() / want.square().sum().clamp(min=1e-30))
 
 
 def _copy(result: Any) -> Any:

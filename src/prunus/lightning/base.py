@@ -53,6 +53,11 @@ class PrunerCallback(*_CALLBACKS):  # type: ignore[misc]
                 "shapes. Use strategy='ddp', or ModelParallelStrategy for FSDP2."
             )
 
+    @staticmethod
+    def _spawns(trainer: Any) -> bool:
+        """The parent then takes back only the weights whose names and shapes it already has."""
+        return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self.pruner is not None:
             self.pruner.remove()

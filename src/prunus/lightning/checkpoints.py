@@ -22,7 +22,7 @@ def resize(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     restore(model, checkpoint.get(EDITS))
 
 
-def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
+def load_checkpoint(path: str | os.PathLike[str], model: Model) -> Model:
     """Resize a freshly built model, load the checkpoint's weights into it, and return it."""
     checkpoint = read_file(path, "state_dict")
     restore(model, checkpoint.get(EDITS), checkpoint["state_dict"])

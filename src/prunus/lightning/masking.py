@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
-from prunus.lightning.methods import Method, take_torch_masks
-from prunus.state import named_tensors
+from prunus.lightning.methods import Method
+from prunus.masks.formats import take_torch_masks, tensor_names
 from prunus.training.parallel import Ranks, full, placed_like, reshard
 from prunus.training.pruner import GradualPruner
 from prunus.training.rewinding import Ticket
@@ -91,7 +91,7 @@ class ModelPruning(PrunerCallback):
         self._prune_on_train_epoch_end = prune_on_train_epoch_end
         self._module: Any = None
         self._loaded: dict[str, Any] | None = None
-        self._found: list[tuple[Tensor, Tensor]] = []
+        self._found: dict[str, Tensor] = {}
         self._seed = 0
         self._pruned_at: list[int] = []
 
@@ -143,6 +143,13 @@ class ModelPruning(PrunerCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        is_renamed = not self._make_pruning_permanent or prune.is_pruned(pl_module)
+        if stage == "fit" and self._spawns(trainer) and is_renamed:
+            raise Misconfiguration(
+                "Spawned or forked processes cannot hand weights back under the masks of "
+                "torch.nn.utils.prune. Use strategy='ddp', or make_pruning_permanent=True and a "
+                "model without such masks."
+            )
         if stage == "fit" or not self._make_pruning_permanent:
             self._found = take_torch_masks(pl_module)
 
@@ -160,10 +167,10 @@ class ModelPruning(PrunerCallback):
             )
         with configuring():
             self.pruner = _Holder(pl_module, optimizer=list(trainer.optimizers), masks={})
-        self.pruner.hold(self._found_masks(pl_module))
+        self.pruner.hold(self._found)
         if self._use_lottery_ticket_hypothesis:
             self.pruner.mark(list(self._weights()))
-        self._seed, self._pruned_at, self._found = torch.initial_seed(), [], []
+        self._seed, self._pruned_at, self._found = torch.initial_seed(), [], {}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if (state := self._loaded) is None:
@@ -197,7 +204,7 @@ class ModelPruning(PrunerCallback):
         if self._make_pruning_permanent:
             return
         state = self.state_dict() if self._loaded or stage == "fit" else None
-        masks = state["pruner"]["masks"] if state else self._found_masks(pl_module)
+        masks = state["pruner"]["masks"] if state else self._found
         for name, mask in masks.items():
             path, _, key = name.rpartition(".")
             owner = pl_module.get_submodule(path)
@@ -237,16 +244,13 @@ class ModelPruning(PrunerCallback):
 
     def _weights(self) -> dict[str, Tensor]:
         """By name, and a tied one once."""
-        names = _names(self._module)
+        names = tensor_names(self._module)
         tensors = (getattr(module, key) for module, key in self._parameters_to_prune)
         return {names[id(tensor)]: tensor for tensor in tensors}
 
-    def _found_masks(self, pl_module: nn.Module) -> dict[str, Tensor]:
-        names = _names(pl_module)
-        return {names[id(tensor)]: mask for tensor, mask in self._found if id(tensor) in names}
-
     def _resampled(self) -> dict[str, Tensor]:
-        names, wanted, ranks, fresh = _names(self._module), self._weights(), Ranks(self._module), {}
+        names, wanted = tensor_names(self._module), self._weights()
+        ranks, fresh = Ranks(self._module), {}
         with self._own_randomness():
             for module in dict.fromkeys(module for module, _ in self._parameters_to_prune):
                 if callable(reset := getattr(module, "reset_parameters", None)):
@@ -268,10 +272,6 @@ class ModelPruning(PrunerCallback):
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(self._seed)
             yield
-
-
-def _names(model: nn.Module) -> dict[int, str]:
-    return {id(tensor): name for name, tensor in named_tensors(model).items()}
 
 
 def _require_amount(amount: object) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from prunus.arguments import choice
 from prunus.calibration.statistics import wide
 from prunus.errors import PrunusError
-from prunus.training.options import choice
 
 METHODS = {
     "l1_unstructured": prune.L1Unstructured,
@@ -76,16 +76,3 @@ class Method:
         except (ValueError, TypeError) as error:
             raise PrunusError(f"Cannot prune with amount={amount!r}: {error}") from error
         return {name: holder.get_buffer("weight_mask") != 0 for name, holder in holders.items()}
-
-
-def take_torch_masks(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Fold in what ``torch.nn.utils.prune`` has masked, and return each parameter with its mask."""
-    found = []
-    for module in model.modules():
-        for hook in list(module._forward_pre_hooks.values()):
-            if isinstance(hook, prune.BasePruningMethod):
-                key = hook._tensor_name
-                mask = module.get_buffer(f"{key}_mask") != 0
-                prune.remove(module, key)
-                found.append((getattr(module, key), mask))
-    return found

@@ -24,8 +24,7 @@ class StructuredPruning(PrunerCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        spawns = getattr(trainer.strategy, "_start_method", "popen") != "popen"
-        if stage == "fit" and spawns and self._recipe.options.resizes:
+        if stage == "fit" and self._spawns(trainer) and self._recipe.options.resizes:
             raise Misconfiguration(
                 "Spawned or forked processes cannot hand a shrunk model back to this one. "
                 "Use strategy='ddp'."

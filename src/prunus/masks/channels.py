@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -11,36 +11,41 @@ from torch import Tensor
 
 from prunus.analyzing import Analysis
 from prunus.calibration.refit import refit
-from prunus.calibration.session import Calibration
 from prunus.errors import PrunusError
 from prunus.masks.choosing import choose, comparable
-from prunus.masks.elements import Chosen
 from prunus.masks.requests import Request, Requests
-from prunus.masks.units import along
 from prunus.masks.weights import Weight, some
 from prunus.planning.magnitude import best_units
-from prunus.pruning.importance import rank
-from prunus.structure import Group
+from prunus.pruning.importance import Importance, rank
+from prunus.pruning.method import Step
+from prunus.structure import Group, Structure
 
 # What each way of ranking single weights comes to for whole units.
-_FOR_UNITS = {"magnitude": "l2", "wanda": "activation", "sparsegpt": "obs"}
+FOR_UNITS: dict[Importance, str] = {"magnitude": "l2", "wanda": "activation", "sparsegpt": "obs"}
 CONFIG_KINDS = ("hidden", "residual", "heads", "kv_heads")
 # Weight norm divides by the length of these, so its scale is masked and they are not.
 _DIRECTIONS = ("weight_v", "original1")
 
 
-def mask_channels(
-    analysis: Analysis,
-    weights: Mapping[str, Weight],
-    requests: Mapping[str, Request],
-    importance: str,
-    calibration: Calibration | None,
-    round_to: int | None,
-) -> Chosen:
-    """``requests`` are by group."""
+def unit_masks(
+    structure: Structure, keep: Mapping[str, list[int]], parameters: Collection[str]
+) -> dict[str, Tensor]:
+    """False at every weight of the units that are not kept. They are on the CPU."""
+    masks: dict[str, Tensor] = {}
+    for (name, dim), kept in structure.kept_positions(keep).items():
+        if name in parameters and not name.endswith(_DIRECTIONS):
+            mask = torch.zeros(structure.shapes[name], dtype=torch.bool, device="cpu")
+            masks[name] = mask.index_fill_(dim, kept, True) & masks.get(name, True)
+    return masks
+
+
+def choose_channels(
+    step: Step, requests: Mapping[str, Request], round_to: int | None
+) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
+    """The units that a config's ``requests``, by group, leave, and the refitted values."""
+    analysis, calibration = step.analysis, step.calibration
     groups = [analysis.structure.by_name[name] for name in requests]
-    importance = _FOR_UNITS.get(importance, importance)
-    scores = rank(importance, groups, analysis.model, calibration) if groups else {}
+    scores = step.ranks.agree(rank(step.method.importance, groups, analysis.model, calibration))
     for name in (name for name, request in requests.items() if request.pool is not None):
         scores[name] = scores[name] / scores[name].mean().clamp(min=1e-300)
     ratios = {
@@ -53,15 +58,7 @@ def mask_channels(
         for group in groups
         if counts[group.atom] < group.section_size
     }
-    masks: dict[Weight, Tensor] = {}
-    for (name, dim), kept in analysis.structure.kept_positions(keep).items():
-        if name in weights and not name.endswith(_DIRECTIONS):
-            weight = weights[name]
-            flags = torch.zeros(weight.tensor.shape[dim], dtype=torch.bool, device="cpu")
-            flags = along(flags.index_fill_(0, kept, True), dim, weight.tensor.dim())
-            whole = masks.setdefault(weight, torch.ones_like(weight.tensor, dtype=torch.bool))
-            whole &= flags.to(whole.device)
-    return masks, refit(calibration, keep, {}) if calibration and importance == "obs" else {}
+    return keep, refit(calibration, keep, {}) if calibration and step.method.refit else {}
 
 
 def _is_fixed(request: Request) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from prunus.arguments import did_you_mean
 from prunus.errors import PrunusError
 from prunus.masks.config_file import Config, integers, number, read_entries, settings, words
 from prunus.masks.patterns import Pattern
@@ -106,7 +106,7 @@ class ConfigList:
             # A config for many models may list a type of layer that this one lacks.
             if not found and not (key.endswith("types") and word in vars(nn)):
                 classes = {type(module).__name__ for module in self.modules.values()}
-                hint = _hint(word, classes if key.endswith("types") else self.modules)
+                hint = did_you_mean(word, classes if key.endswith("types") else self.modules)
                 raise PrunusError(f"{word!r} in {key} matches no module.{hint}")
             result |= found
         return result
@@ -245,8 +245,4 @@ def _require_known(given: Mapping[str, Any], known: Collection[str]) -> None:
     for key in (key for key in given if key not in known):
         if key.startswith("quant") or key in ("fuse_names", "lambda", "link"):
             raise PrunusError(f"{key} is for quantisation or distillation. Leave it out.")
-        raise PrunusError(f"There is no key {key!r}.{_hint(key, known)}")
-
-
-def _hint(word: str, known: Collection[str]) -> str:
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, known, 1))
+        raise PrunusError(f"There is no key {key!r}.{did_you_mean(key, known)}")

@@ -20,27 +20,31 @@ from prunus.masks.patterns import n_of_m
 from prunus.masks.requests import Request, Requests
 from prunus.masks.sparsegpt import sparsegpt
 from prunus.masks.weights import Weight, some
+from prunus.pruning.importance import Importance
 
-WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "wanda", "sparsegpt")
+WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "fisher", "wanda", "sparsegpt")
 
 Chosen = tuple[dict[Weight, Tensor], dict[str, Tensor]]  # masks, and new values by name
 
 
 def mask_elements(
-    requests: Requests, importance: str, calibration: Calibration | None, notes: list[str]
+    requests: Requests, importance: Importance, calibration: Calibration | None, notes: list[str]
 ) -> Chosen:
-    if importance not in WITHOUT_DATA + WITH_DATA:
+    importance = "magnitude" if importance in ("l1", "l2") else importance
+    if callable(importance) or importance not in WITHOUT_DATA + WITH_DATA:
         raise PrunusError(f"The importance {importance!r} ranks whole channels only.")
-    requests = _fitting(requests, notes)
+    requests = fitting(requests, notes)
     if importance in WITHOUT_DATA:
         return _without_data(requests, requests, importance), {}
     assert calibration
-    if importance == "taylor":
-        return _from_scores(requests, _taylor(requests, calibration), {}, notes), {}
+    if importance in ("taylor", "fisher"):
+        scores = _from_gradients(requests, calibration, 1 if importance == "taylor" else 2)
+        return _from_scores(requests, scores, {}, notes), {}
     return _LayerByLayer(requests, calibration, importance == "sparsegpt").run(notes)
 
 
-def _fitting(requests: Requests, notes: list[str]) -> Requests:
+def fitting(requests: Requests, notes: list[str]) -> Requests:
+    """Without the weights that their N:M pattern does not fit."""
     unfit = [weight for weight, request in requests.items() if not request.pattern.fits(weight)]
     if unfit:
         pattern = requests[unfit[0]].pattern
@@ -69,15 +73,17 @@ def _without_data(
     return masks
 
 
-def _taylor(requests: Requests, calibration: Calibration) -> dict[Weight, Tensor]:
-    by_name, scores = {weight.name: weight for weight in requests}, dict[Weight, Tensor]()
+def _from_gradients(
+    requests: Requests, calibration: Calibration, power: int
+) -> dict[Weight, Tensor]:
+    by_name, scores = {weight.name: weight for weight in requests}, dict[str, Tensor]()
 
     def visit(name: str, gradient: Tensor) -> None:
-        weight = by_name[name]
-        scores[weight] = (wide(weight.tensor) * gradient).abs() + scores.get(weight, 0)
+        scores[name] = (wide(by_name[name].tensor) * gradient).abs() ** power + scores.get(name, 0)
 
     calibration.gradients(by_name, visit)
-    return scores
+    totals = calibration.ranks.add_up(scores)
+    return {w: totals[name].to(w.tensor.device) for name, w in by_name.items() if name in totals}
 
 
 def _from_scores(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,9 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
+from prunus.arguments import did_you_mean
 from prunus.errors import PrunusError
 from prunus.masks.weights import Weight
 from prunus.state import join, named_tensors, own_tensors
@@ -71,7 +72,7 @@ def read_masks(model: nn.Module, source: MaskSource) -> dict[str, Tensor]:
     """
     masks = load_masks(source) if isinstance(source, str | os.PathLike) else source
     modules = dict(model.named_modules(remove_duplicate=False))
-    names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+    names = tensor_names(model)
     result: dict[str, Tensor] = {}
     for module, key, given in _entries(masks):
         label, tensor = join(module, key), _target(modules, module, key)
@@ -84,12 +85,38 @@ def read_masks(model: nn.Module, source: MaskSource) -> dict[str, Tensor]:
             )
         name = names[id(tensor)]
         result[name] = mask & result[name] if name in result else mask
-        if tensor.dim() > 1 and tensor.numel() and not result[name].any():
-            raise PrunusError(
-                f"The mask for {label} would empty the layer. Keep some of it (1 keeps and 0 "
-                "removes), or remove its whole block with prunus.drop_blocks."
-            )
+        require_something_left(label, result[name])
     return result
+
+
+def require_something_left(name: str, mask: Tensor) -> None:
+    if mask.dim() > 1 and mask.numel() and not mask.any():
+        raise PrunusError(
+            f"The mask for {name} would empty the layer. Keep some of it (1 keeps and 0 "
+            "removes), or remove its whole block with prunus.drop_blocks."
+        )
+
+
+def take_torch_masks(model: nn.Module) -> dict[str, Tensor]:
+    """Multiply the masks of ``torch.nn.utils.prune`` into the weights, and return them."""
+    found = []
+    for module in model.modules():
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                key = hook._tensor_name
+                mask = module.get_buffer(f"{key}_mask") != 0
+                prune.remove(module, key)
+                found.append((getattr(module, key), mask))
+    names = tensor_names(model)
+    result: dict[str, Tensor] = {}
+    for tensor, mask in found:
+        result[names[id(tensor)]] = mask & result.get(names[id(tensor)], mask)
+    return result
+
+
+def tensor_names(model: nn.Module) -> dict[int, str]:
+    """By each tensor's ``id``. A tied one has the first of its names."""
+    return {id(tensor): name for name, tensor in named_tensors(model).items()}
 
 
 def _entries(masks: Any) -> Iterator[tuple[str, str, Any]]:
@@ -108,9 +135,8 @@ def _entries(masks: Any) -> Iterator[tuple[str, str, Any]]:
 
 def _target(modules: Mapping[str, nn.Module], module: str, key: str) -> Tensor:
     if module not in modules:
-        near = difflib.get_close_matches(module, modules, n=1)
-        hint = f"Did you mean {near[0]!r}?" if near else "Use the names of named_modules()."
-        raise PrunusError(f"There is a mask for {module!r}, which is no module here. {hint}")
+        hint = did_you_mean(module, modules) or " Use the names of named_modules()."
+        raise PrunusError(f"There is a mask for {module!r}, which is no module here.{hint}")
     if key.startswith(("_input_", "_output_")):
         raise PrunusError(
             f"{join(module, key)} masks an activation. Mask the weight and bias of the layer that "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,30 +56,6 @@ class Pattern:
     def __str__(self) -> str:
         sign = {"n:m": ":", "block": "x"}.get(self.kind)
         return sign.join(map(str, self.sizes)) if sign else self.kind
-
-
-def make_masks(
-    scores: Mapping[Weight, Tensor], pattern: Pattern, sparsity: float, pooled: bool = False
-) -> dict[Weight, Tensor]:
-    """Boolean masks in the weights' shapes, false at the lowest scores.
-
-    ``pooled`` ranks all the weights together. Weights that N:M does not fit get no mask. Here
-    ``channel`` means the rows of each weight by itself: coupled ones need an analysis.
-    """
-    matrices = {w: w.as_matrix(score) for w, score in scores.items() if pattern.fits(w)}
-    if pattern.kind == "n:m":
-        return {w: w.from_matrix(n_of_m(m, *pattern.sizes)) for w, m in matrices.items()}
-    blocks = {
-        w: (1, m.shape[1]) if pattern.kind == "channel" else pattern.sizes
-        for w, m in matrices.items()
-    }
-    pools = [list(matrices)] if pooled and matrices else [[weight] for weight in matrices]
-    masks = {}
-    for pool in pools:
-        kept = keep_best([block_means(matrices[w], blocks[w]) for w in pool], sparsity)
-        for weight, mask in zip(pool, kept, strict=True):
-            masks[weight] = weight.from_matrix(spread(mask, blocks[weight], matrices[weight].shape))
-    return masks
 
 
 def keep_best(scores: list[Tensor], sparsity: float) -> list[Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -14,7 +13,7 @@ from prunus.calibration.layers import find_layers
 from prunus.errors import PrunusError
 from prunus.masks.patterns import Pattern
 from prunus.masks.weights import Weight, all_weights, is_looked_up, maskable
-from prunus.planning.selection import Ratio, Selector, Selectors, as_list
+from prunus.planning.selection import Ratio, Selector, Selectors, as_list, matching
 from prunus.state import join
 
 
@@ -102,24 +101,13 @@ class Weights:
     def _resolve(self, selector: Selector) -> set[str]:
         """The default weights in the modules that match, and any matrix that is named outright."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        if isinstance(selector, str):
-            found = [module for name, module in modules.items() if fnmatchcase(name, selector)]
-        else:
-            found = [module for module in modules.values() if module is selector]
-        inside = {id(parameter) for module in found for parameter in module.parameters()}
-        names, matched = set(), bool(found)
+        paths = {join(*owner): name for name, each in self.all.items() for owner in each.owners}
+        matched = matching(selector, modules, paths, "parameter")
+        inside = {id(p) for name in matched & modules.keys() for p in modules[name].parameters()}
+        names = {name for name, weight in self.all.items() if id(weight.tensor) in inside}
+        names = names.union(paths[path] for path in matched & paths.keys()) & self.default
         for name, weight in self.all.items():
-            paths = [join(*owner) for owner in weight.owners]
-            by_glob = isinstance(selector, str) and any(fnmatchcase(p, selector) for p in paths)
-            owned = any(selector in (module, modules[module]) for module, _ in weight.owners)
-            outright = selector in paths or (owned and is_looked_up(self.model, weight))
-            if outright or (name in self.default and (by_glob or id(weight.tensor) in inside)):
+            is_owner = any(selector in (module, modules[module]) for module, _ in weight.owners)
+            if is_owner and is_looked_up(self.model, weight):
                 names.add(name)
-            matched |= by_glob
-        if not matched:
-            label = repr(selector) if isinstance(selector, str) else type(selector).__name__
-            raise PrunusError(
-                f"{label} matches no module and no parameter of this model. A glob must match the "
-                "whole name, as in '*.mlp'."
-            )
-        return names
+        return names | {name for path, name in paths.items() if path == selector}

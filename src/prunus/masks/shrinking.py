@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils import prune as torch_prune
 
 from prunus.analyzing import Analysis, analyze
 from prunus.errors import PrunusError
 from prunus.masks.comparing import Reference
 from prunus.masks.explaining import Zeros, explain_groups, summarise
-from prunus.masks.formats import MaskSource, read_masks
+from prunus.masks.formats import MaskSource, read_masks, require_something_left, take_torch_masks
 from prunus.masks.units import Flags
 from prunus.masks.useless import Useless
 from prunus.masks.weights import require_values
 from prunus.planning.report import Report
-from prunus.state import join
 from prunus.support import require_supported, unwrap
 from prunus.surgery import Surgery
-
-
-@dataclass(frozen=True)
-class ShrinkReport(Report):
-    output_change: float = 0.0  # on the examples, relative to the largest of the masked output
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "output_change": self.output_change}
 
 
 def shrink(
@@ -40,7 +30,7 @@ def shrink(
     exact: bool = True,
     round_to: int = 1,
     more_examples: Iterable[Any] = (),
-) -> ShrinkReport:
+) -> Report:
     """Remove, in place, every unit that the masks or the model's own zeros make useless.
 
     The result equals the masked model in eval mode. With ``exact=False``, masked units also go
@@ -49,13 +39,16 @@ def shrink(
     inner = unwrap(model)
     require_supported(inner)
     require_values(inner)
-    with Surgery(inner) as surgery:
-        live = _make_permanent(inner)
+    with Surgery(model) as surgery:
+        live = take_torch_masks(inner)
+        for name, mask in live.items():
+            require_something_left(name, mask)
         given = {} if masks is None else read_masks(inner, masks)
-        apply_masks(surgery, given)
+        _apply_masks(surgery, given)
         analysis = analyze(inner, example, more_examples=more_examples)
         analysis.require_sound()
-        report, advice = _cut(model, analysis, {*live, *given}, exact, round_to)
+        report, advice = _cut(analysis, {*live, *given}, exact, round_to)
+        surgery.edits += report.edits
     if live:
         note = "The masks of torch.nn.utils.prune are now part of the weights."
         report = replace(report, notes=(*report.notes, note))
@@ -65,7 +58,7 @@ def shrink(
     return report
 
 
-def apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
+def _apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
     for name, mask in masks.items():
         tensor = surgery.tensor(name)
         if not mask.all():
@@ -73,8 +66,8 @@ def apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
 
 
 def _cut(
-    model: nn.Module, analysis: Analysis, masked: Collection[str], exact: bool, round_to: int
-) -> tuple[ShrinkReport, list[str]]:
+    analysis: Analysis, masked: Collection[str], exact: bool, round_to: int
+) -> tuple[Report, list[str]]:
     reference = Reference(analysis.model, analysis.findings.tape)
     useless = Useless(analysis.findings, reference.steady, exact)
     zeros = Zeros(analysis.model)
@@ -82,14 +75,14 @@ def _cut(
     reasons = explain_groups(useless, zeros, keep)
     plan = analysis.plan_for(keep, ())
     plan.checks = reference.checks(plan.checks, exact)
-    report = plan.apply_with(model, useless.new_values(keep))
+    report = plan.apply_with(analysis.model, useless.new_values(keep))
     plan.checks = analysis.plan_for(keep, ()).checks  # another model has other outputs
     if keep:
         zeros = Zeros(analysis.model)
     advice = summarise(reasons, zeros, analysis.frozen, bool(keep))
     moved = f"The output moved by {reference.change:.2g} of its largest value."
-    fields = {**vars(report), "left_alone": reasons, "notes": (*report.notes, *advice, moved)}
-    return ShrinkReport(**fields, output_change=reference.change), advice
+    notes = (*report.notes, *advice, moved)
+    return replace(report, left_alone=reasons, notes=notes, output_change=reference.change), advice
 
 
 def _short_of_empty(useless: Useless, zeros: Zeros, masked: Collection[str]) -> Flags:
@@ -105,17 +98,3 @@ def _short_of_empty(useless: Useless, zeros: Zeros, masked: Collection[str]) -> 
                 )
             free[group.name] = ~free[group.name]
     return free
-
-
-def _make_permanent(model: nn.Module) -> list[str]:
-    """Multiply the masks of ``torch.nn.utils.prune`` in. Returns the tensors that had one."""
-    names = []
-    for name, module in model.named_modules():
-        for hook in list(module._forward_pre_hooks.values()):
-            if isinstance(hook, torch_prune.BasePruningMethod):
-                key = hook._tensor_name
-                names.append(join(name, key))
-                if (mask := getattr(module, f"{key}_mask")).dim() > 1 and not mask.any():
-                    raise PrunusError(f"The mask of {names[-1]} would empty the layer. Prune less.")
-                torch_prune.remove(module, key)
-    return names

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prunus.analysis.findings import Findings
+from prunus.analysis.shifts import Shifts
 from prunus.masks.constants import Constants
 from prunus.masks.folding import find_folds, folded
 from prunus.masks.units import Flags, Units, every
@@ -29,7 +30,7 @@ class Useless:
         for run in runs:
             self.constants.follow(run.nodes)
         self._nodes = {node for run in runs for node in run.nodes}
-        self._folds = find_folds(runs, self.constants)
+        self._folds = find_folds(Shifts(findings.tape, runs), self.constants)
         usage = Usage(self.constants, self._folds)
         for run in runs:
             usage.follow(run)

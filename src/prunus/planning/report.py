@@ -37,6 +37,7 @@ class Report(Shown):
     curves: dict[str, overview.Curve] = field(default_factory=dict, repr=False, compare=False)
     title: str = field(default="", repr=False, compare=False)
     speedup: Speedup | None = None  # only where one was asked for
+    output_change: float | None = None  # by ``shrink``, relative to the largest masked output
 
     def to_dict(self) -> dict[str, Any]:
         keep = self.plan.keep
@@ -58,6 +59,7 @@ class Report(Shown):
             "frozen": [asdict(frozen) for frozen in self.frozen],
             "notes": list(self.notes),
             **({"speedup": asdict(self.speedup)} if self.speedup else {}),
+            **({} if self.output_change is None else {"output_change": self.output_change}),
         }
 
     def _summary(self) -> rows.Summary:

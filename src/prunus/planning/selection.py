@@ -93,28 +93,34 @@ class Selection:
         return word in KINDS and word not in self.modules
 
     def _resolve(self, selector: Selector) -> set[str]:
-        if isinstance(selector, nn.Module):
-            if not any(selector is module for module in self.modules.values()):
-                raise PrunusError(f"The {type(selector).__name__} given is not part of this model.")
-            return self._within[id(selector)]
-        if not isinstance(selector, str):
-            raise PrunusError(f"A selector is a name, a glob or a module, not {selector!r}.")
-        if selector in self.groups:
+        if isinstance(selector, str) and selector in self.groups:
             return {selector}
-        if self._is_kind(selector):
+        if isinstance(selector, str) and self._is_kind(selector):
             return {name for name, group in self.groups.items() if group.kind == selector}
-        modules = [module for name, module in self.modules.items() if fnmatchcase(name, selector)]
-        groups = {name for name in self.groups if fnmatchcase(name, selector)}
-        if not modules and not groups:
-            raise PrunusError(f"{selector!r} matches no group and no module.{self._hint(selector)}")
-        return groups.union(*(self._within[id(module)] for module in modules))
+        matched = matching(selector, self.modules, self.groups, "group")
+        within = (self._within[id(self.modules[name])] for name in matched & self.modules.keys())
+        groups = matched & self.groups.keys() if isinstance(selector, str) else set()
+        return groups.union(*within)
 
-    def _hint(self, selector: str) -> str:
-        names = [*dict.fromkeys([*self.modules, *self.groups])]
-        if any(fnmatchcase(name, f"*.{selector}") for name in names):
-            return f" Did you mean '*.{selector}'?"
-        near = difflib.get_close_matches(selector, names, cutoff=0.5)
-        return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+def matching(
+    selector: object, modules: Mapping[str, nn.Module], others: Iterable[str], noun: str
+) -> set[str]:
+    """The names that a module, a name or a glob matches. ``others`` are names of a ``noun``."""
+    if isinstance(selector, nn.Module):
+        if found := {name for name, module in modules.items() if module is selector}:
+            return found
+        raise PrunusError(f"The {type(selector).__name__} given is not part of this model.")
+    if not isinstance(selector, str):
+        raise PrunusError(f"A selector is a name, a glob or a module, not {selector!r}.")
+    names = [*dict.fromkeys([*modules, *others])]
+    if found := {name for name in names if name == selector or fnmatchcase(name, selector)}:
+        return found
+    near = difflib.get_close_matches(selector, names, cutoff=0.5)
+    if any(fnmatchcase(name, f"*.{selector}") for name in names):
+        near = [f"*.{selector}"]
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    raise PrunusError(f"{selector!r} matches no {noun} and no module.{hint}")
 
 
 def check_ratio(ratio: object, name: str = "ratio") -> float:

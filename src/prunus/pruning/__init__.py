@@ -134,6 +134,10 @@ def _check_options(steps: int, max_memory: int, uniform: bool, loss: Any, data: 
         raise PrunusError(f"steps is a whole number from 1 to {MAX_STEPS}, not {steps!r}.")
     if uniform and steps > 1:
         raise PrunusError("uniform works in one step. Leave out one of uniform and steps.")
+    check_data_options(max_memory, loss, data)
+
+
+def check_data_options(max_memory: int, loss: Any, data: Any) -> None:
     if not isinstance(max_memory, int | float) or not 1 << 10 <= max_memory < 1 << 60:
         raise PrunusError(f"max_memory is a number of bytes, such as 4 << 30, not {max_memory!r}.")
     if loss is not None and (data is None or not callable(loss)):

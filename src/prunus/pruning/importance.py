@@ -15,6 +15,7 @@ from prunus.calibration.scores import Scores, from_gradients, layer_errors
 from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
 from prunus.errors import PrunusError
+from prunus.planning.budgets import channels_per_unit
 from prunus.planning.magnitude import magnitude
 from prunus.state import named_tensors
 from prunus.structure import Group
@@ -36,6 +37,7 @@ def resolve(importance: Importance | None, has_data: bool) -> Importance:
     if callable(importance):
         return importance
     names, name = FROM_WEIGHTS + FROM_DATA, str(importance).strip().lower().replace("-", "_")
+    name = "l2" if name == "magnitude" else name
     if name not in names:
         near = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1))
         raise PrunusError(
@@ -103,6 +105,21 @@ def lamp(scores: Tensor) -> Tensor:
     squares, order = scores.square().sort(stable=True)
     shares = squares / squares.flip(0).cumsum(0).flip(0).clamp(min=1e-300)
     return torch.empty_like(shares).scatter_(0, order, shares)
+
+
+def as_damage(scores: Scores) -> Scores:
+    """For a budget, from scores that say nothing of the model's output."""
+    return {name: lamp(s - s.min().clamp(max=0)) for name, s in scores.items()}
+
+
+def per_channel(importance: Importance, scores: Scores, groups: Sequence[Group]) -> Scores:
+    """The importance's own scores, for one ranking of all the units by score per channel."""
+    if importance in RELATIVE:
+        scores = {name: s / s.mean().clamp(min=1e-300) for name, s in scores.items()}
+    elif importance != "bn_scale" and not callable(importance):
+        return scores
+    lowest = min([0.0, *(float(s.min()) for s in scores.values())])
+    return {g.name: (scores[g.name] - lowest) * channels_per_unit(g) for g in groups}
 
 
 def _distance_from_the_rest(group: Group, tensors: Tensors) -> Tensor:

@@ -16,10 +16,9 @@ from prunus.calibration.refit import refit
 from prunus.calibration.scores import Scores
 from prunus.calibration.session import Calibration
 from prunus.errors import PrunusError
-from prunus.planning.budgets import channels_per_unit
 from prunus.planning.magnitude import best_units
 from prunus.planning.report import Report
-from prunus.pruning.importance import DAMAGES, RELATIVE, Importance, lamp, rank, resolve
+from prunus.pruning.importance import DAMAGES, Importance, as_damage, per_channel, rank, resolve
 from prunus.structure import Counts, Group
 from prunus.surgery import SetValue, Surgery
 from prunus.twin import twin
@@ -71,21 +70,14 @@ class Step:
             return rank(by, groups, self.analysis.model, self.calibration)
         if self.method.importance == "lamp":
             return self._ranked(groups)
-        return {name: lamp(s - s.min().clamp(max=0)) for name, s in self._ranked(groups).items()}
+        return as_damage(self._ranked(groups))
 
     def comparable(self, groups: Sequence[Group]) -> Scores:
-        """The importance's own scores, for one ranking of all the units by score per channel."""
-        scores, importance = self._ranked(groups), self.method.importance
-        if importance in RELATIVE:
-            scores = {name: s / s.mean().clamp(min=1e-300) for name, s in scores.items()}
-        elif importance != "bn_scale" and not callable(importance):
-            return scores
-        lowest = min([0.0, *(float(s.min()) for s in scores.values())])
-        return {g.name: (scores[g.name] - lowest) * channels_per_unit(g) for g in groups}
+        return per_channel(self.method.importance, self._ranked(groups), groups)
 
     def cut(self, counts: Counts, selected: Iterable[str], surgery: Surgery) -> Report:
         groups = [g for g in self.analysis.groups if counts[g.atom] < g.section_size]
-        keep, values = self._choose(groups, counts)
+        keep, values = self.choose(groups, counts)
         plan = self.analysis.plan_for(keep, selected)
         plan.scores = {name: scores for name, scores in self.scores.items() if name in keep}
         calibration, model = self.calibration, self.analysis.model
@@ -109,7 +101,7 @@ class Step:
             check.run(model)
         return replace(report, notes=(*calibration.notes, *report.notes))
 
-    def _choose(
+    def choose(
         self, groups: list[Group], counts: Counts
     ) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
         """The units that stay, and the refitted values."""

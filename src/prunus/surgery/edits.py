@@ -51,6 +51,7 @@ Edit = Slice | SetValue | SetAttribute | Restructure
 
 ADD_SETTING = "add_setting"
 CACHE_SHAPE = "_get_static_cache_init_shape"
+GUARD_SAVING = "guard_saving"  # checkpoint.guard adds it, since it takes the model's library
 
 
 def _free_heads(module: nn.Module) -> None:

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from prunus.analyzing import Analysis
+from prunus.arguments import choice
 from prunus.inputs import Inputs, as_call
-from prunus.training.options import INTERVALS, Options, choice
+from prunus.training.options import INTERVALS, Options
 from prunus.training.pruner import GradualPruner
 
 
@@ -35,7 +36,8 @@ class Recipe:
     ) -> GradualPruner:
         """``length`` is that of the run, in the pruner's steps. ``example`` is a fallback."""
         device = next(model.parameters()).device
-        example = example if self.example is None else self.example
+        if self.example is not None or not self.options.removes_units:
+            example = self.example
         more = [_on(device, each) for each in self.options.more_examples]
         options = replace(self.options, more_examples=more).for_run(length)
         return GradualPruner(

@@ -5,21 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prunus.calibration.data import silent
+from prunus.arguments import whole
+from prunus.calibration.data import Progress, require_batches, silent
+from prunus.calibration.ranks import is_shared_out
 from prunus.errors import PrunusError
 from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.masks.formats import MaskSource
+from prunus.planning.selection import Selectors
 from prunus.support import require_supported, unwrap
 from prunus.training.distillation import Distillation, modes
-from prunus.training.options import whole
 from prunus.training.pruner import GradualPruner
 
 PROBE_BATCHES = 2
@@ -35,7 +38,7 @@ class Recovery:
     loss_after: float
 
     def __str__(self) -> str:
-        if self.loss_after >= self.loss_before:
+        if not self.loss_after < self.loss_before:
             return (
                 f"{self.steps} steps of distillation did not lower the loss, so the weights stay "
                 "as they were. Try a lower learning rate, or more steps."
@@ -54,19 +57,31 @@ def distill(
     data: Iterable[Any],
     steps: int,
     lr: float = 1e-4,
-    masks: Any = None,
+    masks: MaskSource | None = None,
     accelerator: Any = None,
-    progress: Callable[[str, int, int], None] | None = None,
-    **options: Any,
+    progress: Progress | None = None,
+    outputs: str = "auto",
+    temperature: float = 1.0,
+    hidden_weight: float = 1.0,
+    layers: Selectors | None = None,
 ) -> Recovery:
-    """Train the model in place to imitate the teacher. ``options`` are those of ``Distillation``.
+    """Train the model in place to imitate the teacher. The loss is ``Distillation``'s.
 
     ``masks`` are held. If anything fails, or the loss does not fall, no weight changes.
     """
     model = unwrap(model)
     require_supported(model)
     _require_sound(model, data, steps, lr)
-    measure = Distillation(model, example, teacher=teacher, **options)
+    loss_for = partial(
+        Distillation,
+        example=example,
+        teacher=teacher,
+        outputs=outputs,
+        temperature=temperature,
+        hidden_weight=hidden_weight,
+        layers=layers,
+    )
+    measure = loss_for(model)
     on_cpu = next(model.parameters()).device.type == "cpu"
     accelerator = accelerator or require("accelerate").Accelerator(
         cpu=on_cpu,
@@ -87,7 +102,7 @@ def distill(
             if masks is not None:
                 GradualPruner(model, optimizer=optimizer, masks=masks)
             wrapped, optimizer = accelerator.prepare(model, optimizer)
-            loss_of = Distillation(wrapped, example, teacher=teacher, **options)
+            loss_of = loss_for(wrapped)
             for step, batch in zip(range(steps), itertools.chain(probes, batches), strict=False):
                 (progress or silent)("Distilling", step, steps)
                 _step(_loss(loss_of, batch), optimizer, lr * _share(step, steps), accelerator)
@@ -107,8 +122,7 @@ def _require_sound(model: nn.Module, data: object, steps: object, lr: object) ->
     whole("steps", 0 if steps is None else steps, 1)
     if not (isinstance(lr, int | float) and 0 < lr < math.inf):
         raise PrunusError(f"lr must be above 0, not {lr!r}.")
-    if isinstance(data, Tensor | Mapping | str | Inputs) or not isinstance(data, Iterable):
-        raise PrunusError("data is a list or a loader of batches. For one batch, pass [batch].")
+    require_batches(data)
     if not _trained(model):
         raise PrunusError("No parameter requires a gradient. Call model.requires_grad_().")
 
@@ -130,6 +144,8 @@ def _own_batches(data: Iterable[Any], accelerator: Any) -> Iterator[Any]:
                 raise PrunusError("The data is empty. Pass at least one batch.")
 
     source = itertools.cycle(data) if isinstance(data, Iterator) else data
+    if is_shared_out(data):
+        return endless()
     return itertools.islice(endless(), accelerator.process_index, None, accelerator.num_processes)
 
 

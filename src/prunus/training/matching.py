@@ -51,7 +51,8 @@ class Matcher:
         if values.shape != like.shape:
             raise PrunusError(
                 f"{name} gives {tuple(like.shape)}, which no pruning of the teacher explains. The "
-                "teacher must be a copy of the model from before it was pruned, or pass hidden=0."
+                "teacher must be a copy of the model from before it was pruned. Or pass "
+                "hidden_weight=0."
             )
         return values
 

@@ -17,12 +17,25 @@ from prunus.surgery.transaction import select
 
 # Large enough that low-bit optimizers quantise its state, and with two different sides.
 PROBE_SHAPE = 96, 128
+DEEPSPEED = (
+    "DeepSpeed updates flattened copies of the parameters, which prunus can neither mask nor cut. "
+    "Use DDP or FSDP2 (fully_shard), or prune before training."
+)
+# Others, such as Lookahead, hold state and move the weights themselves.
+_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 
 
 def read_optimizers(given: Any, parameters: Iterable[Tensor]) -> list[Optimizer]:
     found = [_inner(each) for each in (given if isinstance(given, list | tuple) else [given])]
+    if any(type(each).__module__.startswith("deepspeed.") for each in found):
+        raise PrunusError(DEEPSPEED)
     if not found or not all(isinstance(each, Optimizer) for each in found):
         raise PrunusError(f"optimizer must be a torch optimizer or a list of them, not {given!r}.")
+    for each in (each for each in found if not hasattr(type(each).step, "hooked")):
+        raise PrunusError(
+            f"{type(each).__name__} does not call Optimizer.__init__, so its steps cannot be "
+            "followed. Use the optimizer inside it by itself."
+        )
     ours = set(map(id, parameters))
     if all(ours.isdisjoint(map(id, parameters_of(each))) for each in found):
         raise PrunusError(
@@ -36,7 +49,8 @@ def _inner(optimizer: Any) -> Any:
     """Lightning and accelerate wrap the optimizer that really steps."""
     inner = vars(optimizer).get("optimizer") if hasattr(optimizer, "__dict__") else None
     inner = inner or getattr(optimizer, "_optimizer", None)
-    return _inner(inner) if isinstance(inner, Optimizer) else optimizer
+    is_wrapper = any(cls.__name__ in _WRAPPERS for cls in type(optimizer).__mro__)
+    return _inner(inner) if is_wrapper and inner is not None else optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:

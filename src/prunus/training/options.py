@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
+from prunus.arguments import choice, whole
 from prunus.errors import PrunusError
 from prunus.masks.formats import MaskSource
 from prunus.masks.patterns import Pattern
 from prunus.planning.selection import Ratio, Selectors, check_ratio
+from prunus.pruning.goals import Goal
 from prunus.structure import KINDS
 from prunus.training.schedule import CURVES
 
 GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")
-IMPORTANCES = ("magnitude", "taylor", "movement", "bn_scale")
+IMPORTANCES = ("magnitude", "l2", "bn_scale", "taylor", "fisher", "movement")
+FROM_GRADIENTS = ("taylor", "fisher", "movement")
 REGULARIZERS = ("group_lasso", "bn_slimming")
 INTERVALS = ("step", "epoch")
 
@@ -31,12 +33,13 @@ class Options:
     ratio: Ratio | None = None
     keep_macs: float | None = None
     keep_params: float | None = None
-    sparsity: float | None = None
+    sparsity: Ratio | None = None
     masks: MaskSource | None = None
 
     shrink: bool = True
     pattern: str = "unstructured"
-    scope: str = "layer"
+    global_ranking: bool = False
+    max_ratio: Ratio | None = None
     kinds: str | Iterable[str] | None = None
     only: Selectors | None = None
     ignore: Selectors | None = None
@@ -48,7 +51,7 @@ class Options:
     end: Any = None
     every: int | None = None
 
-    importance: str = ""
+    importance: str | None = None
     regularizer: str | None = None
     strength: float = 1e-4
     rewind_to: int | None = None
@@ -76,10 +79,14 @@ class Options:
     def resizes(self) -> bool:
         return self.removes_units and self.shrink
 
+    def for_units(self) -> Goal:
+        return Goal.of(self.global_ranking, **{self.goal: getattr(self, self.goal)})
+
     def describe(self) -> str:
         """What a saved state must agree on."""
         value = getattr(self, self.goal)
         text = f"{self.goal}={float(value) if isinstance(value, Real) else '...'}"
+        text += ", global_ranking=True" * (self.global_ranking and self.goal == "ratio")
         return text + ", shrink=False" * (self.removes_units and not self.shrink)
 
     def for_run(self, length: float) -> dict[str, Any]:
@@ -102,7 +109,9 @@ class Options:
 
     def _read_goal(self) -> None:
         pattern = Pattern.parse(self.pattern)
-        if pattern.kind == "n:m" or self.sparsity is not None:
+        if isinstance(self.sparsity, Mapping):
+            self.sparsity = {key: pattern.sparsity(each) for key, each in self.sparsity.items()}
+        elif pattern.kind == "n:m" or self.sparsity is not None:
             self.sparsity = pattern.sparsity(self.sparsity)
         goals = [name for name in GOALS if getattr(self, name) is not None]
         if len(goals) != 1:
@@ -113,15 +122,15 @@ class Options:
         if pattern.kind == "channel":
             self.ratio, self.sparsity, self.shrink = self.sparsity, None, False
             self.pattern = "unstructured"
-        value = getattr(self, self.goal)
-        if self.goal == "ratio":
-            for share in value.values() if isinstance(value, Mapping) else [value]:
-                check_ratio(share)
-        elif self.goal.startswith("keep_") and not (_is_number(value) and 0 < value < 1):
-            raise PrunusError(f"{self.goal} is the share to keep, between 0 and 1, not {value!r}.")
-        self.scope = choice("scope", self.scope, ("layer", "global"))
-        if self.scope == "global" and (isinstance(self.ratio, Mapping) or pattern.kind == "n:m"):
-            raise PrunusError("scope='global' contradicts an N:M pattern or a ratio per selector.")
+        for name, value in (("ratio", self.ratio), ("max_ratio", self.max_ratio)):
+            for share in value.values() if isinstance(value, Mapping) else [value or 0]:
+                check_ratio(share, name)
+        if self.global_ranking and (isinstance(self.ratio, Mapping) or pattern.kind == "n:m"):
+            raise PrunusError("global_ranking contradicts an N:M pattern or a ratio per selector.")
+        if self.removes_units:
+            self.for_units()
+        if not isinstance(self.more_examples, list | tuple):
+            raise PrunusError("more_examples is a list of examples, even if there is only one.")
         if self.kinds is not None:
             kinds = [self.kinds] if isinstance(self.kinds, str) else self.kinds
             self.kinds = [choice("The kind", kind, KINDS) for kind in kinds]
@@ -132,11 +141,12 @@ class Options:
             self.regularizer = choice("regularizer", self.regularizer, REGULARIZERS)
         default = "bn_scale" if self.regularizer == "bn_slimming" else "magnitude"
         self.importance = choice("importance", self.importance or default, IMPORTANCES)
+        self.importance = "magnitude" if self.importance == "l2" else self.importance
         if not (_is_number(self.strength) and 0 <= self.strength < math.inf):
             raise PrunusError(f"strength must be a number of at least 0, not {self.strength!r}.")
         whole("rewind_to", self.rewind_to, 0)
         if not self.removes_units:
-            self._refuse("regularizer", "kinds", "round_to")
+            self._refuse("regularizer", "kinds", "round_to", "max_ratio")
             if self.importance == "bn_scale":
                 raise PrunusError("importance='bn_scale' ranks whole channels. Give a ratio.")
         if self.goal == "masks":
@@ -170,22 +180,6 @@ class Options:
         for name in names:
             if getattr(self, name) is not None:
                 raise PrunusError(f"{name} has no meaning with {self.goal}. Leave it out.")
-
-
-def choice(label: str, value: object, allowed: Collection[str], exact: bool = False) -> str:
-    word = value if exact else str(value).strip().lower().replace("-", "_")
-    if word not in allowed:
-        near = difflib.get_close_matches(str(word), allowed, n=1)
-        hint = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(allowed)}."
-        raise PrunusError(f"{label} {value!r} is unknown. {hint}")
-    return str(word)
-
-
-def whole(name: str, value: object, least: int, otherwise: str = "") -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise PrunusError(
-            f"{name} must be a whole number of at least {least}{otherwise}, not {value!r}."
-        )
 
 
 def _is_number(value: object) -> bool:

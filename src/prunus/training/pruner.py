@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from prunus.support import require_supported, unwrap
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
 from prunus.training.holding import HeldMasks
-from prunus.training.options import Options
+from prunus.training.options import FROM_GRADIENTS, Options
 from prunus.training.rewinding import Ticket
 from prunus.training.schedule import Schedule
 from prunus.training.structured import UnitPruning
@@ -27,7 +28,7 @@ from prunus.training.target import Target
 from prunus.training.weights import WeightPruning
 
 FORMAT = 1
-# Taylor scores go stale, so they are gathered only over this many steps before each event.
+# Taylor and Fisher scores go stale, so they cover only this many steps before each event.
 TAYLOR_STEPS = 16
 
 
@@ -38,8 +39,8 @@ class GradualPruner:
     example. ``sparsity`` masks single weights. ``masks`` holds your own masks at zero.
 
     The other options are ``schedule``, ``start``, ``end`` and ``every`` (when); ``importance``,
-    ``scope``, ``pattern``, ``kinds``, ``only``, ``ignore``, ``round_to`` and ``more_examples``
-    (what); and ``shrink``, ``regularizer``, ``strength`` and ``rewind_to`` (how).
+    ``global_ranking``, ``max_ratio``, ``pattern``, ``kinds``, ``only``, ``ignore``, ``round_to``
+    and ``more_examples`` (what); and ``shrink``, ``regularizer``, ``strength`` and ``rewind_to``.
     ``state`` resumes from a ``state_dict()``, also with a model that is already shrunk.
     """
 
@@ -67,14 +68,14 @@ class GradualPruner:
         self._method = self._choose_method(example, state)
         self._ticket: Ticket | None = None
         self.steps = 0
-        self.progress = 1.0 if self._method is None else 0.0
+        self._progress = 1.0 if self._method is None else 0.0
         if state is not None:
             self.load_state_dict(state)
         elif read.masks is not None:
             self._hold(read_masks(self._model, read.masks))
         self._take_ticket()
         self._hooks = [each.register_step_post_hook(self._held.apply) for each in self._optimizers]
-        if read.regularizer or read.importance in ("taylor", "movement"):
+        if read.regularizer or read.importance in FROM_GRADIENTS:
             self._hooks += [optimizers.before_update(o, self._look) for o in self._optimizers]
 
     def step(self) -> bool:
@@ -82,11 +83,11 @@ class GradualPruner:
         self.steps += 1
         self._take_ticket()
         due = self._schedule.progress(self.steps)
-        if due <= self.progress or self._method is None:
+        if due <= self._progress or self._method is None:
             return False
         parallel.reshard(self._model)
         self._method.prune(due, parallel.Ranks(self._model), self._ticket)
-        self.progress = due
+        self._progress = due
         self._ticket = self._ticket if due < 1 else None
         return True
 
@@ -121,7 +122,7 @@ class GradualPruner:
             "format": FORMAT,
             "goal": self._options.describe(),
             "steps": self.steps,
-            "progress": self.progress,
+            "progress": self._progress,
             "masks": {name: mask.cpu() for name, mask in self._held.get().items()},
             "method": None if self._method is None else self._method.state_dict(),
             "ticket": None if self._ticket is None else self._ticket.state_dict(),
@@ -131,7 +132,7 @@ class GradualPruner:
         """Call this before loading the model's weights, since it gives the model their shapes."""
         self._require_ours(state)
         parallel.reshard(self._model)
-        try:
+        with _reading_state():
             steps, progress, ticket = int(state["steps"]), float(state["progress"]), None
             masks, tensors = dict(state["masks"]), named_tensors(self._model)
             if odd := [name for name, mask in masks.items() if mask.shape != tensors[name].shape]:
@@ -141,10 +142,8 @@ class GradualPruner:
                 ticket.load_state_dict(state["ticket"])
             if self._method is not None:
                 self._method.load_state_dict(state["method"])
-        except (LookupError, TypeError, ValueError) as error:
-            raise PrunusError(f"The state is damaged or of another model: {error!r}") from error
         self._held.set(masks)
-        self.steps, self.progress, self._ticket = steps, progress, ticket
+        self.steps, self._progress, self._ticket = steps, progress, ticket
 
     def remove(self) -> None:
         """Let go of the optimizer. The zeros stay until training moves them."""
@@ -155,8 +154,11 @@ class GradualPruner:
         self, example: Any, state: Mapping[str, Any] | None
     ) -> UnitPruning | WeightPruning | None:
         model, options = self._model, self._options
+        if options.masks is not None:
+            return None
         if not options.removes_units:
-            return WeightPruning(model, options, self._held) if options.masks is None else None
+            findings = None if example is None else self._analysed(example).findings
+            return WeightPruning(model, findings, options, self._held)
         if example is None:
             raise PrunusError(
                 "Removing whole units needs an example input, to find what is coupled."
@@ -174,7 +176,11 @@ class GradualPruner:
     def _target(self, example: Any, state: Mapping[str, Any] | None) -> Target:
         if state is not None:
             self._require_ours(state)
-            return Target.from_json(state["method"]["target"], self._options)
+            with _reading_state():
+                return Target.from_json(state["method"]["target"], self._options)
+        return Target.of(self._analysed(example), self._options)
+
+    def _analysed(self, example: Any) -> Analysis:
         if not isinstance(example, Analysis):
             if any(map(parallel.is_sharded, self._parameters.values())):
                 raise PrunusError(
@@ -183,7 +189,8 @@ class GradualPruner:
                 )
             example = analyze(self._model, example, more_examples=self._options.more_examples)
         require_same_model(self._model, example.structure)
-        return Target.of(example, self._options)
+        analysis: Analysis = example
+        return analysis
 
     def _require_resizable(self) -> None:
         if any(map(parallel.is_sharded, self._parameters.values())):
@@ -212,7 +219,7 @@ class GradualPruner:
 
     def _take_ticket(self) -> None:
         rewind_to = self._options.rewind_to
-        is_due = rewind_to is not None and self.steps >= rewind_to and self.progress < 1
+        is_due = rewind_to is not None and self.steps >= rewind_to and self._progress < 1
         if is_due and self._ticket is None:
             self._ticket = Ticket(self._model, self._optimizers)
             saved = self._model.state_dict(keep_vars=True)
@@ -223,10 +230,10 @@ class GradualPruner:
         """Use the gradients that the optimizer is about to apply."""
         options, method = self._options, self._method
         observes = options.importance == "movement" or (
-            options.importance == "taylor"
-            and self._schedule.progress(self.steps + TAYLOR_STEPS) > self.progress
+            options.importance in FROM_GRADIENTS
+            and self._schedule.progress(self.steps + TAYLOR_STEPS) > self._progress
         )
-        if method is None or self.progress >= 1 or not (observes or options.regularizer):
+        if method is None or self._progress >= 1 or not (observes or options.regularizer):
             return
         if (scale := optimizers.gradient_scale(optimizer)) is None:
             return
@@ -241,3 +248,11 @@ class GradualPruner:
             method.observe(gradients, scale)
         if options.regularizer and isinstance(method, UnitPruning):
             method.scores.add_penalty(options.regularizer, gradients, options.strength * scale)
+
+
+@contextmanager
+def _reading_state() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise PrunusError(f"The state is damaged or of another model: {error!r}") from error

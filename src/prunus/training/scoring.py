@@ -60,11 +60,15 @@ class UnitScores:
         """Weight times gradient is the first-order change in the loss if the weight is removed."""
 
         def change(name: str) -> Tensor | None:
-            return self._weight(name) * gradients[name] if name in gradients else None
+            if name not in gradients:
+                return None
+            products = self._weight(name) * gradients[name]
+            return products.abs() if importance == "taylor" else products
 
+        power, sign = 2 if importance == "fisher" else 1, -1 if importance == "movement" else 1
         for group in self._groups:
-            if (total := self.units.totals(group, change)) is not None:
-                total = (total / scale) ** 2 if importance == "taylor" else -total / scale
+            if (total := self.units.totals(group, change, power)) is not None:
+                total = total * (sign / scale**power)
                 self.gathered[group.name] = total + self.gathered.get(group.name, 0)
 
     def add_penalty(self, kind: str, gradients: Mapping[str, Tensor], strength: float) -> None:

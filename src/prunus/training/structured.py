@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prunus.calibration.scores import Scores
 from prunus.errors import PrunusError
 from prunus.inputs import Call
+from prunus.masks.channels import unit_masks
 from prunus.planning.magnitude import best_units
 from prunus.planning.plan import Plan
-from prunus.structure import Group, Structure
+from prunus.pruning.importance import DAMAGES, as_damage, per_channel
+from prunus.structure import Structure
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import cut
@@ -22,11 +26,14 @@ from prunus.surgery.transaction import rebuild_buckets
 from prunus.tracing.variants import variants
 from prunus.training.holding import HeldMasks
 from prunus.training.optimizers import slice_state
+from prunus.training.options import FROM_GRADIENTS
 from prunus.training.parallel import Ranks
 from prunus.training.rewinding import Ticket
 from prunus.training.scoring import NO_GRADIENTS, UnitScores
 from prunus.training.target import Target
 from prunus.training.units import Keep, UnitMap
+
+_NEED_BATCH_NORM = {"bn_scale", "bn_slimming"}
 
 
 class UnitPruning:
@@ -62,7 +69,7 @@ class UnitPruning:
         return Plan({k: list(units) for k, units in self._keep.items()}, self._target.structure)
 
     def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
-        self.scores.gather(self._options.importance, gradients, scale)
+        self.scores.gather(str(self._options.importance), gradients, scale)
 
     def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
         keep = self._choose(progress, ranks)
@@ -74,32 +81,42 @@ class UnitPruning:
             if ticket is not None:
                 ticket.restore_weights()
                 ticket.restore_optimizers()
-            self._held.set(self._masks(keep))
+            self._held.set(unit_masks(self._target.structure, keep, self._parameters))
         gathered = self.scores.gathered
         self._start(self._target, keep)
         if self._options.importance == "movement":
             self.scores.gathered = gathered
 
     def _choose(self, progress: float, ranks: Ranks) -> Keep:
-        if self._options.importance in ("taylor", "movement") and not self.scores.gathered:
+        target, importance = self._target, str(self._options.importance)
+        if importance in FROM_GRADIENTS and not self.scores.gathered:
             raise PrunusError(NO_GRADIENTS)
-        scores = {group: self._living_scores(group, ranks) for group in self._target.groups}
-        counts = self._target.counts(self._target.structure.counts(self._keep), progress, scores)
-        return {
-            group.name: best_units(group, score, counts[group.atom])
-            for group, score in scores.items()
-            if counts[group.atom] < group.section_size
+        now = target.structure.counts(self._keep)
+        living = {g.name: self._keep.get(g.name, list(range(g.size))) for g in target.groups}
+        scores = {
+            g.name: ranks.agree(self.scores.of(g, importance)).cpu().double()[living[g.name]]
+            for g in target.groups
         }
+        if target.is_budget:
+            counts = target.within_budget(now, progress, self._comparable(scores))
+        else:
+            counts = target.along_the_way(now, progress)
+        keep = {}
+        for group in (g for g in target.groups if counts[g.atom] < g.section_size):
+            left = replace(group, size=len(living[group.name]))
+            best = best_units(left, scores[group.name], counts[group.atom])
+            keep[group.name] = [living[group.name][unit] for unit in best]
+        return keep
 
-    def _living_scores(self, group: Group, ranks: Ranks) -> Tensor:
-        importance = self._options.importance
-        found = ranks.agree(self.scores.of(group, importance)).to("cpu").double()
-        living = self._keep.get(group.name, list(range(group.size)))
-        if importance == "magnitude":  # the norms of different layers are not comparable
-            found = found / found[living].mean().clamp(min=1e-30)
-        scores = torch.full_like(found, -torch.inf)
-        scores[living] = found[living]
-        return scores
+    def _comparable(self, scores: Scores) -> Scores:
+        """As ``prune`` compares groups where it has no data."""
+        importance, groups = str(self._options.importance), self._target.groups
+        if self._target.goal.option == "global":
+            lowest = min(0.0, *(float(each.min()) for each in scores.values()))
+            scores = {name: each - lowest for name, each in scores.items()}
+            return per_channel("l2" if importance == "magnitude" else importance, scores, groups)
+        is_damage = importance in DAMAGES and self.scores.gathered.keys() >= scores.keys()
+        return scores if is_damage else as_damage(scores)
 
     def _shrink(
         self, structure: Structure, keep: Keep, ranks: Ranks, ticket: Ticket | None = None
@@ -109,8 +126,8 @@ class UnitPruning:
         with Surgery(self._model) as surgery:
             values = {} if ticket is None else ticket.values
             surgery.apply(SetValue(name, value) for name, value in values.items())
-            cut(surgery, structure, keep, self._keep)
             torch.clear_autocast_cache()
+            cut(surgery, structure, keep, self._keep, checks[0])
             for check in checks:
                 check.run(self._model)
         if ticket is not None:
@@ -133,15 +150,6 @@ class UnitPruning:
             except PrunusError:
                 continue
             yield check
-
-    def _masks(self, keep: Keep) -> dict[str, Tensor]:
-        masks: dict[str, Tensor] = {}
-        for (name, dim), kept in self._target.structure.kept_positions(keep).items():
-            if name in self._parameters:
-                shape = self._parameters[name].shape
-                mask = torch.zeros(shape, dtype=torch.bool, device="cpu").index_fill_(dim, kept, 1)
-                masks[name] = mask & masks.get(name, mask)
-        return masks
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -174,6 +182,3 @@ class UnitPruning:
         for (name, dim), kept in structure.kept_positions(keep).items():
             shapes[name][dim] = len(kept)
         return all(list(p.shape) == shapes.get(name) for name, p in self._parameters.items())
-
-
-_NEED_BATCH_NORM = {"bn_scale", "bn_slimming"}

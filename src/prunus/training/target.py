@@ -1,10 +1,10 @@
-"""Where the pruning of whole units is heading, in terms of the dense model."""
+"""How many units each group keeps at each point of the schedule, in terms of the dense model."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,74 +12,95 @@ from torch import Tensor
 
 from prunus.algebra.polynomial import Polynomial
 from prunus.analyzing import Analysis
-from prunus.errors import PrunusError
+from prunus.planning.allocation import allocate, damages
+from prunus.planning.budgets import Choices, channels, require_reachable
+from prunus.planning.counts import choose_counts
+from prunus.pruning import goals
 from prunus.structure import Counts, Group, Structure
-from prunus.training import allocation
 from prunus.training.options import Options
 
 
 @dataclass(frozen=True)
 class Target:
-    """``final`` holds the last counts, unless the groups compete for a budget as training goes."""
+    """``floors`` are the selected groups' last counts for a ratio, and their least for a budget."""
 
     options: Options
     structure: Structure
-    selected: list[str]
-    final: Counts | None
+    floors: Mapping[str, int]
 
     @staticmethod
     def of(analysis: Analysis, options: Options) -> Target:
-        selectors = options.kinds, options.only, options.ignore
-        ratios = analysis.selection.ratios(
-            0.9 if options.ratio is None else options.ratio, *selectors
-        )
-        counts = analysis.counts_for(ratios, options.round_to)
-        is_fixed = options.goal == "ratio" and options.scope == "layer"
-        target = Target(options, analysis.structure, list(ratios), counts if is_fixed else None)
-        if not is_fixed:
-            target.counts(analysis.structure.full, 1.0, None)
+        selectors = {"kinds": options.kinds, "only": options.only, "ignore": options.ignore}
+        goal = options.for_units()
+        floors = goals.Target(goal, analysis, selectors, options.max_ratio, options.round_to).floors
+        target = Target(options, analysis.structure, floors)
+        if target.is_budget:
+            target._require_reachable(target._choices(analysis.structure.full).least(target._cost))
         return target
 
     @cached_property
     def groups(self) -> list[Group]:
-        return [self.structure.by_name[name] for name in self.selected]
+        return [self.structure.by_name[name] for name in self.floors]
 
-    def counts(self, now: Counts, progress: float, scores: Mapping[Group, Tensor] | None) -> Counts:
-        structure, options = self.structure, self.options
-        if self.final is not None:
-            return allocation.along_the_way(structure, now, self.final, progress, options.round_to)
-        cost = allocation.cost_of(structure, options.goal, self.groups)
-        if scores is None or options.scope == "layer":
-            prices = allocation.even_prices(self.groups, now)
-        else:
-            prices = allocation.score_prices(scores, now, cost)
-        budget = float(cost(structure.full)) * (1 - progress * (1 - self._kept_share))
-        counts = allocation.within_budget(structure, now, prices, cost, budget, options.round_to)
-        if progress >= 1 and cost(counts) > budget * (1 + 1e-9):
-            raise PrunusError(self._out_of_reach(cost, counts))
-        return counts
+    @cached_property
+    def goal(self) -> goals.Goal:
+        return self.options.for_units()
 
     @property
-    def _kept_share(self) -> float:
-        value = float(getattr(self.options, self.options.goal))
-        return 1 - value if self.options.goal == "ratio" else value
+    def is_budget(self) -> bool:
+        return self.goal.option != "ratio"
 
-    def _out_of_reach(self, cost: Polynomial, counts: Counts) -> str:
-        least = float(cost(counts) / cost(self.structure.full))
-        best = 1 - least if self.options.goal == "ratio" else least
-        return (
-            f"{self.options.describe()} is out of reach: the selected groups allow {best:.3f}. "
-            "Select more, for instance with kinds=['hidden', 'heads', 'residual']."
-        )
+    def along_the_way(self, now: Counts, progress: float) -> Counts:
+        """The counts that lie ``progress`` of the way to the floors, or else the present ones."""
+        full = self.structure.full
+        final = {**full, **{group.atom: self.floors[group.name] for group in self.groups}}
+        if progress >= 1:
+            return final
+        shares = {atom: 1 - progress * (1 - final[atom] / size) for atom, size in full.items()}
+        counts = choose_counts(self.structure, shares, self.options.round_to, once=False)
+        counts = {atom: max(final[atom], min(now[atom], counts[atom])) for atom in counts}
+        return counts if all(each.holds(counts) for each in self.structure.conditions) else now
+
+    def within_budget(self, now: Counts, progress: float, damage: Mapping[str, Tensor]) -> Counts:
+        """``damage`` has a number for each unit that is left."""
+        choices, cost = self._choices(now), self._cost
+        dense = float(cost(self.structure.full))
+        budget = dense * (1 - progress * (1 - self._share))
+        if not choices.ladders or cost(now) <= budget:
+            return now
+        # Only the last counts may give up round widths in order to come near the budget.
+        costs = damages(choices.structure, choices.ladders, damage)
+        counts = choices.counts(allocate(choices.cost(cost), costs, budget))
+        if progress >= 1 or cost(counts) <= dense * self._share:
+            counts = choices.within(cost, dense * self._share, damage)
+            self._require_reachable(int(cost(counts)))
+        return counts
+
+    def _choices(self, now: Counts) -> Choices:
+        """As for a model with these counts. Costs and conditions hold for any counts."""
+        groups = (replace(g, size=now[g.atom] * g.sections) for g in self.structure.groups)
+        floors = {group.atom: self.floors[group.name] for group in self.groups}
+        return Choices(replace(self.structure, groups=tuple(groups)), floors, self.options.round_to)
+
+    @cached_property
+    def _cost(self) -> Polynomial:
+        if self.goal.option == "global":
+            return channels(self.groups)
+        return self.structure.macs if self.goal.option == "keep_macs" else self.structure.params
+
+    @property
+    def _share(self) -> float:
+        return float(1 - self.goal.value if self.goal.option == "global" else self.goal.value)
+
+    def _require_reachable(self, least: int) -> None:
+        dense = int(self._cost(self.structure.full))
+        require_reachable(least, dense, self._share, self.goal.option)
 
     @cached_property
     def as_json(self) -> str:
-        final = None if self.final is None else list(self.final.items())
-        structure = self.structure.to_json()
-        return json.dumps({"structure": structure, "selected": self.selected, "final": final})
+        return json.dumps({"structure": self.structure.to_json(), "floors": self.floors})
 
     @staticmethod
     def from_json(text: str, options: Options) -> Target:
         data: dict[str, Any] = json.loads(text)
-        final = None if data["final"] is None else dict(data["final"])
-        return Target(options, Structure.from_json(data["structure"]), data["selected"], final)
+        return Target(options, Structure.from_json(data["structure"]), data["floors"])

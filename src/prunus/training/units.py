@@ -34,15 +34,20 @@ class UnitMap:
         self._present = structure.kept_positions(keep if shrunk else {})
         self._places: dict[str, list[_Place]] = {}
 
-    def totals(self, group: Group, values: Callable[[str], Tensor | None]) -> Tensor | None:
-        """For each unit, the sum of ``values(name)`` over its weights. None if none has any."""
+    def totals(
+        self, group: Group, values: Callable[[str], Tensor | None], power: int = 1
+    ) -> Tensor | None:
+        """For each unit, the sum of ``values(name)`` over its weights. None if none has any.
+
+        Each member's part of the sum is raised to ``power``.
+        """
         total = None
         for place in self._of(group):
             if (found := values(place.name)) is not None:
                 others = [dim for dim in range(found.dim()) if dim != place.dim]
                 sums = full(found.sum(others) if others else found)[place.positions]
-                total = sums.new_zeros(group.size) if total is None else total
-                total.index_add_(0, place.units.to(total.device), sums.to(total))
+                part = sums.new_zeros(group.size).index_add_(0, place.units.to(sums.device), sums)
+                total = part**power if total is None else total + part.to(total) ** power
         return total
 
     def spread(self, group: Group, values: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prunus.analysis.findings import Findings
 from prunus.calibration.statistics import wide
 from prunus.errors import PrunusError
-from prunus.masks.patterns import Pattern, make_masks
-from prunus.masks.requests import Weights
+from prunus.masks.choosing import mask_weights
+from prunus.masks.elements import fitting
+from prunus.masks.patterns import Pattern
+from prunus.masks.requests import Request, Weights
 from prunus.training.holding import HeldMasks
 from prunus.training.options import Options
 from prunus.training.parallel import Ranks, full, local, placed_like
@@ -22,17 +27,16 @@ from prunus.training.scoring import NO_GRADIENTS, require_finite
 class WeightPruning:
     """A masked weight stays masked, except under movement pruning, where it may come back."""
 
-    def __init__(self, model: nn.Module, options: Options, held: HeldMasks) -> None:
-        assert options.sparsity is not None
-        self._options, self._held, self._sparsity = options, held, options.sparsity
-        self._pattern = Pattern.parse(options.pattern)
-        selection = self._pattern, self._sparsity, False, options.only, options.ignore
-        selected = Weights(model, None).requests(*selection)
-        self._weights = [weight for weight in selected if self._pattern.fits(weight)]
-        if not self._weights:
-            raise PrunusError(
-                f"No selected weight can take the pattern {self._pattern}. Check only and ignore."
-            )
+    def __init__(
+        self, model: nn.Module, findings: Findings | None, options: Options, held: HeldMasks
+    ) -> None:
+        self._options, self._held, notes = options, held, list[str]()
+        selection = options.sparsity, options.global_ranking, options.only, options.ignore
+        selected = Weights(model, findings).requests(Pattern.parse(options.pattern), *selection)
+        self._requests = fitting(selected, notes)
+        self._weights = list(self._requests)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
         self._scores: dict[str, Tensor] = {}
         self._hidden: dict[str, Tensor] = {}  # what masked weights were when they went
 
@@ -45,6 +49,8 @@ class WeightPruning:
                 self._scores[weight.name] = torch.zeros_like(wide(values))
             score, gradient = self._scores[weight.name], wide(gradient)
             if self._options.importance == "taylor":
+                score.add_((gradient * values).abs(), alpha=1 / scale)
+            elif self._options.importance == "fisher":
                 change = gradient * values
                 score.addcmul_(change, change, value=scale**-2)
             else:
@@ -73,7 +79,7 @@ class WeightPruning:
         self._held.set(masks)
 
     def _choose(self, progress: float) -> dict[str, Tensor]:
-        importance, pattern, earlier = self._options.importance, self._pattern, self._held.get()
+        importance, earlier = self._options.importance, self._held.get()
         if importance != "magnitude" and not self._scores:
             raise PrunusError(NO_GRADIENTS)
         scores = {}
@@ -84,12 +90,8 @@ class WeightPruning:
             if weight.name in earlier and importance != "movement":
                 score = score.masked_fill(~earlier[weight.name], -torch.inf)
             scores[weight] = score
-        if pattern.kind == "n:m":
-            kept, run = pattern.sizes
-            pattern = Pattern("n:m", (run - int(progress * (run - kept)), run))
-        pooled = self._options.scope == "global"
-        masks = make_masks(scores, pattern, progress * self._sparsity, pooled)
-        return {weight.name: mask for weight, mask in masks.items()}
+        due = {weight: _part_of(request, progress) for weight, request in self._requests.items()}
+        return {weight.name: mask for weight, mask in mask_weights(due, scores).items()}
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"scores": self._scores, "hidden": self._hidden}
@@ -104,3 +106,11 @@ class WeightPruning:
             {name: placed_like(values.clone(), weights[name]) for name, values in part.items()}
             for part in (state["scores"], state["hidden"])
         )
+
+
+def _part_of(request: Request, progress: float) -> Request:
+    """2:4 is reached by way of 3:4."""
+    if request.pattern.kind != "n:m":
+        return replace(request, sparsity=progress * request.sparsity)
+    kept, run = request.pattern.sizes
+    return replace(request, pattern=Pattern("n:m", (run - int(progress * (run - kept)), run)))
