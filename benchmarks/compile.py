@@ -9,24 +9,17 @@ contender's output is compared with the eager model's again.
 
 import argparse
 import copy
-import hashlib
 import itertools
 import json
 import os
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 from compile_models import MODELS, build
+from compile_runtimes import OnnxRuntime, OpenVino
 
 import prunus
 from prunus.timing import compare
-
-# Both runtimes report usage unless they are told otherwise before they load.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None
 
 
 def eager(model, inputs):
@@ -46,40 +39,6 @@ def freezing(model, inputs):
     return torch_compile(model, inputs, freezing=True)
 
 
-def onnx_file(model, inputs):
-    described = repr(model) + repr([tuple(tensor.shape) for tensor in inputs]) + torch.__version__
-    name = hashlib.sha256(described.encode()).hexdigest()[:16]
-    path = Path(tempfile.gettempdir(), "prunus-benchmark", f"{name}.onnx")
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        torch.onnx.export(model, inputs, path, verbose=False)
-    return path
-
-
-def onnx_runtime(model, inputs):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(onnx_file(model, inputs), options)
-    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
-
-
-def openvino(model, inputs):
-    import openvino
-
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
-    compiled = openvino.Core().compile_model(onnx_file(model, inputs), "CPU", settings)
-    request, feed = compiled.create_infer_request(), [tensor.numpy() for tensor in inputs]
-    return lambda: torch.from_numpy(request.infer(feed, share_inputs=True)[0])
-
-
 def compiled(model, inputs):
     return eager(prunus.compile(model), inputs)
 
@@ -93,8 +52,8 @@ CONTENDERS = {
     "eager": eager,
     "torch.compile": torch_compile,
     "freezing": freezing,
-    "onnxruntime": onnx_runtime,
-    "openvino": openvino,
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
     "prunus": compiled,
     "pruned": pruned_and_compiled,
 }

@@ -3,7 +3,10 @@
 import torch
 from torch import nn
 
+import prunus
+
 MODELS = ["resnet18", "resnet50", "mobilenet_v3_large", "convnext_tiny", "bert", "vit", "unet"]
+MODELS += ["resnet50_uneven", "bert_uneven"]
 
 
 class FirstOutput(nn.Module):
@@ -19,6 +22,8 @@ class FirstOutput(nn.Module):
 
 def build(name, batch):
     """A model in eval mode and its positional inputs."""
+    if name.endswith("_uneven"):
+        return _uneven(*build(name.removesuffix("_uneven"), batch))
     torch.manual_seed(0)
     images = (torch.randn(batch, 3, 224, 224),)
     if name == "bert":
@@ -49,6 +54,15 @@ def build(name, batch):
         model, inputs = torchvision.models.get_model(name), images
         _settle_batch_norms(model)
     return model.eval(), inputs
+
+
+def _uneven(model, inputs):
+    """Each group loses between 10% and 60%, and no width is rounded."""
+    example = tuple(tensor[:1] for tensor in inputs)
+    groups = [g for g in prunus.analyze(model, example).groups if g.kind in ("hidden", "heads")]
+    ratios = {group.name: 0.1 + 0.5 * torch.rand(()).item() for group in groups}
+    prunus.prune(model, example, ratio=ratios, round_to=1)
+    return model, inputs
 
 
 def _settle_batch_norms(model):

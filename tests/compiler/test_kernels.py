@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch import fx
 
-from prunus.compiler import kernels, native, private, tuning
+from prunus.compiler import kernels, native, private, sequences, tuning
 from prunus.compiler.layers import ACTIVATIONS, Geometry, Layer
 
 pytestmark = pytest.mark.skipif(
@@ -93,6 +94,61 @@ def test_winograd(batch, inputs, outputs, size, padding, after, count):
     shape = batch, inputs, *size
     tried = check_convolution(shape, outputs, (3, 3), (1, 1), padding, (1, 1), 1, after)
     assert {kernels.Native("winograd2"), kernels.Native("winograd4")} <= set(tried)
+
+
+@thorough
+@given(
+    st.tuples(st.integers(1, 2), st.sampled_from([3, 8, 33]), *[st.integers(1, 30)] * 2),
+    st.tuples(st.integers(1, 7), st.sampled_from([3, 5, 7])),
+    st.tuples(pairs(1, 2), pairs(0, 4)),
+    epilogues,
+    threads,
+)
+def test_depthwise_windows_that_slide(shape, size, steps, after, count):
+    assume(all(shape[2 + i] + 2 * steps[1][i] >= size[i] for i in range(2)))
+    torch.set_num_threads(count)
+    check_convolution(shape, shape[1], size, *steps, (1, 1), shape[1], after)
+
+
+@settings(thorough, max_examples=60)
+@given(
+    st.tuples(st.integers(1, 3), st.sampled_from([3, 17]), st.integers(9, 40), st.integers(9, 40)),
+    st.sampled_from([7, 130, 515]),
+    st.tuples(pairs(1, 5), pairs(1, 3), pairs(0, 6), pairs(1, 2)),
+    threads,
+)
+def test_a_sequence_of_an_inverted_block_with_a_gate(shape, wide, window, count):
+    torch.set_num_threads(count)
+    x, cpu = torch.randn(shape), (torch.float32, torch.device("cpu"))
+    weights = torch.randn(wide, shape[1], 1, 1), torch.randn(wide, 1, *window[0])
+    graph = fx.Graph()
+
+    def emit(target, *args):
+        return graph.call_function(target, args)
+
+    node, packed = graph.placeholder("x"), [graph.placeholder(name) for name in "ab"]
+    first = Geometry(weights[0].shape, *cpu, (1, 1), (0, 0), (1, 1))
+    second = Geometry(weights[1].shape, *cpu, *window[1:], wide)
+    node = kernels.Native("direct").apply(emit, Layer(first, node, 0, activation="relu"), packed[0])
+    node = kernels.Native("depthwise").apply(emit, Layer(second, node, 0), packed[1]).args[0]
+    graph.output(emit(native.gate, node, emit(native.average, node)))
+    sequences.join(graph)
+    assert [node.target for node in graph.nodes][-2] == native.sequence
+    got = fx.GraphModule({}, graph)(x, native.pack(weights[0], 0), native.pack(weights[1], 1))
+    want = F.conv2d(x.double(), weights[0].double()).relu()
+    want = F.conv2d(want, weights[1].double(), None, *window[1:], wide)
+    assert_near(got.permute(0, 3, 1, 2), want * want.mean((2, 3), keepdim=True))
+
+
+def test_a_result_keeps_its_values_while_later_calls_reuse_memory():
+    packed = native.pack(torch.eye(64), 0)
+    results = [
+        native.linear(torch.full((999, 64), n), packed, None, None, 0, 64) for n in (1.0, 2.0)
+    ]
+    address = results.pop().data_ptr()
+    third = native.linear(torch.full((998, 64), 3.0), packed, None, None, 0, 64)
+    assert third.data_ptr() == address and third.eq(3).all() and results[0].eq(1).all()
+    assert third.resize_(5000, 64)[:998].eq(3).all()
 
 
 @thorough

@@ -36,10 +36,10 @@ def test_foreign_memory_cannot_be_marked():
 
 @pytest.mark.parametrize("kind", [dict, OrderedDict])
 def test_a_dict_s_version_changes_with_every_assignment(kind):
-    mapping, seen = kind(a=1), set()
+    mapping, seen = kind(a=1), {-1}
     for change in mapping.copy, lambda: mapping.update(a=2), lambda: mapping.pop("a"):
         change()
-        assert private.dict_version(mapping) == private.dict_version(mapping) not in seen
+        assert private.dict_version(mapping) == private.dict_version(mapping) > max(seen)
         seen.add(private.dict_version(mapping))
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiler_support import Function, Net, assert_close, assert_follows, images, operators
 from torch import nn
+from torch.nn.functional import adaptive_avg_pool2d as pool
 
 import prunus
 from prunus.compiler import kernels, lowering, native, private, rewrite, tuning
@@ -19,6 +20,7 @@ def parts():
     return {
         "conv": nn.Conv2d(3, 6, 3, padding=1, bias=False),
         "other": nn.Conv2d(3, 6, 1),
+        "mix": nn.Conv2d(6, 6, 1),
         "grouped": nn.Conv2d(6, 6, 3, groups=2),
         "norm": nn.BatchNorm2d(6),
         "bare": nn.BatchNorm2d(6, affine=False),
@@ -48,6 +50,8 @@ FUSED = {
     "dropout": lambda m, x: F.gelu(F.dropout(m.linear(x), training=False), approximate="tanh"),
     "plain product": lambda m, x: x @ (m.matrix.exp() * 2) + m.vector,
     "group norm": lambda m, x: F.silu(m.group_norm(m.conv(x))),
+    "gate": lambda m, x: m.mix((y := m.conv(x)) * m.mix(y.mean((-1, 2), True)).sigmoid()),
+    "pooled gate": lambda m, x: m.mix(F.hardsigmoid(m.mix(pool(y := m.conv(x), 1))) * y),
     "open mask": lambda m, x: F.scaled_dot_product_attention(x, x, x, torch.arange(6)[None] >= 0),
 }
 
@@ -60,7 +64,21 @@ def test_only_kernels_are_left_to_run(name):
     assert left and all(op.startswith("prunus.") for op in left), left
 
 
+@needs_native
+def test_a_run_of_kernels_is_one_call_unless_a_result_leaves_it():
+    def calls(forward):
+        return [op for op in operators(compiled(forward)) if op.startswith("prunus.")]
+
+    assert len(calls(FUSED["gate"])) == 1
+    assert len(calls(lambda m, x: ((y := m.mix(m.conv(x))), m.mix(m.mix(y))))) == 2
+
+
 LOOK_ALIKES = {
+    "gate of one image": lambda m, x: m.mix(m.conv(x) * m.mix(pool(m.other(x[:1]), 1))),
+    "product of images": lambda m, x: m.mix(m.conv(x) * m.other(x)),
+    "mean of rows": lambda m, x: m.mix(m.conv(x).mean(2, True)),
+    "mean of channels": lambda m, x: m.conv(x).mean((1, 2), True),
+    "coarser pool": lambda m, x: m.mix(pool(m.conv(x), 2)),
     "scale along the width": lambda m, x: m.conv(x) * m.vector,
     "scale that adds a dimension": lambda m, x: m.linear(x) * m.vector.view(1, 1, 1, 1, 6),
     "scale of another dtype": lambda m, x: m.linear(x) * m.vector.double(),

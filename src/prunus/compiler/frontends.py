@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from prunus.compiled import Compiled
 from prunus.compiler.engine import Engine, require_eval
 from prunus.compiler.options import Options
 from prunus.compiler.structure import SLOTS, Transparent
@@ -25,7 +26,7 @@ _PIPELINE_PARTS = (
 )
 
 
-class CompiledModule(nn.Module, Transparent):
+class CompiledModule(Compiled, Transparent):
     """Is called as the model is. Its weights, children and other attributes are the model's."""
 
     _engine: Engine

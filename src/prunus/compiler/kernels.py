@@ -14,6 +14,8 @@ from prunus.compiler.layers import ACTIVATIONS, Geometry, Layer
 
 aten = torch.ops.aten
 
+PLANES = 4  # an input of so few channels is taken to be an image, which comes plane by plane
+
 _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
     "none": ("none", [], ""),
     "relu": ("relu", [], ""),
@@ -22,6 +24,8 @@ _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
     "silu": ("swish", [], ""),
     "gelu": ("gelu", [], "none"),
     "gelu_tanh": ("gelu", [], "tanh"),
+    "hardsigmoid": ("hardsigmoid", [], ""),
+    "sigmoid": ("sigmoid", [], ""),
 }
 
 
@@ -52,6 +56,8 @@ class Native:
             part if part is None else emit(aten.permute.default, part, [0, 2, 3, 1])
             for part in (layer.x, layer.residual)
         )
+        if geometry.weight[1] * geometry.groups <= PLANES:
+            x = emit(native.interleave, layer.x)
         settings = [native.ALGORITHMS.index(self.algorithm), activation, channels, *window]
         settings += geometry.stride + geometry.padding + geometry.dilation
         result = emit(native.convolve, x, packed, bias, residual, settings)

@@ -21,6 +21,8 @@ ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "silu": (aten.silu.default, {}),
     "gelu": (aten.gelu.default, {"approximate": "none"}),
     "gelu_tanh": (aten.gelu.default, {"approximate": "tanh"}),
+    "hardsigmoid": (aten.hardsigmoid.default, {}),
+    "sigmoid": (aten.sigmoid.default, {}),
 }
 _CONVOLUTIONS = aten.conv1d.default, aten.conv2d.default, aten.conv3d.default
 _PRODUCTS = aten.mm.default, aten.matmul.default

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -25,6 +28,10 @@ def lower(graph: fx.Graph, chosen: dict[object, Kernel], *, use_native: bool) ->
             _lower_attention(node)
         elif node.target == aten.group_norm.default and use_native:
             _lower_group_norm(node)
+        elif _is_average(node) and _is_native_result(node.args[0]):
+            _lower_pixels(node, native.average, node.args[:1])
+        elif operands := _gated(node):
+            _lower_pixels(node, native.gate, operands)
     graph.eliminate_dead_code()
 
 
@@ -73,6 +80,36 @@ def _lower_group_norm(node: fx.Node) -> None:
         result = emit(native.group_norm, x, weight, bias, groups, eps, code)
         result = emit(aten.permute.default, result, [0, 3, 1, 2])
     graphs.replace_chain(nodes, result)
+
+
+def _is_native_result(node: Any) -> bool:
+    """Small operators are left to Inductor, unless they would interrupt a run of native ones."""
+    is_permuted = isinstance(node, fx.Node) and node.target == aten.permute.default
+    return is_permuted and node.args[0].target in native.STEPS and node.args[1] == [0, 3, 1, 2]
+
+
+def _is_average(node: fx.Node) -> bool:
+    if node.target == aten.mean.dim:
+        _, dims, keep, dtype = graphs.arguments(node).values()
+        return bool(keep) and dtype is None and sorted(dim % 4 for dim in dims or ()) == [2, 3]
+    return node.target == aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]
+
+
+def _gated(node: fx.Node) -> list[Any]:
+    """An image and a factor for each channel, whose product only convolutions read."""
+    is_product = node.target == aten.mul.Tensor and all(map(_is_native_result, node.args))
+    if is_product and all(user.target == aten.conv2d.default for user in node.users):
+        for image, factors in itertools.permutations(node.all_input_nodes, 2):
+            if str([*value(factors).shape]) == str([*value(image).shape[:2], 1, 1]):
+                return [image, factors]
+    return []
+
+
+def _lower_pixels(node: fx.Node, target: Any, images: Sequence[Any]) -> None:
+    with graphs.emitting_before(node) as emit:
+        result = emit(target, *(image.args[0] for image in images))
+        result = emit(aten.permute.default, result, [0, 3, 1, 2])
+    graphs.replace(node, result)
 
 
 def _is_native_image(tensor: torch.Tensor) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import platform
 import warnings
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -15,17 +17,31 @@ from prunus.compiler import private
 from prunus.compiler.errors import summary
 
 ALGORITHMS = ("direct", "depthwise", "winograd2", "winograd4")
-ACTIVATIONS = ("none", "relu", "relu6", "hardswish", "silu", "gelu", "gelu_tanh")
+ACTIVATIONS = (
+    "none",
+    "relu",
+    "relu6",
+    "hardswish",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "hardsigmoid",
+    "sigmoid",
+)
 
 _FILES = (
     "vectors",
+    "memory",
     "output",
     "product",
     "convolution",
+    "depthwise",
     "winograd",
     "layers",
     "attention",
     "group_norm",
+    "sequence",
+    "fingerprint",
 )
 _LAYER = "Tensor x, Tensor packed, Tensor? bias, Tensor? residual"
 
@@ -54,6 +70,9 @@ linear = _declare(
     f"{_LAYER}, int activation, int features",
     lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-1]),
 )
+interleave = _declare(
+    "interleave", "Tensor x", lambda x: x.new_empty(x.shape[0], *x.shape[2:], x.shape[1])
+)
 attend = _declare(
     "attend",
     "Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale",
@@ -65,6 +84,31 @@ group_norm = _declare(
     "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, int activation",
     lambda x, *_: x.new_empty(x.shape),
 )
+average = _declare("average", "Tensor x", lambda x: x.new_empty(x.shape[0], 1, 1, x.shape[3]))
+gate = _declare("gate", "Tensor x, Tensor factors", lambda x, _: x.new_empty(x.shape))
+
+# A step of a plan is the operator's place here, its operands, and convolve's settings, filled up
+# with -1. An operand is a place among the sequence's own operands and then the steps' results.
+STEPS = convolve, interleave, average, gate
+OPERANDS, STEP_LENGTH = 4, 16
+
+
+def _sequenced(operands: list[Tensor], plan: list[int]) -> Tensor:
+    values = list(operands)
+    for at in range(0, len(plan), STEP_LENGTH):
+        code, *rest = plan[at : at + STEP_LENGTH]
+        step, slots, settings = STEPS[code], rest[:OPERANDS], rest[OPERANDS:]
+        if step is convolve:
+            values.append(_convolved(values[slots[0]], settings))
+        else:
+            values.append(step(*(values[slot] for slot in slots if slot >= 0)))
+    return values[-1]
+
+
+sequence = _declare("sequence", "Tensor[] operands, int[] plan", _sequenced)
+
+fingerprint: Callable[[list[Tensor]], int] | None = None
+"""Once the kernels are loaded: a hash of the tensors' memory, shapes and copy-on-write marks."""
 
 
 def source() -> str:
@@ -82,8 +126,11 @@ def available() -> bool:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     try:
-        private.load_cpp(source())
+        library = private.load_cpp(source())
     except (RuntimeError, OSError) as error:
         warnings.warn(f"prunus could not build its kernels: {summary(error)}", stacklevel=2)
         return False
+    global fingerprint
+    signature = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.py_object)
+    fingerprint = signature(("prunus_fingerprint", library))
     return True

@@ -80,14 +80,14 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def load_cpp(source: str) -> None:
+def load_cpp(source: str) -> Any:
     """Build a library against torch for this processor, or find it in the cache, and load it."""
     from torch._inductor.codecache import CppCodeCache
 
     class Library(CppCodeCache):
         cpp_compile_command_flags = {"include_pytorch": True, "shared": True}  # noqa: RUF012
 
-    Library.load(source, needs_vec_isa=True)
+    return Library.load(source, needs_vec_isa=True)
 
 
 def inductor(module: fx.GraphModule, examples: list[Any]) -> Run:

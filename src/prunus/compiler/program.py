@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor, fx, nn
 
-from prunus.compiler import cuda, graphs, lowering, native, prepare, private, rewrite
+from prunus.compiler import cuda, graphs, lowering, native, prepare, private, rewrite, sequences
 from prunus.compiler.capture import Captured
 from prunus.compiler.errors import summary
 from prunus.compiler.options import Options
@@ -33,6 +33,7 @@ class Program:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
         lowering.lower(graph, store.kernels, use_native=builds_cpp)
         self.graph, self.recipes = prepare.split(graph)
+        sequences.join(self.graph)
         self.keys = [recipe.key for recipe in self.recipes]
 
     def finish(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:

@@ -17,9 +17,13 @@ from prunus.compiler import kernels, native, private
 from prunus.compiler.kernels import Kernel
 from prunus.compiler.layers import Geometry, Layer
 
-ROUNDS = 5
+FIRST_ROUNDS, ROUNDS = 3, 12
+"""All candidates run the first rounds, and only those that are still near the best run the rest."""
+NEAR = 1.25
 MARGIN = 1.05
 """How much faster a kernel must be to displace one that needs less memory or less set-up."""
+FOREIGN_MARGIN = 1.12
+"""The same for oneDNN, which takes a call of its own from Python."""
 MIN_MACS = 200_000
 """Below this, the cost of a call decides, and the first candidate has the lowest."""
 MAX_PIXELS = 8192
@@ -43,7 +47,8 @@ def choose(layer: Layer, *, use_native: bool) -> Kernel:
             times = _measure(options, geometry, shape, *after)
     best = 0
     for index, seconds in enumerate(times):
-        best = index if seconds * MARGIN < times[best] else best
+        margin = MARGIN if isinstance(options[index], kernels.Native) else FOREIGN_MARGIN
+        best = index if seconds * margin < times[best] else best
     note.parent.mkdir(parents=True, exist_ok=True)
     note.write_text(str(best))
     return options[best]
@@ -98,8 +103,13 @@ def _measure(
     layer.residual = options[0].apply(run, layer, packed[0]) if residual else None
     filler = torch.ones(EVICTION_BYTES // 4)
     best = [math.inf] * len(options)
-    for _ in range(ROUNDS):
-        for index, option in enumerate(options):
+    running = dict(enumerate(options))
+    for done in range(ROUNDS):
+        if done >= FIRST_ROUNDS:
+            running = {i: option for i, option in running.items() if best[i] < NEAR * min(best)}
+        if len(running) < 2 or (done >= FIRST_ROUNDS and best[0] == min(best)):
+            break
+        for index, option in running.items():
             filler.sum()
             x.fill_(1)
             start = time.perf_counter()

@@ -16,7 +16,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from prunus.compiler import private
+from prunus.compiler import native, private
 from prunus.compiler.errors import Uncapturable
 from prunus.compiler.structure import Structure
 
@@ -59,6 +59,7 @@ class TensorWatch:
             self._stamps = {id(tensor): _EDITIONS.stamp(tensor) for tensor in self._tensors}
             self._edition = _EDITIONS.latest
         self._aliases = [tensor.detach() for tensor in self._tensors]
+        self._fingerprint: int | None = None
 
     def stamp(self, tensor: Tensor) -> Stamp:
         """Equal for two watches only if the tensor had the same values for both."""
@@ -69,12 +70,19 @@ class TensorWatch:
         for tensor in self._tensors:
             if not private.is_armed(tensor):
                 private.arm(tensor)
+        self._fingerprint = native.fingerprint(self._tensors) if native.fingerprint else None
+
+    def _untouched(self) -> bool:
+        """The quick answer, where the native code is loaded."""
+        quick = native.fingerprint
+        return quick is not None and quick(self._tensors) == self._fingerprint
 
     def same_memory(self) -> bool:
-        return all(map(Tensor.is_set_to, self._tensors, self._aliases))
+        return self._untouched() or all(map(Tensor.is_set_to, self._tensors, self._aliases))
 
     def same_values(self) -> bool:
-        return all(map(private.is_armed, self._tensors)) and self._edition == _EDITIONS.latest
+        is_marked = self._untouched() or all(map(private.is_armed, self._tensors))
+        return is_marked and self._edition == _EDITIONS.latest
 
 
 class StructureWatch:
@@ -82,13 +90,17 @@ class StructureWatch:
 
     def __init__(self, structure: Structure) -> None:
         self._dicts, self._collections = structure.dicts, structure.collections
-        self._versions = list(map(private.dict_version, self._dicts))
+        self._version = self._sum_versions()
         self._lengths = list(map(len, self._collections))
         self._items = list(chain.from_iterable(self._collections))
 
+    def _sum_versions(self) -> int:
+        """Versions only grow. Copying the list first fetches the dicts from memory in parallel."""
+        return sum(map(private.dict_version, self._dicts.copy()))
+
     def same(self) -> bool:
         return (
-            list(map(private.dict_version, self._dicts)) == self._versions
+            self._sum_versions() == self._version
             and list(map(len, self._collections)) == self._lengths
             and all(map(operator.is_, chain.from_iterable(self._collections), self._items))
         )

@@ -16,9 +16,15 @@ struct Head {
 // Keys become [panel of positions, feature, PANEL].
 void pack_keys(Head keys, Int length, Int depth, float* to) {
   if (length % PANEL) std::fill_n(to + length / PANEL * PANEL * depth, PANEL * depth, 0.f);
-  for (Int at = 0; at < length; ++at) {
-    float* column = to + at / PANEL * PANEL * depth + at % PANEL;
-    for (Int k = 0; k < depth; ++k) column[k * PANEL] = keys[at][k];
+  for (Int at = 0; at < length; at += LANES) {
+    float* columns = to + at / PANEL * PANEL * depth + at % PANEL;
+    for (Int k = 0; k < depth; k += LANES)
+      if (at + LANES <= length && k + LANES <= depth)
+        at::vec::transpose_mxn<float, LANES, LANES>(keys[at] + k, keys.stride, columns + k * PANEL,
+                                                    PANEL);
+      else
+        at::vec::transpose_mxn<float>(keys[at] + k, keys.stride, columns + k * PANEL, PANEL,
+                                      std::min(LANES, length - at), std::min(LANES, depth - k));
   }
 }
 
@@ -54,7 +60,8 @@ float soften(float* scores, Int seen, Int width, float scale, const float* mask)
   const float highest = reduce(top, [](float a, float b) { return std::max(a, b); });
   const Int done = highest == -INFINITY ? 0 : whole_vectors(seen);
   for (Int at = 0; at < done; at += LANES) {
-    const Vec weight = (Vec::loadu(scores + at) - Vec(highest)).exp_u20();
+    const Vec exponent = (Vec::loadu(scores + at) - Vec(highest)) * Vec(LOG2_E);
+    const Vec weight = power_of_two(at::vec::clamp_min(exponent, Vec(-127.f)));
     weight.store(scores + at);
     sum += weight;
   }
@@ -76,7 +83,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
   const Int length = k.size(2), width = v.size(3), shared = heads / k.size(1);
   const Int columns = ceil_div(length, PANEL) * PANEL, line = columns + 16;
   const Int blocks = ceil_div(queries, BLOCK), features = ceil_div(width, PANEL) * PANEL;
-  Tensor mask, result = at::empty({batch, queries, heads, width}, q.options());
+  Tensor mask, result = new_result({batch, queries, heads, width});
   if (bias) {
     at::DimVector rows(bias->sizes());
     rows.back() = length;

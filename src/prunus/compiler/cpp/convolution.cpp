@@ -1,4 +1,4 @@
-// Direct and depthwise convolutions of channels-last images. A linear layer is a 1 x 1 one.
+// Direct convolutions of channels-last images. A linear layer is a 1 x 1 one.
 
 namespace {
 
@@ -14,6 +14,10 @@ struct Image {
 
 struct Window {
   Int height, width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
+
+  bool is_pointwise() const { return height * width * stride_y * stride_x == 1 && !pad_y && !pad_x; }
+  Int reach_y() const { return (height - 1) * dilation_y + 1; }
+  Int reach_x() const { return (width - 1) * dilation_x + 1; }
 };
 
 struct Problem {
@@ -87,16 +91,48 @@ std::vector<Run> runs_of(const Window& window, const Image& in) {
   return runs;
 }
 
+// One pixel only waits for memory, which delivers several streams faster than one.
+template <int Streams>
+void multiply_pixel(const Problem& problem, Int panel) {
+  const Int depth = problem.in.channels, channel = panel * PANEL;
+  const float* weights = problem.weights + channel * depth;
+  Register sum[Streams * VECS] = {};
+  for (Int k = 0; k < depth; ++k, weights += PANEL) {
+    const Vec value(problem.in.data[k]);
+    UNROLL for (int v = 0; v < Streams * VECS; ++v) {
+      const Vec weight = Vec::loadu(weights + v / VECS * depth * PANEL + v % VECS * LANES);
+      sum[v] = at::vec::fmadd(value, weight, Vec(sum[v]));
+    }
+  }
+  float sums[Streams * PANEL];
+  UNROLL for (int v = 0; v < Streams * VECS; ++v) Vec(sum[v]).store(sums + v * LANES);
+  const Output& out = problem.out;
+  out.finish(sums, 0, 0, 1, channel, std::min(Streams * PANEL, out.channels - channel));
+}
+
+void one_pixel(const Problem& problem) {
+  static constexpr std::array by_streams = {multiply_pixel<1>, multiply_pixel<2>, multiply_pixel<3>,
+                                            multiply_pixel<4>};
+  const Int panels = ceil_div(problem.out.channels, PANEL);
+  const Int enough = ceil_div(L2_FLOATS / 8, problem.in.channels * PANEL);
+  at::parallel_for(0, panels, enough, [&](Int begin, Int end) {
+    for (Int panel = begin; panel < end; panel += 4)
+      by_streams[std::min<Int>(4, end - panel) - 1](problem, panel);
+  });
+}
+
 // Weights are [panel, y, x, input channel, PANEL]. A task is some pixels by some panels.
 void direct(const Problem& problem) {
   const Window& window = problem.window;
   const Output& out = problem.out;
+  if (window.is_pointwise() && problem.in.batch * problem.height * problem.width == 1)
+    return one_pixel(problem);
   const bool pad = window.pad_y || window.pad_x;
   const Image in = pad ? padded(problem.in, window.pad_y, window.pad_x) : problem.in;
   const std::vector<Stage> stages = stages_of(runs_of(window, in));
   const Int depth = stages.back().start + stages.back().depth;
   const Int pixels = in.batch * problem.height * problem.width;
-  const Int panels = ceil_div(out.channels, PANEL), threads = at::get_num_threads();
+  const Int panels = ceil_div(out.channels, PANEL), threads = free_threads();
   Int blocks = ceil_div(pixels, std::min<Int>(L2_FLOATS / stages[0].depth, 32 * ROWS)), parts = 1;
   // Threads divide whichever is larger, the input or the weights, so that it is read once.
   if (pixels >= out.channels || panels < threads)
@@ -127,73 +163,6 @@ void direct(const Problem& problem) {
                        PANEL, width, last ? &out : nullptr, first, channel},
                       count);
       }
-  });
-}
-
-Tensor pack_depthwise(const Tensor& weight) {
-  const Int channels = weight.size(0), taps = weight.size(2) * weight.size(3);
-  const Int stride = whole_vectors(channels);
-  Tensor packed = at::empty({taps, stride}, weight.options());
-  const float* from = weight.const_data_ptr<float>();
-  float* to = packed.mutable_data_ptr<float>();
-  for (Int tap = 0; tap < taps; ++tap)
-    for (Int c = 0; c < stride; ++c) *to++ = c < channels ? from[c * taps + tap] : 0.f;
-  return packed;
-}
-
-// Weights are [y, x, channel], with the channels filled up to whole vectors.
-void depthwise_band(const Problem& problem, const Image& in, Int pixel, Int count) {
-  constexpr int PIXELS = 8;
-  const Window& window = problem.window;
-  const Output out = problem.out;
-  const Int channels = in.channels, stride = whole_vectors(channels);
-  std::vector<Int> taps;
-  for (Int y = 0; y < window.height; ++y)
-    for (Int x = 0; x < window.width; ++x)
-      taps.push_back((y * window.dilation_y * in.width + x * window.dilation_x) * channels);
-  Cursor cursor(problem, in, 0);
-  for (const Int end = pixel + count; pixel < end; pixel += PIXELS) {
-    const Int pixels = std::min<Int>(PIXELS, end - pixel);
-    const float* from[PIXELS];
-    UNROLL for (int p = 0; p < PIXELS; ++p) from[p] = p < pixels ? cursor.next() : from[0];
-    // The tail reads past the last channel: into the next pixel, or the scratch memory's margin.
-    for (Int c = 0; c < channels; c += LANES) {
-      Register sum[PIXELS][1] = {};
-      const float* weights = problem.weights + c;
-      for (const Int tap : taps) {
-        const Vec weight = Vec::loadu(weights);
-        weights += stride;
-        UNROLL for (int p = 0; p < PIXELS; ++p)
-          sum[p][0] = at::vec::fmadd(Vec::loadu(from[p] + tap + c), weight, Vec(sum[p][0]));
-      }
-      if (pixels == PIXELS && c + LANES <= channels && out.is_light()) {
-        out.finish_light(sum, pixel, c);
-      } else {
-        float sums[PIXELS * LANES];
-        UNROLL for (int p = 0; p < PIXELS; ++p) Vec(sum[p][0]).store(sums + p * LANES);
-        problem.out.finish(sums, LANES, pixel, pixels, c, std::min(LANES, channels - c));
-      }
-    }
-  }
-}
-
-// Pads a band of rows at a time, so that the padded copy never leaves the cache.
-void depthwise(const Problem& problem) {
-  const Image& in = problem.in;
-  const Window& window = problem.window;
-  const Int width = in.width + 2 * window.pad_x, line = width * in.channels;
-  const Int rows = std::max(L2_FLOATS / 2 / line / window.stride_y, 2 * window.height);
-  const Int share = ceil_div(at::get_num_threads(), in.batch);
-  const Int bands = std::min(ceil_div(problem.height, rows * share) * share, problem.height);
-  each(in.batch * bands, [&](Int task) {
-    const Int n = task / bands, first = problem.height * (task % bands) / bands;
-    const Int count = problem.height * (task % bands + 1) / bands - first;
-    const Int height = (count - 1) * window.stride_y + (window.height - 1) * window.dilation_y + 1;
-    float* band = scratch<0>(height * line);
-    for (Int y = 0; y < height; ++y)
-      pad_row(in, n, first * window.stride_y - window.pad_y + y, window.pad_x, band + y * line);
-    depthwise_band(problem, {band, 1, height, width, in.channels},
-                   (n * problem.height + first) * problem.width, count * problem.width);
   });
 }
 

@@ -25,7 +25,7 @@ Tensor group_norm(const Tensor& given, const std::optional<Tensor>& weight,
   const Int batch = x.size(0), area = x.size(1) * x.size(2), channels = x.size(3);
   const Int spans = ceil_div(area, SPAN), stride = whole_vectors(channels),
             members = channels / groups;
-  Tensor result = at::empty(x.sizes(), x.options());
+  Tensor result = new_result(x.sizes());
   const float* data = x.const_data_ptr<float>();
   float* partial = scratch<0>(2 * stride * batch * (spans + 1));
   float* affine = partial + 2 * stride * batch * spans;

@@ -3,19 +3,18 @@
 namespace {
 
 // In the order of ACTIVATIONS in native.py.
-enum Activation { NONE, RELU, RELU6, HARDSWISH, SILU, GELU, GELU_TANH };
+enum Activation { NONE, RELU, RELU6, HARDSWISH, SILU, GELU, GELU_TANH, HARDSIGMOID, SIGMOID };
 
-INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (Vec(1.f) + of.neg().exp_u20()); }
+INLINE Vec times_sigmoid(Vec x, Vec of) {
+  return x / (Vec(1.f) + power_of_two(at::vec::clamp(of * Vec(-LOG2_E), Vec(-127.f), Vec(128.f))));
+}
 
-// Abramowitz and Stegun 7.1.26, which is also how torch computes erf on vectors.
+// A minimax fit of the logarithm of the normal distribution's tail, good to 6e-7 in the result.
 INLINE Vec gelu(Vec x) {
-  const Vec z = x.abs() * Vec(0.70710678f);
-  const Vec t = Vec(1.f) / at::vec::fmadd(z, Vec(0.3275911f), Vec(1.f));
-  Vec sum(1.061405429f);
-  for (float factor : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
-    sum = at::vec::fmadd(sum, t, Vec(factor));
-  const Vec tail = sum * t * Vec(0.5f) * (z * z).neg().exp_u20();
-  return x * Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
+  const Vec size = at::vec::clamp_max(x.abs(), Vec(6.f));
+  const Vec tail = power_of_two(polynomial(
+      size, {-4.957317306e-4f, 7.253098386e-3f, -5.22813513e-2f, -0.4594598678f, -1.151047036f, -1}));
+  return at::vec::fnmadd(size, tail, at::vec::clamp_min(x, Vec(0.f)));
 }
 
 template <Activation Kind>
@@ -24,6 +23,8 @@ INLINE Vec activate(Vec x) {
   if (Kind == RELU) return at::vec::clamp_min(x, zero);
   if (Kind == RELU6) return at::vec::clamp(x, zero, six);
   if (Kind == HARDSWISH) return x * at::vec::clamp(x + Vec(3.f), zero, six) * Vec(1.f / 6);
+  if (Kind == HARDSIGMOID) return at::vec::clamp(x + Vec(3.f), zero, six) * Vec(1.f / 6);
+  if (Kind == SIGMOID) return times_sigmoid(Vec(1.f), x);
   if (Kind == SILU) return times_sigmoid(x, x);
   if (Kind == GELU) return gelu(x);
   if (Kind == GELU_TANH)
@@ -44,7 +45,8 @@ struct Output {
     static constexpr std::array by_activation = {
         &Output::finish_as<NONE>, &Output::finish_as<RELU>, &Output::finish_as<RELU6>,
         &Output::finish_as<HARDSWISH>, &Output::finish_as<SILU>, &Output::finish_as<GELU>,
-        &Output::finish_as<GELU_TANH>};
+        &Output::finish_as<GELU_TANH>, &Output::finish_as<HARDSIGMOID>,
+        &Output::finish_as<SIGMOID>};
     (this->*by_activation[activation])(sums, stride, pixel, rows, channel, count);
   }
 

@@ -74,7 +74,9 @@ constexpr std::array BY_HEIGHT = {multiply_tiles<1, Vecs>, multiply_tiles<2, Vec
 
 // Multiplies `count` rows by one stage of one panel, in tiles of nearly equal height.
 void multiply_rows(Tile tile, int count) {
-  const auto& by_height = tile.width > PANEL / 2 ? BY_HEIGHT<VECS> : BY_HEIGHT<VECS / 2>;
+  static constexpr std::array by_width = {BY_HEIGHT<1>, BY_HEIGHT<2>, BY_HEIGHT<std::min(3, VECS)>,
+                                          BY_HEIGHT<VECS>};
+  const auto& by_height = by_width[(tile.width - 1) / LANES];
   const int tiles = ceil_div(count, ROWS), least = count / tiles, taller = count % tiles;
   tile.pace = ceil_div(PANEL, tiles);
   if (taller) by_height[least](tile, 0, taller, 0);

@@ -1,20 +1,24 @@
 // What all kernels share. native.py joins the files of this folder into one source.
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/cpu/vec/vec.h>
-#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 namespace {
 
@@ -29,6 +33,7 @@ constexpr int VECS = LANES == 16 ? 4 : 2;
 constexpr Int PANEL = VECS * LANES;
 constexpr Int DEPTH = 768;        // the most products summed in one visit to a tile
 constexpr Int L2_FLOATS = 65536;  // how much of the input is kept hot while the weights pass by
+constexpr float LOG2_E = 1.442695041f;
 
 // Vec may alias any memory, which makes compilers spill an array of them at every load.
 using Register = float __attribute__((vector_size(LANES * sizeof(float))));
@@ -52,16 +57,24 @@ INLINE void by_vectors(Int count, const Step& step) {
   if (index < count) step(index, count - index);
 }
 
-// Memory that outlives the call, since fresh pages cost more than the arithmetic on them.
-template <int Use>
-float* scratch(Int count) {
-  static thread_local std::vector<Vec> memory;
-  if (Int(memory.size()) * LANES < count + LANES) {
-    memory = {};
-    memory.resize(count / LANES + 2);
-  }
-  return reinterpret_cast<float*>(memory.data());
+// The highest power comes first.
+INLINE Vec polynomial(Vec x, const std::array<float, 6>& factors) {
+  Vec sum(factors[0]);
+  UNROLL for (int i = 1; i < 6; ++i) sum = at::vec::fmadd(sum, x, Vec(factors[i]));
+  return sum;
 }
+
+// For exponents from -127, which gives zero, to 128, which gives infinity. Good to 2e-7.
+INLINE Vec power_of_two(Vec x) {
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Register))));
+  const Vec whole = x.round();
+  const Vec rest = polynomial(
+      x - whole, {1.326474e-3f, 9.671517e-3f, 5.5507338e-2f, 0.24022242f, 0.693146978f, 1});
+  const Register shifted = whole + Vec(0x1p23f + 127);  // the biased exponent is its lowest bits
+  return rest * Vec((Register)((Bits)shifted << 23));
+}
+
+Int free_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
 template <class Work>
 void each(Int count, const Work& work) {

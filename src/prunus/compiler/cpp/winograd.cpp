@@ -107,7 +107,7 @@ void winograd(const Problem& problem) {
   constexpr Int POINTS = (Size + 2) * (Size + 2), MOST = 16 * ROWS;
   const Int depth = problem.in.channels, panels = ceil_div(problem.out.channels, PANEL);
   const Int down = ceil_div(problem.height, Size), across = ceil_div(problem.width, Size);
-  const Int patches = problem.in.batch * down * across, threads = at::get_num_threads();
+  const Int patches = problem.in.batch * down * across, threads = free_threads();
   const Int in_stride = whole_vectors(depth), out_stride = panels * PANEL;
   const Stage stage = {{{0, depth}}, 0, depth};
   const std::vector<float> zeros(in_stride);
@@ -158,7 +158,7 @@ template <int Size>
 Tensor pack_winograd(const Tensor& weight) {
   constexpr int PATCH = Size + 2;
   const Int panels = ceil_div(weight.size(0), PANEL), span = weight.size(1) * PANEL;
-  Tensor packed = at::empty({PATCH * PATCH, panels, span}, weight.options());
+  Tensor packed = new_weight({PATCH * PATCH, panels, span});
   float* to = packed.mutable_data_ptr<float>();
   each(panels, [&](Int panel) {
     float* taps = scratch<0>((9 + PATCH * PATCH) * (span + 16));

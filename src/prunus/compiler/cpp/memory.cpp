@@ -1,0 +1,90 @@
+// Memory that is used again, since fresh pages cost more than the arithmetic on them.
+
+namespace {
+
+constexpr size_t HUGE_PAGE = 2 << 20;
+constexpr size_t LEAST_POOLED = 64 << 10;
+constexpr size_t MOST_IDLE = 1 << 30;
+
+// Streaming through small pages spends much of its time on translating addresses.
+void ask_for_huge_pages(void* data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (std::align(HUGE_PAGE, HUGE_PAGE, data, bytes))
+    madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
+
+// Sizes are powers of two. The block that came back last goes out first, while it is in the cache.
+class Pool : public c10::Allocator {
+ public:
+  static Pool& shared() {
+    static Pool* pool = new Pool;  // never destroyed, as tensors can outlive the library's statics
+    return *pool;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    size_t size = LEAST_POOLED;
+    while (size < bytes) size *= 2;
+    void* block = take(size);
+    return {block, block, [](void* block) { shared().put_back(block); }, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  void* take(size_t size) {
+    const std::lock_guard guard(mutex);
+    if (auto& blocks = idle[size]; !blocks.empty()) {
+      void* block = blocks.back();
+      blocks.pop_back();
+      idle_bytes -= size;
+      return block;
+    }
+    void* block = std::aligned_alloc(size < HUGE_PAGE ? 64 : HUGE_PAGE, size);
+    TORCH_CHECK(block, "there is no memory for ", size, " more bytes");
+    ask_for_huge_pages(block, size);
+    sizes[block] = size;
+    return block;
+  }
+
+  void put_back(void* block) {
+    const std::lock_guard guard(mutex);
+    const size_t size = sizes.at(block);
+    if (idle_bytes + size > MOST_IDLE) return sizes.erase(block), std::free(block);
+    idle[size].push_back(block);
+    idle_bytes += size;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<void*, size_t> sizes;
+  std::unordered_map<size_t, std::vector<void*>> idle;
+  size_t idle_bytes = 0;
+};
+
+Tensor new_result(at::IntArrayRef shape) {
+  const bool is_large = c10::multiply_integers(shape) * sizeof(float) >= LEAST_POOLED;
+  return at::detail::empty_generic(shape, is_large ? &Pool::shared() : c10::GetCPUAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), at::kFloat, {});
+}
+
+Tensor new_weight(at::IntArrayRef shape) {
+  Tensor weight = at::detail::empty_cpu(shape, at::kFloat);
+  ask_for_huge_pages(weight.mutable_data_ptr(), weight.nbytes());
+  return weight;
+}
+
+// Each thread has one of these for each use, with a vector's margin at the end.
+template <int Use>
+float* scratch(Int count) {
+  static thread_local c10::DataPtr memory;
+  static thread_local Int room = 0;
+  if (room < count + LANES) {
+    memory = Pool::shared().allocate((count + LANES) * sizeof(float));
+    room = count + LANES;
+  }
+  return static_cast<float*>(memory.get());
+}
+
+}  // namespace
