@@ -6,24 +6,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from prunus.compiled import Compiled
 from prunus.errors import PrunusError
 from prunus.state import join, own_tensors
 
 
 def wrappers(model: nn.Module) -> list[nn.Module]:
-    """The ``torch.compile`` and data-parallel wrappers, outermost first, and last the model."""
+    """The compiling and data-parallel wrappers, outermost first, and last the model."""
     if not isinstance(model, nn.Module):
         parts = [k for k, v in getattr(model, "__dict__", {}).items() if isinstance(v, nn.Module)]
         hint = f" Pass one of its parts: {', '.join(parts)}." if parts else ""
         raise PrunusError(f"The model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
     if isinstance(model, DataParallel | DistributedDataParallel):
         return [model, *wrappers(model.module)]
+    if isinstance(model, Compiled):
+        return [model, *wrappers(model.original())]
     inner = dict(model.named_children()).get("_orig_mod")
     return [model] if inner is None else [model, *wrappers(inner)]
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     return wrappers(model)[-1]
+
+
+def as_served(model: nn.Module) -> nn.Module:
+    """The model without its wrappers, except ``prunus.compile``, whose speed is what counts."""
+    return next((each for each in wrappers(model) if isinstance(each, Compiled)), unwrap(model))
 
 
 def require_supported(model: nn.Module) -> None:

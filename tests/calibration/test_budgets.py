@@ -144,6 +144,23 @@ def test_speedup_follows_what_is_measured(device, steps):
     assert report.to_dict()["speedup"]["spread"] == 0.01 and "Measured speed-up" in str(report)
 
 
+def test_the_speedup_of_a_compiled_model_is_measured_compiled(device, monkeypatch):
+    def measure(dense, model, findings):
+        for each in dense, model:
+            findings.tape.runs[0].call(each)
+            assert each.compilations == 1
+        return device(dense, model, findings)
+
+    monkeypatch.setattr(speed, "measure_speedup", measure)
+    monkeypatch.setattr(prunus.pruning, "measure_speedup", measure)
+    model, x = mlp(32, 256, 256, 8).eval(), torch.randn(4, 32)
+    fast = prunus.compile(model, codegen=False)
+    fast(x)
+    assert prunus.prune(fast, x, speedup=1.6).speedup.factor == pytest.approx(1.6, rel=0.1)
+    assert model[0].out_features < 256 and model[0].out_features % 16 == 0
+    torch.testing.assert_close(fast(x), model(x))
+
+
 def test_an_unreachable_speedup_is_refused_with_the_measured_best(monkeypatch):
     monkeypatch.setattr(speed, "SECONDS", 0)
     model = mlp(6, 16, 3)

@@ -23,7 +23,7 @@ from prunus.pruning.importance import Importance
 from prunus.pruning.lineage import Lineage
 from prunus.pruning.method import Method, Refit, Step
 from prunus.pruning.speed import checked, measure_speedup
-from prunus.support import require_supported, unwrap
+from prunus.support import as_served, require_supported, unwrap
 from prunus.surgery import Surgery
 from prunus.twin import twin
 from prunus.uniform import UniformAnalysis
@@ -96,11 +96,12 @@ def prune(
         selectors = {"kinds": kinds, "only": only, "ignore": ignore}
         target = Target(goal, look(), selectors, max_ratio, round_to)
         target.dense.require_sound()
-        report = _in_steps(target, steps, look, prepare, surgery, tell)
+        report = _in_steps(as_served(model), target, steps, look, prepare, surgery, tell)
     return replace(report, notes=(*report.notes, NO_DATA)) if data is None else report
 
 
 def _in_steps(
+    served: nn.Module,
     target: Target,
     steps: int,
     look: Callable[[], Analysis],
@@ -109,21 +110,19 @@ def _in_steps(
     tell: Progress,
 ) -> Report:
     analysis, goal, lineage = target.dense, target.goal, Lineage(target.dense.structure)
-    dense = twin(analysis.model) if goal.option == "speedup" else None
+    dense = twin(served) if goal.option == "speedup" else None
     reports, speed = list[Report](), None
     for done in range(steps):
         analysis = look() if reports and reports[-1].plan.keep else analysis
         step, origins = prepare(analysis), lineage.origins(analysis.structure)
         estimate = step.comparable if goal.option == "global" else step.damage
         so_far = speed.factor if speed else 1
-        counts = target.counts(analysis, origins, steps - done, estimate, tell, so_far)
+        counts = target.counts(analysis, origins, steps - done, estimate, tell, served, so_far)
         tell("Pruning", done, steps)
         reports.append(step.cut(step.ranks.agree(counts), target.floors, surgery))
         lineage.record(analysis.structure, reports[-1].plan.keep)
         if dense is not None:
-            speed = step.ranks.agree(
-                measure_speedup(dense, twin(analysis.model), analysis.findings)
-            )
+            speed = step.ranks.agree(measure_speedup(dense, twin(served), analysis.findings))
     tell("Pruning", steps, steps)
     report = reports[0] if steps == 1 else _joined(reports, lineage, target)
     return checked(report, speed, goal.value) if speed else report

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from torch import nn
+
 from prunus.analyzing import Analysis
 from prunus.calibration.data import Progress
 from prunus.calibration.scores import Scores
@@ -81,6 +83,7 @@ class Target:
         steps_left: int,
         estimate: Estimate,
         progress: Progress,
+        served: nn.Module,
         speed_so_far: float = 1,
     ) -> Counts:
         """The counts after the next step. ``origins`` has each group's name in the dense model."""
@@ -97,7 +100,7 @@ class Target:
         if option == "speedup":
             if value <= speed_so_far:
                 return structure.full
-            search = SpeedSearch(analysis, choices, progress)
+            search = SpeedSearch(served, analysis, choices, progress)
             if analysis is self.dense:
                 search.require_reachable(value)
             wanted = (value / speed_so_far) ** (1 / steps_left)

@@ -54,11 +54,13 @@ def checked(report: Report, speed: Speedup, wanted: float) -> Report:
 
 
 class SpeedSearch:
-    def __init__(self, analysis: Analysis, choices: Choices, progress: Progress) -> None:
+    def __init__(
+        self, served: nn.Module, analysis: Analysis, choices: Choices, progress: Progress
+    ) -> None:
         if not analysis.findings.proven:
             raise PrunusError("A model on the meta device cannot be timed. Use keep_macs.")
         self.choices, self.progress = replace(choices, rungs=RUNGS), progress
-        self.dense, self.findings = twin(analysis.model), analysis.findings
+        self.dense, self.findings = twin(served), analysis.findings
         self.narrowest = [height(ladder) - 1 for ladder in self.choices.ladders]
         self.best = self._try(self.choices.counts(self.narrowest)) if self.narrowest else 1.0
 
