@@ -1,5 +1,6 @@
 """Tiny models of the real libraries, and folders laid out as the Hub's are."""
 
+import copy
 import json
 
 import torch
@@ -76,20 +77,21 @@ def transformer_folder(folder, name, **changes):
     return folder
 
 
-def unet():
+def unet(**changes):
     import diffusers
 
     torch.manual_seed(0)
-    return diffusers.UNet2DConditionModel(
-        sample_size=8,
-        block_out_channels=(16, 32),
-        layers_per_block=1,
-        norm_num_groups=4,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "UpBlock2D"),
-        cross_attention_dim=12,
-        attention_head_dim=4,
-    ).eval()
+    config = {
+        "sample_size": 8,
+        "block_out_channels": (16, 32),
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "UpBlock2D"),
+        "cross_attention_dim": 12,
+        "attention_head_dim": 4,
+    }
+    return diffusers.UNet2DConditionModel(**config | changes).eval()
 
 
 def text_to_image():
@@ -100,7 +102,12 @@ def text_to_image():
     vocabulary = {word: index for index, word in enumerate(words)}
     sizes = {"hidden_size": 12, "num_attention_heads": 2, "num_hidden_layers": 1}
     pipeline = diffusers.StableDiffusionPipeline(
-        unet=unet(),
+        unet=unet(
+            block_out_channels=(8,),
+            down_block_types=("CrossAttnDownBlock2D",),
+            up_block_types=("UpBlock2D",),
+            mid_block_type=None,
+        ),
         vae=diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).eval(),
         text_encoder=transformer("CLIPTextModel", **BLOCKS | TOKENS | sizes),
         tokenizer=transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=6),
@@ -111,6 +118,16 @@ def text_to_image():
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def write_lora(pipeline, path, rank, targets):
+    import peft
+    from safetensors.torch import save_file
+
+    model = copy.deepcopy(pipeline.unet)
+    model.add_adapter(peft.LoraConfig(r=rank, target_modules=targets, init_lora_weights=False))
+    weights = peft.get_peft_model_state_dict(model)
+    save_file({f"unet.{key}": value for key, value in weights.items()}, path)
 
 
 def pipeline_folder(folder):
