@@ -1,10 +1,11 @@
 """Time prunus.compile against eager PyTorch and four other ways to run a model fast.
 
-    pip install onnx onnxruntime onnxscript openvino
+    pip install -e ".[benchmarks]"
     python benchmarks/compile.py --models resnet18 bert --threads 1 2 --batches 1 8
 
 Each row comes from one interleaved run. After it, every weight is changed in place and each
-contender's output is compared with the eager model's again.
+contender's output is compared with the eager model's again. Rows are added to ``--results``, and
+those that it already holds are not run again.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import copy
 import itertools
 import json
 import os
+import statistics
 import time
+from pathlib import Path
 
 import torch
 from compile_models import MODELS, build
@@ -101,6 +104,28 @@ def measure(name, threads, batch, contenders, rounds, seconds):
     }
 
 
+def table(rows):
+    """Shares of eager latency, and their geometric means for each thread count and batch size."""
+    names = list(CONTENDERS)[1:]
+    lines = [f"| Threads | Batch | Model | Eager, ms | {' | '.join(names)} |", "|---" * 10 + "|"]
+    for setting in sorted({(row["threads"], row["batch"]) for row in rows}):
+        found = [row for row in rows if (row["threads"], row["batch"]) == setting]
+        found.sort(key=lambda row: MODELS.index(row["model"]))
+        means = {
+            name: statistics.geometric_mean(row["ratio"][name] for row in found)
+            for name in names
+            if all(name in row["ratio"] for row in found)
+        }
+        entries = [(row["model"], f"{row['ms']['eager']:.0f}", row["ratio"]) for row in found]
+        for *labels, ratios in [*entries, ("geometric mean", "", means)]:
+            cells = [f"{ratios[name]:.2f}" if name in ratios else "" for name in names]
+            lines.append(f"| {' | '.join([*map(str, setting), *labels, *cells])} |")
+    for check in "right", "follows":
+        passed = {n: [row[check][n] for row in rows if n in row[check]] for n in names}
+        lines.append(f"{check}: " + ", ".join(f"{n} {sum(p)}/{len(p)}" for n, p in passed.items()))
+    return "\n".join(lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
@@ -109,11 +134,19 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5, help="fewest rounds for each row")
     parser.add_argument("--seconds", type=float, default=10, help="least time for each row")
+    parser.add_argument("--results", type=Path, default=Path("compile.jsonl"))
     options = parser.parse_args()
-    with torch.no_grad():
-        for case in itertools.product(options.models, options.threads, options.batches):
-            row = measure(*case, options.contenders, options.rounds, options.seconds)
-            print(json.dumps(row), flush=True)
+    options.results.touch()
+    rows = [json.loads(line) for line in options.results.read_text().splitlines()]
+    done = {(row["model"], row["threads"], row["batch"]) for row in rows}
+    for case in itertools.product(options.models, options.threads, options.batches):
+        if case not in done:
+            with torch.no_grad():
+                rows.append(measure(*case, options.contenders, options.rounds, options.seconds))
+            print(case, rows[-1]["ratio"], flush=True)
+            with options.results.open("a") as file:
+                print(json.dumps(rows[-1]), file=file)
+    print(table(rows))
 
 
 if __name__ == "__main__":
