@@ -33,9 +33,12 @@ RUN = [
     "README.md",
     "accuracy.md",
     "analysis.md",
+    "blocks.md",
     "budgets.md",
     "checkpoints.md",
+    "masks.md",
     "pruning.md",
+    "training.md",
 ]
 BLOCK = re.compile(
     r"^(?:<!-- given: (?P<given>\w+) -->\n+)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S

@@ -194,7 +194,8 @@ def trainer(folder):
 
     from prunus.transformers import PruningCallback
 
-    ids = torch.randint(3, 20, (16, 6), generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    ids = torch.randint(3, model_folders.VOCAB, (16, 6))
     rows = [{"input_ids": each, "labels": each} for each in ids]
     settings = {"per_device_train_batch_size": 4, "learning_rate": 0.01, "save_steps": 2}
     settings |= {"use_cpu": True, "ddp_backend": "gloo", "report_to": "none", "disable_tqdm": True}
