@@ -13,6 +13,7 @@ import torch
 import prunus
 from prunus.cli import main, models
 from prunus.cli.budgets import parse_shares
+from prunus.cli.meta import MetaValues
 
 FACTORIES = """
 import torch
@@ -91,6 +92,38 @@ def test_a_large_model_is_inspected_from_its_config_on_the_meta_device(run, tmp_
     assert "meta device" in found["notes"][0]
     error = run("prune", tmp_path, "--ratio", 0.5, "--out", tmp_path / "out", status=1)
     assert "no model.safetensors" in error
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 64}
+READ_VALUES = {
+    "opt": SMALL | {"model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32},
+    "deberta": SMALL | {"model_type": "deberta-v2", "relative_attention": True},
+    "t5": {"model_type": "t5", "d_model": 32, "d_ff": 48, "num_layers": 1, "vocab_size": 64},
+    "mochi": {"_class_name": "MochiTransformer3DModel", "in_channels": 4, "num_layers": 2}
+    | {"num_attention_heads": 2, "attention_head_dim": 8, "pooled_projection_dim": 16}
+    | {"text_embed_dim": 16, "time_embed_dim": 4},
+}
+
+
+@pytest.mark.parametrize("name", READ_VALUES)
+def test_models_that_read_masks_and_positions_run_on_meta_too(run, tmp_path, monkeypatch, name):
+    (tmp_path / "config.json").write_text(json.dumps(READ_VALUES[name]))
+    real = run("inspect", tmp_path, "--json")
+    monkeypatch.setattr(models, "SMALL_MODEL", 0)
+    meta = run("inspect", tmp_path, "--json")
+    assert "meta device" in meta["notes"][0] and meta["macs"] == real["macs"]
+    found, wanted = ([(g["name"], g["size"]) for g in each["groups"]] for each in (meta, real))
+    assert found == wanted != []
+
+
+def test_values_on_meta_follow_views_and_writes_until_a_weight_joins_them():
+    with MetaValues().following():
+        x = torch.arange(6, device="meta")
+        x.view(2, 3)[1] *= torch.tensor([0, 1, 0], device="meta")
+        assert x.nonzero().flatten().tolist() == [1, 2, 4]
+        x[:1] += torch.empty(1, dtype=torch.long, device="meta")
+        with pytest.raises(RuntimeError, match="meta"):
+            x.sum().item()
 
 
 def test_a_language_model_calibrates_itself_and_the_result_is_a_model_too(run, llama, tmp_path):

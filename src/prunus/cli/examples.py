@@ -72,7 +72,7 @@ def with_input_advice(opened: Opened, example: Call) -> Iterator[None]:
         if "rejects the example" not in str(error):
             raise
         advice = f"The example was {describe(example)}. Give another with --input, {FORM}."
-        if any(parameter.is_meta for parameter in opened.model.parameters()):
+        if opened.on_meta:
             advice += " If it cannot run on the meta device, pass --weights or --random-weights."
         raise PrunusError(f"{error}\n{advice}") from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Annotated
 
 from typer import Option
@@ -9,6 +10,7 @@ from typer import Option
 import prunus
 from prunus.cli import options, output
 from prunus.cli.examples import describe, open_with_example, with_input_advice
+from prunus.cli.meta import MetaValues
 from prunus.display import export_path
 
 
@@ -24,10 +26,13 @@ def inspect(
 ) -> None:
     """Show the groups and blocks that can be pruned, and what is frozen and why."""
     report_file = report_file and export_path(report_file)
+    values = MetaValues()
     with output.working() as progress:
-        opened, example = open_with_example(model, loading, progress, config_only=not weights)
+        with nullcontext() if weights else values.following():
+            opened, example = open_with_example(model, loading, progress, config_only=not weights)
         progress("Analysing", 0, 1)
-        with with_input_advice(opened, example):
+        following = values.following() if opened.on_meta else nullcontext()
+        with with_input_advice(opened, example), following:
             analysis = prunus.analyze(opened.model, example)
     if as_json:
         output.show_json({"model": model, "example": describe(example), **analysis.to_dict()})

@@ -51,6 +51,10 @@ class Opened:
                 f"Could not load the tokenizer or processor of {self.name}: {error}"
             ) from error
 
+    @property
+    def on_meta(self) -> bool:
+        return any(parameter.is_meta for parameter in self.model.parameters())
+
     def place(self, inputs: Inputs) -> Inputs:
         """The inputs on the model's device and, where they are floats, in its dtype."""
         floats = (p for p in self.model.parameters() if p.is_floating_point())
@@ -96,10 +100,10 @@ def open_model(
         model = checkpoint.load(folder, None if rebuilds else copy.deepcopy(dense))
     else:
         model = _from_library(name, location, weights)
-    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    opened = Opened(name, model.eval(), example)
     # diffusers' own ``to`` only adds a warning.
-    nn.Module.to(model, device="meta" if on_meta else target, dtype=precision)
-    return Opened(name, model.eval(), example)
+    nn.Module.to(model, device="meta" if opened.on_meta else target, dtype=precision)
+    return opened
 
 
 def parse_device(text: str) -> torch.device:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -60,8 +59,6 @@ def example(model: Any) -> Inputs | None:
         inputs["pixel_values"] = _pixels(config)
     if has_decoder(model):
         inputs["decoder_input_ids"] = _tokens(model, EXAMPLE_TOKENS // 4)
-    if model.device.type == "meta":
-        inputs |= _ready_made_mask(model, inputs)
     return Inputs(**inputs)
 
 
@@ -86,21 +83,6 @@ def _pixels(config: Any) -> Tensor:
     frames = [vision.num_frames] if getattr(vision, "num_frames", None) else []
     sides = [size, size] if isinstance(size, int) else size
     return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *sides)
-
-
-def _ready_made_mask(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers reads tensor values while it builds a mask, and meta tensors have none."""
-    prefix = "decoder_" if has_decoder(model) else ""
-    if (ids := inputs.get(f"{prefix}input_ids")) is None:
-        return {}
-    length = ids.shape[1]
-    # Most models take a full mask as it is. Some derive positions from the short form.
-    for mask in (torch.ones(1, 1, length, length).tril().bool(), torch.ones_like(ids)):
-        extra = {f"{prefix}attention_mask": mask}
-        with suppress(RuntimeError, ValueError, TypeError), torch.no_grad():
-            Inputs(**inputs, **extra).map(lambda tensor: tensor.to("meta"))(model)
-            return extra
-    return {}
 
 
 def tokenize(model: Any, tokenizer: Any, length: int, texts: list[str]) -> Inputs:
