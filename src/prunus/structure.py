@@ -138,6 +138,16 @@ class Structure:
         kept = {groups[name].atom: len(keep[name]) // groups[name].sections for name in keep}
         return {**self.full, **kept}
 
+    def remaining(self, keep: Mapping[str, Any]) -> dict[str, int]:
+        """Each group's size after the cut. Query heads also go with their key-value head."""
+        counts = self.counts(keep)
+        return {
+            group.name: group.size
+            * math.prod(counts.get(atom, 1) for atom in group.members[0].atoms)
+            // math.prod(self.full.get(atom, 1) for atom in group.members[0].atoms)
+            for group in self.groups
+        }
+
     def kept_positions(self, keep: Mapping[str, Any]) -> dict[tuple[str, int], Tensor]:
         """The indices that stay, for each dimension of each tensor that loses any."""
         masks: dict[tuple[str, int], Tensor] = {}

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from xml.etree import ElementTree
 
+import model_folders as folders
 import pytest
 import torch
 from display_support import MARKUP, Stack, X
@@ -96,3 +97,14 @@ def test_a_curve_shows_the_ranking_that_chose_the_units():
     curve = prunus.prune(model, X, ratio=0.25, round_to=1).curves["layers.0.mlp.0"]
     assert curve.values == pytest.approx([rank / 16 for rank in range(16, 0, -1)], abs=1e-3)
     assert curve.kept == [1] * 12 + [0] * 4
+
+
+def test_query_heads_that_go_with_their_key_value_head_are_counted():
+    model = folders.transformer("LlamaForCausalLM", num_hidden_layers=1)
+    example = folders.example_of(model)
+    plan = prunus.analyze(model, example).plan(ratio={"heads": 0.5, "kv_heads": 0.5})
+    names = {group.kind: group.name for group in plan.structure.groups}
+    plan.keep = {names["kv_heads"]: [0], names["heads"]: [0, 1, 2, 4, 5, 6]}
+    report = plan.apply(model, example)
+    assert model.model.layers[0].self_attn.q_proj.out_features == 3 * 8
+    assert {g["kind"]: g["kept"] for g in report.to_dict()["groups"]} == {"kv_heads": 1, "heads": 3}

@@ -40,13 +40,14 @@ class Curve:
 def describe_groups(
     structure: Structure, keep: Mapping[str, Collection[int]], curves: Mapping[str, Curve]
 ) -> list[dict[str, Any]]:
+    kept = structure.remaining(keep)
     params, macs = (_costs(total, structure) for total in (structure.params, structure.macs))
     return [
         {
             "name": group.name,
             "kind": group.kind,
             "size": group.size,
-            "kept": len(keep[group.name]) if group.name in keep else group.size,
+            "kept": kept[group.name],
             "params": params[group.atom],
             "macs": macs[group.atom],
             "remarks": remarks(vars(group)),

@@ -40,16 +40,16 @@ class Report(Shown):
     output_change: float | None = None  # by ``shrink``, relative to the largest masked output
 
     def to_dict(self) -> dict[str, Any]:
-        keep = self.plan.keep
+        kept = self.plan.structure.remaining(self.plan.keep)
         return {
             "params_before": self.params_before,
             "params_after": self.params_after,
             "macs_before": self.macs_before,
             "macs_after": self.macs_after,
             "groups": [
-                {"name": g.name, "kind": g.kind, "size": g.size, "kept": len(keep[g.name])}
+                {"name": g.name, "kind": g.kind, "size": g.size, "kept": kept[g.name]}
                 for g in self.plan.structure.groups
-                if g.name in keep
+                if g.name in self.plan.keep
             ],
             "blocks": [asdict(block) for block in self.plan.blocks],
             "dropped": self.plan.dropped,
