@@ -28,18 +28,6 @@ from prunus.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Pages whose Python samples run. Add yours.
-RUN = [
-    "README.md",
-    "accuracy.md",
-    "analysis.md",
-    "blocks.md",
-    "budgets.md",
-    "checkpoints.md",
-    "masks.md",
-    "pruning.md",
-    "training.md",
-]
 BLOCK = re.compile(
     r"^(?:<!-- given: (?P<given>\w+) -->\n+)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S
 )
@@ -60,9 +48,7 @@ def context(name):
     return contextmanager(make)() if inspect.isgeneratorfunction(make) else nullcontext(make())
 
 
-@pytest.mark.parametrize(
-    ("page", "line", "block"), [*blocks("python", [page for page in PAGES if page.name in RUN])]
-)
+@pytest.mark.parametrize(("page", "line", "block"), [*blocks("python", PAGES)])
 def test_python_samples_run(page, line, block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
