@@ -179,3 +179,10 @@ def test_what_cannot_be_honoured_is_an_error(config, message):
     with pytest.raises(prunus.PrunusError, match=message):
         prunus.sparsify(model, config=config)
     assert model.stem.weight.all()
+
+
+def test_types_and_numbers_as_people_type_them():
+    text = '[{"op_types": [" LINEAR "], "sparse_ratio": "0.5", "granularity": [2.0, "4"]}]'
+    layer = nn.Linear(4, 4)
+    layer.weight.data = torch.arange(16.0).view(4, 4)
+    assert prunus.sparsify(layer, config=text)[""]["weight"].sum(1).tolist() == [0, 0, 4, 4]

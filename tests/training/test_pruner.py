@@ -200,17 +200,22 @@ def test_an_importance_means_what_it_does_for_prune_and_sparsify(importance):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Left as they were")
-def test_several_cuts_equal_one(name):
+@pytest.mark.parametrize("goal", [{"ratio": 0.6}, {"keep_params": 0.6}], ids=str)
+def test_several_cuts_equal_one(name, goal):
     case = CASES[f"pattern/{name}"]()
     model, dense = case.model, copy.deepcopy(case.model)
     example = prunus.Inputs(*case.args, **case.kwargs)
-    options = {"ratio": 0.6, "kinds": KINDS, "end": 3, "schedule": "linear"}
+    options = {**goal, "kinds": KINDS, "end": 3, "schedule": "linear"}
     pruner, sizes = GradualPruner(model, example, optimizer=adam(model), **options), set()
     for _ in range(3):
         pruner.step()
         sizes.add(pruner.figures["params"])
     assert len(sizes) > 1
-    assert pruner.plan.params == prunus.analyze(dense, example).plan(ratio=0.6, kinds=KINDS).params
+    analysis = prunus.analyze(dense, example)
+    if "ratio" in goal:
+        assert pruner.plan.params == analysis.plan(ratio=0.6, kinds=KINDS).params
+    else:
+        assert 0.4 < pruner.plan.params / analysis.params <= 0.6
     pruner.plan.apply(dense)
     torch.testing.assert_close(example(model), example(dense))
 

@@ -115,7 +115,8 @@ class ConfigList:
         if key.endswith("types"):
             if word == "default":
                 return any(each.name in self.weights.default for each in self.owned[name].values())
-            return any(cls.__name__ == word for cls in type(self.modules[name]).__mro__)
+            classes = type(self.modules[name]).__mro__
+            return any(cls.__name__.lower() == word.lower() for cls in classes)
         if not key.endswith("_re"):
             return word in name if key == "op_partial_names" else word == name
         try:

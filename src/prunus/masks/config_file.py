@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,7 +65,7 @@ def words(key: str, value: Any) -> list[str]:
             f"{key} is a list of names, not {reprlib.repr(value)}."
             " In YAML, quote a name like '0.1'."
         )
-    return [str(item) for item in items]
+    return [str(item).strip() for item in items]
 
 
 def number(key: str, value: Any, top: float = math.inf) -> float:
@@ -80,6 +81,8 @@ def number(key: str, value: Any, top: float = math.inf) -> float:
 
 def integers(key: str, value: Any) -> tuple[int, ...]:
     items = value if isinstance(value, list | tuple) else [value]
-    if not items or not all(type(item) is int for item in items):
+    texts = [str(item) if isinstance(item, str | int | float) else "" for item in items]
+    found = [re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", text) for text in texts]
+    if not items or not all(found):
         raise PrunusError(f"{key} takes whole numbers, not {reprlib.repr(value)}.")
-    return tuple(items)
+    return tuple(int(match[1]) for match in found if match)
