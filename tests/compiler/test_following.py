@@ -12,6 +12,7 @@ from compiler_support import Function, Net, assert_close, assert_follows, images
 from torch import nn
 
 import prunus
+from prunus.compiler import native
 from prunus.compiler.prepare import Recipe
 
 
@@ -94,6 +95,29 @@ def test_another_dtype_compiles_again(dtype, tolerance):
     fast(x)
     assert_close(fast.to(dtype)(x.to(dtype)), model(x.to(dtype)), tolerance)
     assert fast.compilations == 2
+
+
+@pytest.mark.parametrize("quick", [True, False])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda a, b: a.data.mul_(2),
+        lambda a, b: setattr(a, "data", a.data.T),
+        lambda a, b: setattr(a, "data", b.data),
+        lambda a, b: torch.utils.swap_tensors(a, b),
+    ],
+)
+def test_the_quick_and_the_plain_check_see_edits_that_stay_in_watched_memory(
+    edit, quick, monkeypatch
+):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)).eval()
+    fast, x = prunus.compile(model, codegen=False), torch.randn(2, 6)
+    before = fast(x)
+    if not quick:
+        monkeypatch.setattr(native, "fingerprint", None)
+    edit(model[0].weight, model[2].weight)
+    assert not torch.allclose(fast(x), before)
+    torch.testing.assert_close(fast(x), model(x))
 
 
 def test_a_pruned_model_compiles_and_so_does_one_that_is_pruned_again():

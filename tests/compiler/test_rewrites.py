@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d as pool
 
 import prunus
-from prunus.compiler import kernels, lowering, native, private, rewrite, tuning
+from prunus.compiler import checking, kernels, lowering, native, private, rewrite, tuning
 from prunus.compiler.layers import Geometry
 
 needs_native = pytest.mark.skipif(
@@ -152,6 +152,16 @@ def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
     model.load_state_dict(Net().state_dict())
     assert_follows(fast, model, images())
     assert sum("dnn" in name for name in operators(fast)) == 4
+
+
+@needs_native
+def test_a_kernel_that_was_built_wrong_is_left_out(monkeypatch):
+    real = native.linear
+    monkeypatch.setattr(native, "linear", lambda *operands: real(*operands).roll(1, -1))
+    monkeypatch.setattr(checking, "_agrees", checking._agrees.__wrapped__)
+    model, x = Function(FUSED["layer scale"], **parts()), images()
+    with pytest.warns(UserWarning, match=r"wrong results for a weight of shape \[6, 6\]"):
+        assert_close(prunus.compile(model, codegen=False)(x), model(x))
 
 
 @needs_native

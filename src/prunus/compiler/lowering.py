@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from prunus.compiler import graphs, layers, native, tuning
+from prunus.compiler.checking import checked
 from prunus.compiler.graphs import value
 from prunus.compiler.kernels import Kernel
 
@@ -38,7 +39,7 @@ def lower(graph: fx.Graph, chosen: dict[object, Kernel], *, use_native: bool) ->
 def _lower_layer(layer: layers.Layer, chosen: dict[object, Kernel], use_native: bool) -> None:
     key = graphs.identity(layer.weight), layer.geometry, value(layer.x).ndim
     if key not in chosen:
-        chosen[key] = tuning.choose(layer, use_native=use_native)
+        chosen[key] = checked(tuning.choose(layer, use_native=use_native), layer)
     with graphs.emitting_before(layer.nodes[-1]) as emit:
         result = chosen[key].apply(emit, layer, chosen[key].pack(emit, layer))
     graphs.replace_chain(layer.nodes, result)

@@ -33,7 +33,7 @@ EVICTION_BYTES = 64 << 20
 def choose(layer: Layer, *, use_native: bool) -> Kernel:
     geometry, shape = layer.geometry, layer.example_shape()
     options = kernels.candidates(geometry, shape, use_native=use_native)
-    shape = _cropped(geometry, shape)
+    shape = cropped(geometry, shape)
     pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
     if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
         return options[0]
@@ -79,7 +79,7 @@ def _machine() -> str:
     return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {source}"
 
 
-def _cropped(geometry: Geometry, shape: list[int]) -> list[int]:
+def cropped(geometry: Geometry, shape: list[int]) -> list[int]:
     """Beyond some size the ranking stays the same, and only the measuring takes longer."""
     if geometry.is_linear:
         return [min(math.prod(shape[:-1]), 256), shape[-1]]
