@@ -152,7 +152,7 @@ def test_files_and_text(tmp_path, name, dump, encoding):
     [
         ([CONVS | {"sparse_raito": 0.5}], "Entry 1.*'sparse_raito'. Did you mean 'sparse_ratio'"),
         ([CONVS | HALF, {"op_names": ["haed"], **HALF}], "Entry 2.*Did you mean 'head'"),
-        ([{"op_types": ["Conv2D"], **HALF}], "Did you mean 'Conv2d'"),
+        ([{"op_types": ["Conv2"], **HALF}], "Did you mean 'Conv2d'"),
         ([{"op_names": ["block"], **HALF}], "'block' has none"),
         ([{"op_names_re": ["("], **HALF}], "no regular expression"),
         ([{"op_types": ["LSTM"], **HALF}], "selects no weight"),
