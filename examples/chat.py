@@ -3,7 +3,8 @@
     python examples/chat.py HuggingFaceTB/SmolLM2-135M-Instruct small-chat
 
 Needs the transformers extra. The model is calibrated on its own answers to a few requests. If you
-have real conversations, use those: the pruned model stays best at what it was shown.
+have real conversations, use those: the pruned model stays best at what it was shown. A model as
+small as this one stays fluent but loses facts, so check its answers or fine-tune it.
 """
 
 import argparse

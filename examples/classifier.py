@@ -2,8 +2,12 @@
 
     python examples/classifier.py resnet18.a1_in1k PHOTOS small.onnx
 
-PHOTOS is a folder of some hundreds of JPEG images, with no labels. Needs the vision and distill
-extras, and `pip install onnx onnxscript`.
+PHOTOS is a folder of JPEG images, with no labels. Needs the vision and distill extras, and
+`pip install onnx onnxscript`.
+
+A network as lean as ResNet-18 loses all of its accuracy to so deep a cut, and a few dozen steps on
+a few hundred photos win none back. The script prints how far yours got. Without the data for a
+long distillation, cut less (--keep-macs 0.75) and take the rest from prunus.compile.
 """
 
 import argparse
@@ -22,7 +26,7 @@ parser.add_argument("model", help="a name that timm.create_model takes")
 parser.add_argument("photos", type=Path)
 parser.add_argument("out", help="the ONNX file to write")
 parser.add_argument("--keep-macs", type=float, help="a budget that needs no timing, instead")
-parser.add_argument("--steps", type=int, default=200, help="of distillation")
+parser.add_argument("--steps", type=int, default=2000, help="of distillation")
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
