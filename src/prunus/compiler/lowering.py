@@ -85,7 +85,7 @@ def _lower_group_norm(node: fx.Node) -> None:
 
 def _is_native_result(node: Any) -> bool:
     """Small operators are left to Inductor, unless they would interrupt a run of native ones."""
-    is_permuted = isinstance(node, fx.Node) and node.target == aten.permute.default
+    is_permuted = getattr(node, "target", None) == aten.permute.default
     return is_permuted and node.args[0].target in native.STEPS and node.args[1] == [0, 3, 1, 2]
 
 
