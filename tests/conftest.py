@@ -1,5 +1,7 @@
 """``--no-extras`` runs tests where only the required dependencies are installed."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from prunus.extras import EXTRA_OF, EXTRAS
@@ -12,16 +14,32 @@ def pytest_addoption(parser):
     parser.addoption("--no-extras", action="store_true", help=help_)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
+@contextmanager
+def skipping(config):
     try:
-        return (yield)
+        yield
     except Exception as error:
         cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
         is_optional = isinstance(cause, ModuleNotFoundError) and cause.name in OPTIONAL
-        if is_optional and item.config.getoption("--no-extras"):
-            pytest.skip(f"needs {cause.name}")
+        if is_optional and config.getoption("--no-extras"):
+            pytest.skip(f"needs {cause.name}", allow_module_level=True)
         raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipping(self.config):
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with skipping(item.config):
+        return (yield)
 
 
 pytest_runtest_setup = pytest_runtest_call
