@@ -45,6 +45,15 @@ def test_a_language_model_is_masked_and_then_shrunk(prunus_says, tmp_path):
     assert torch.equal(small, same)
 
 
+def test_no_folder_is_left_without_its_masks(prunus_says, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(prunus, "save_masks", full)
+    assert "no space" in prunus_says("sparsify net.py:mlp --sparsity 0.5 --out masked", 1).err
+    assert not list(tmp_path.glob("*masked*")) + list(tmp_path.glob(".prunus*"))
+
+
 def test_sparsegpt_on_text_that_the_model_writes(prunus_says, tmp_path):
     model_folders.transformer_folder(tmp_path / "dense", "GPT2LMHeadModel")
     options = "--pattern 2:4 --importance SparseGPT --samples 2 --length 8 --out masked --json"

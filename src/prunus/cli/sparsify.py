@@ -12,6 +12,8 @@ from typer import Option
 
 import prunus
 from prunus import checkpoint, display
+from prunus.checkpoint.folders import staged
+from prunus.checkpoint.manifest import MANIFEST
 from prunus.cli import options, output
 from prunus.cli.budgets import parse_shares
 from prunus.cli.data import calibration
@@ -83,8 +85,9 @@ def sparsify(
                 progress=progress,
             )
         progress("Saving", 0, 1)
-        prunus.save(opened.model, out)
-        prunus.save_masks(masks, out.expanduser() / MASKS)
+        with staged(out, last=MANIFEST) as staging:
+            prunus.save(opened.model, staging)
+            prunus.save_masks(masks, staging / MASKS)
     _show(masks, out, as_json)
 
 
