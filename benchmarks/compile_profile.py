@@ -1,12 +1,14 @@
 """Where a call's time goes in prunus, ONNX Runtime and OpenVINO, beside the machine's limits.
 
-    python benchmarks/compile_profile.py --models resnet18 vit [--layers]
+    python benchmarks/compile_profile.py --models resnet18 vit
 
 Each runtime's own profiler gives the milliseconds of a call by kind of operator, on one thread.
+Attention counts with the matrix products, as which ONNX Runtime runs it.
 """
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -15,13 +17,14 @@ import torch
 from compile_models import MODELS, build
 from compile_runtimes import OnnxRuntime, OpenVino
 from torch._inductor.codecache import CppPythonBindingsCodeCache
-from torch.profiler import profile
+from torch.profiler import profile, record_function
 
 import prunus
 
 CALLS = 7
-KINDS = {"conv": "conv", "linear": "linear", "gemm": "linear", "fullyconnected": "linear"}
-KINDS |= dict.fromkeys(["attend", "attention", "softmax"], "attention") | {"matmul": "linear"}
+KINDS = dict.fromkeys(["conv", "sequence"], "conv")
+KINDS |= dict.fromkeys(["linear", "gemm", "matmul", "fullyconnected"], "products")
+KINDS |= dict.fromkeys(["attend", "attention", "softmax"], "products")
 
 # Twelve independent chains keep both multiply-add units busy.
 PEAK = """
@@ -69,25 +72,24 @@ def by_kind(milliseconds):
     }
 
 
-def ours(model, inputs, layers):
+def ours(model, inputs):
     """What is not in one of prunus's kernels is Inductor's code, and Python."""
     fast = prunus.compile(model)
-    fast(*inputs)
-    whole = 1000 * fastest(lambda: fast(*inputs))
-    with profile(record_shapes=layers) as recorded:
+    fastest(lambda: fast(*inputs))
+    with profile() as recorded:
         for _ in range(CALLS):
-            fast(*inputs)
-    found = [e for e in recorded.events() if e.name.startswith(("prunus::", "mkldnn::"))]
-    found = [event for event in found if event.cpu_parent not in found]
-    count = len(found) // CALLS
-    times = [
-        (e, min(e.cpu_time for e in found[i::count]) / 1000) for i, e in enumerate(found[:count])
-    ]
-    if layers:
-        for event, spent in times:
-            print(f"{spent:7.3f} {event.name} {event.input_shapes[0]} {event.concrete_inputs[4:]}")
-    kernels = [(event.name, spent) for event, spent in times]
-    return by_kind([*kernels, ("other", whole - sum(spent for _, spent in kernels))])
+            with record_function("call"):
+                fast(*inputs)
+    calls = sorted((e for e in recorded.events() if e.name == "call"), key=lambda e: e.cpu_time)
+    middle = calls[CALLS // 2]
+    times = [(event.name, event.cpu_time / 1000) for event in kernels_in(middle)]
+    return by_kind([*times, ("other", middle.cpu_time / 1000 - sum(ms for _, ms in times))])
+
+
+def kernels_in(event):
+    if event.name.startswith(("prunus::", "mkldnn::")):
+        return [event]
+    return [kernel for child in event.cpu_children for kernel in kernels_in(child)]
 
 
 def onnx_runtime(model, inputs):
@@ -99,7 +101,7 @@ def onnx_runtime(model, inputs):
             for event in json.load(file):
                 if event["name"].endswith("_kernel_time"):
                     times[event["args"]["op_name"], event["name"]].append(event["dur"] / 1000)
-    return by_kind((kind, min(spent)) for (kind, _), spent in times.items())
+    return by_kind((kind, statistics.median(spent)) for (kind, _), spent in times.items())
 
 
 def openvino(model, inputs):
@@ -112,7 +114,6 @@ def openvino(model, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--layers", action="store_true", help="list each call of a kernel")
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(json.dumps(machine := limits()), flush=True)
@@ -121,7 +122,7 @@ def main():
         row = {"model": name, "gmacs": round(prunus.analyze(model, inputs).macs / 1e9, 3)}
         with torch.no_grad():
             row |= {"onnxruntime": onnx_runtime(model, inputs), "openvino": openvino(model, inputs)}
-            row["prunus"] = ours(model, inputs, options.layers)
+            row["prunus"] = ours(model, inputs)
         rate = row["gmacs"] / row["prunus"]["all"] * 1000
         print(json.dumps(row | {"of_peak": round(rate / machine["peak_gmacs"], 2)}), flush=True)
 
