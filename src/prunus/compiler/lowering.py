@@ -93,7 +93,7 @@ def _is_average(node: fx.Node) -> bool:
     if node.target == aten.mean.dim:
         _, dims, keep, dtype = graphs.arguments(node).values()
         return bool(keep) and dtype is None and sorted(dim % 4 for dim in dims or ()) == [2, 3]
-    return node.target == aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]
+    return node.target == aten.adaptive_avg_pool2d.default and bool(node.args[1] == [1, 1])
 
 
 def _gated(node: fx.Node) -> list[Any]:
