@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from prunus.checkpoint import tensors
-from prunus.checkpoint.saving import dense_settings
 from prunus.errors import PrunusError
 from prunus.extras import require
+from prunus.stock.recipes import dense_settings
 from prunus.surgery import history
 from prunus.training.callbacks import Recipe, advance, figures
 from prunus.training.optimizers import DEEPSPEED

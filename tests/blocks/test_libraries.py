@@ -190,6 +190,20 @@ def test_save_pretrained_without_a_single_block_gives_no_wrong_model(way, tmp_pa
     assert_generates_alike(type(model).from_pretrained(tmp_path / "whole"), model)
 
 
+@pytest.mark.parametrize("name", ["layers.1.mlp", "layers.1"])
+def test_save_pretrained_knows_of_a_drop_through_a_part_of_the_model(name, tmp_path):
+    model = folders.transformer("LlamaForCausalLM", **SIZES)
+    other = type(model)(model.config)
+    prunus.drop_blocks(model.model, IDS, names=name)
+    with pytest.warns(UserWarning, match="will refuse the folder"):
+        model.save_pretrained(tmp_path / "theirs")
+    with pytest.raises(OSError, match=r"prunus\.save"):
+        type(model).from_pretrained(tmp_path / "theirs")
+    prunus.save(model, tmp_path / "ours")
+    assert_generates_alike(prunus.load(tmp_path / "ours"), model)
+    assert "save_pretrained" not in vars(other)
+
+
 def test_save_pretrained_knows_that_a_layers_form_follows_its_position(tmp_path):
     sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [3], "num_heads": [2]}
     config = transformers.SwinConfig(**sizes, window_size=4, drop_path_rate=0.0)

@@ -18,7 +18,7 @@ from prunus.planning.removal import Removal
 from prunus.state import count_parameters, join
 from prunus.surgery import Restructure, SetAttribute, Surgery
 from prunus.surgery.cutting import require_same_model, unfuse
-from prunus.surgery.edits import GUARD_SAVING
+from prunus.surgery.edits import KEEP_LAYERS
 from prunus.tracing.tape import Run
 
 
@@ -125,12 +125,6 @@ class _Attempts:
             for stack in self.stacks.sizes
             if stack in around and not any(each in leaving for each in (stack, *parents(stack)))
         }
-        surgery.apply(
-            Restructure(name, GUARD_SAVING)
-            for name, module in model.named_modules()
-            if name in around and hasattr(type(module), "save_pretrained")
-            if "save_pretrained" not in vars(module)
-        )
         for undo, heir in orphans(model, leaving):
             surgery.apply([undo, SetAttribute(heir, undo.new, undo.old)])
         surgery.apply(each.edit for each in replacements if each.module not in removed)
@@ -142,7 +136,7 @@ class _Attempts:
             paths, types = slots[stack]
             if stack in keep:
                 options = {"size": self.stacks.sizes[stack], "keep": keep[stack]}
-                surgery.apply([Restructure(stack, "keep_layers", options)])
+                surgery.apply([Restructure(stack, KEEP_LAYERS, options)])
                 types = [types[index] for index in keep[stack]]
             surgery.apply(list(renumber(model, stack, paths, types)))
 

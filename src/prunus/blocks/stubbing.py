@@ -13,6 +13,7 @@ from prunus.blocks.shapes import zeros_for
 from prunus.blocks.zeros import Zeros
 from prunus.state import join
 from prunus.surgery import Restructure
+from prunus.surgery.edits import STUB
 from prunus.surgery.stub import Result, argument_name, positional_names
 from prunus.tracing.tape import Node, Scope, Value
 
@@ -34,7 +35,7 @@ class Replacement:
 
     @property
     def edit(self) -> Restructure:
-        return Restructure(self.module, "stub", {"results": self.results, "single": self.single})
+        return Restructure(self.module, STUB, {"results": self.results, "single": self.single})
 
     @property
     def passes_through(self) -> bool:

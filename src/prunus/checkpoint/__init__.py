@@ -1,6 +1,5 @@
 """Save a pruned model as safetensors and JSON, and load it without an example."""
 
-from prunus.checkpoint import guard  # noqa: F401  (adds its edit to those that surgery knows)
 from prunus.checkpoint.folders import require_free
 from prunus.checkpoint.loading import load
 from prunus.checkpoint.manifest import MANIFEST, Manifest

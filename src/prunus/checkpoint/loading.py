@@ -18,6 +18,7 @@ from prunus.libraries.base import Library
 from prunus.libraries.empty import build_empty, transient_tensors
 from prunus.libraries.files import Location
 from prunus.state import named_tensors
+from prunus.stock.guard import guard_saving
 from prunus.support import require_supported, unwrap
 
 
@@ -36,6 +37,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
     with _fitting(path, manifest), manifest.edits.replay(model) as surgery:
         _require_match(surgery.model, values, manifest)
         tensors.fill(surgery.model, values)
+    guard_saving(unwrap(model))
     library_of(unwrap(model)).came_from(unwrap(model), Location(str(path.resolve())))
     return model
 

@@ -15,6 +15,7 @@ from prunus.inputs import as_call
 from prunus.planning.curves import find_curves
 from prunus.planning.removal import Removal
 from prunus.planning.report import Report
+from prunus.stock.guard import guard_saving
 from prunus.structure import Block, Frozen, Group, Structure
 from prunus.support import require_supported, unwrap
 from prunus.surgery import SetValue, Surgery
@@ -74,6 +75,7 @@ class Plan:
             surgery.apply(self.removal.edits)
             for check in checks:
                 check.run(inner)
+            guard_saving(inner)
         if not checks:
             notes.append("The cut model was not run, since the plan came without an example.")
         edits = tuple(edit for edit in surgery.edits if not isinstance(edit, SetValue))

@@ -50,8 +50,9 @@ class Restructure:
 Edit = Slice | SetValue | SetAttribute | Restructure
 
 ADD_SETTING = "add_setting"
+KEEP_LAYERS = "keep_layers"
+STUB = "stub"
 CACHE_SHAPE = "_get_static_cache_init_shape"
-GUARD_SAVING = "guard_saving"  # checkpoint.guard adds it, since it takes the model's library
 
 
 def _free_heads(module: nn.Module) -> None:
@@ -89,7 +90,7 @@ RESTRUCTURINGS: dict[str, Callable[..., None]] = {
     ADD_SETTING: _add_setting,
     "free_heads": _free_heads,
     "keep_entries": keep_entries,
-    "keep_layers": keep_layers,
+    KEEP_LAYERS: keep_layers,
     "size_cache_lazily": _size_cache_lazily,
-    "stub": make_stub,
+    STUB: make_stub,
 }

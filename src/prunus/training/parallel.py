@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from prunus.errors import PrunusError
+from prunus.support import live_modules
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -84,13 +85,16 @@ class Ranks:
 
 
 def _wrappers_around(parameters: list[nn.Parameter]) -> list[DistributedDataParallel]:
-    """Trainers show their callbacks only the inner model, which has no link to its wrapper."""
+    """Trainers show their callbacks only the inner model, which has no link to its wrapper.
+
+    DDP names the active wrapper only during a forward pass, and a resumed run cuts before any.
+    """
     gc.collect()  # a wrapper from an earlier run may linger on some ranks
     ours = set(map(id, parameters))
     return [
         found
-        for found in gc.get_objects()
-        if issubclass(type(found), DistributedDataParallel)
+        for found in live_modules()
+        if isinstance(found, DistributedDataParallel)
         and "reducer" in vars(found)
         and not ours.isdisjoint(map(id, found.parameters()))
     ]

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from prunus.errors import PrunusError
+from prunus.stock.guard import guard_saving
 from prunus.surgery import History, history
 
 EDITS = "prunus_edits"
@@ -47,6 +48,7 @@ def restore(model: nn.Module, edits: str | None, weights: Mapping[str, Any] | No
     with todo.replay(model):
         if weights is not None:
             _require_fit(model, weights)
+    guard_saving(model)
     if weights is not None:
         model.load_state_dict(weights, strict=False)
 

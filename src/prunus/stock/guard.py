@@ -15,17 +15,31 @@ from typing import Any
 
 from torch import nn
 
-from prunus.checkpoint.saving import recipes
 from prunus.errors import PrunusError
 from prunus.libraries import library_of
+from prunus.stock.recipes import recipes
+from prunus.support import live_modules
 from prunus.surgery import history
-from prunus.surgery.edits import GUARD_SAVING, RESTRUCTURINGS
+from prunus.surgery.edits import KEEP_LAYERS, STUB
 from prunus.surgery.stub import Stub
 
 PROBLEM = "This model has lost blocks that its config cannot state, so from_pretrained"
 ADVICE = "Save it with prunus.save, and load it with prunus.load."
 # transformers looks for the weights under the name that a config gives, and its error shows it.
 NO_SUCH_FILE = "this-model-lost-blocks--use-prunus.save-and-prunus.load.safetensors"
+
+
+def guard_saving(model: nn.Module) -> None:
+    """Guard the model, its parts, and the models of which it is a part, where they lost blocks."""
+    if not _has_lost_blocks(model):
+        return
+    parts = {id(module): module for module in model.modules()}
+    for module in ({id(module): module for module in live_modules()} | parts).values():
+        if not hasattr(type(module), "save_pretrained") or "save_pretrained" in vars(module):
+            continue
+        is_related = id(module) in parts or any(each is model for each in module.modules())
+        if is_related and _has_lost_blocks(module):
+            vars(module)["save_pretrained"] = _Guarded(module)
 
 
 class _Guarded:
@@ -62,10 +76,5 @@ def _loads_right(model: nn.Module) -> bool:
     return dense is None or plain is not None
 
 
-def _guard(module: nn.Module) -> None:
-    if not hasattr(type(module), "save_pretrained"):
-        raise ValueError("it has no save_pretrained")
-    vars(module)["save_pretrained"] = _Guarded(module)
-
-
-RESTRUCTURINGS[GUARD_SAVING] = _guard
+def _has_lost_blocks(model: nn.Module) -> bool:
+    return any(edit.how in (KEEP_LAYERS, STUB) for edit in history(model).restructurings)
