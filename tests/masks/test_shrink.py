@@ -213,6 +213,16 @@ def test_widths_round_up():
     assert model[0].out_features == 8
 
 
+def test_widths_round_as_those_of_prune_only_on_request():
+    model = mlp(300)
+    zero(model[0].weight, list(range(27)))
+    with pytest.warns(UserWarning, match="rounded up"):
+        shrunk(model, VECTORS, round_to=None)
+    assert model[0].out_features == 288
+    shrunk(model, VECTORS)
+    assert model[0].out_features == 273
+
+
 @pytest.mark.parametrize(
     ("mask", "told"),
     [

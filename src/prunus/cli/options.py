@@ -23,8 +23,9 @@ Report = Annotated[
     Option("--report", metavar="FILE", help="Also write a .html page, or .json or Graphviz .dot."),
 ]
 Out = Annotated[Path, Option("--out", help="A new or empty folder for the result.")]
-ROUND_TO = Option(help="Keep widths that are multiples of this.")
-RoundTo = Annotated[int | None, ROUND_TO]
+RoundTo = Annotated[
+    int | None, Option(help="Round widths to multiples of this. Default: 16, 8 or 1, by width.")
+]
 Seconds = Annotated[float, Option(min=0, max=3600, help="The least time to measure latency for.")]
 
 

@@ -30,7 +30,7 @@ def shrink(
             help="--inexact also removes masked units under norms and before zero padding.",
         ),
     ] = True,
-    round_to: Annotated[int, options.ROUND_TO] = 1,
+    round_to: Annotated[int, Option(help="Round widths up to multiples of this.")] = 1,
     loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,

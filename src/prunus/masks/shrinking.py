@@ -28,13 +28,16 @@ def shrink(
     *,
     masks: MaskSource | None = None,
     exact: bool = True,
-    round_to: int = 1,
+    round_to: int | None = 1,
     more_examples: Iterable[Any] = (),
 ) -> Report:
     """Remove, in place, every unit that the masks or the model's own zeros make useless.
 
     The result equals the masked model in eval mode. With ``exact=False``, masked units also go
     where that moves the output. If anything fails, the model stays exactly as it was.
+
+    The masks decide the widths, unless ``round_to`` rounds them up: to its multiples or, if it is
+    None, to those that ``prune`` uses by default.
     """
     inner = unwrap(model)
     require_supported(inner)
@@ -66,7 +69,7 @@ def _apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
 
 
 def _cut(
-    analysis: Analysis, masked: Collection[str], exact: bool, round_to: int
+    analysis: Analysis, masked: Collection[str], exact: bool, round_to: int | None
 ) -> tuple[Report, list[str]]:
     reference = Reference(analysis.model, analysis.findings.tape)
     useless = Useless(analysis.findings, reference.steady, exact)

@@ -66,7 +66,7 @@ class Useless:
             return every(group, False)
         return ~self.units.touched(out.axes, group, state.isnan())
 
-    def keep(self, free: Flags, round_to: int) -> dict[str, list[int]]:
+    def keep(self, free: Flags, round_to: int | None) -> dict[str, list[int]]:
         """Every unit that is not free, and as few others as the model's code allows."""
         groups = self.structure.groups
         fewest = {
