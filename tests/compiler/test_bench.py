@@ -33,13 +33,16 @@ def test_json_holds_both_timings_and_the_error(bench):
     code, out, _ = bench("plain", "--input", "2x3", "--json")
     report = json.loads(out)
     assert code == 0 and report["compiled"] and report["example"] == {"0": [2, 3]}
-    assert report["results"]["eager"]["ratio"] == 1
-    assert report["results"]["prunus"]["ms"] > 0 and report["results"]["prunus"]["error"] < 1e-5
+    assert report["results"]["eager"]["speedup"] == 1
+    ours = report["results"]["prunus"]
+    assert ours["latency_ms"] > 0 and ours["error"] < 1e-5
+    assert set(report) == {"model", "example", "device", "threads", "compiled", "results"}
+    assert set(ours) == {"latency_ms", "latency_spread_ms", "speedup", "first_call_s", "error"}
 
 
 def test_the_table_says_when_nothing_was_compiled(bench):
     code, out, err = bench("hooked", "--input", "2x3")
-    assert code == 0 and "Of eager" in out
+    assert code == 0 and "Speed-up" in out
     assert "forward hook" in err and "Nothing was compiled" in err
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from typer import Option
 
 import prunus
-from prunus.cli import options, output
+from prunus.cli import measures, options, output
 from prunus.cli.examples import describe, open_with_example
 from prunus.errors import PrunusError
 from prunus.inputs import Call, Inputs, tensors_in
@@ -70,8 +70,7 @@ def _measure(
     call = example.call_directly if isinstance(example, Inputs) else example
     calls = {name: partial(call, form) for name, form in forms.items()}
     return {
-        name: {"ms": 1000 * timing.median, "spread_ms": 1000 * timing.spread, "ratio": timing.ratio}
-        | first[name]
+        name: measures.latency(timing) | {"speedup": 1 / timing.ratio} | first[name]
         for name, timing in compare(calls, rounds=5, seconds=seconds, warmup=1).items()
     }
 
@@ -93,14 +92,14 @@ def _show(report: dict[str, Any]) -> None:
     shapes = ", ".join("x".join(map(str, shape)) for shape in report["example"].values())
     output.show(f"{report['model']} on {report['device']}, threads: {report['threads']}, {shapes}")
     table = Table("", box=None)
-    for heading in "Latency", "Spread", "Of eager", "First call", "Error":
+    for heading in "Latency", "Spread", "Speed-up", "First call", "Error":
         table.add_column(heading, justify="right")
     for name, row in report["results"].items():
         table.add_row(
             name,
-            f"{row['ms']:.2f} ms",
-            f"{row['spread_ms']:.2f} ms",
-            f"{row['ratio']:.2f}",
+            f"{row['latency_ms']:.2f} ms",
+            f"{row['latency_spread_ms']:.2f} ms",
+            f"{row['speedup']:.2f}x",
             f"{row['first_call_s']:.1f} s",
             f"{row['error']:.0e}",
         )

@@ -81,7 +81,7 @@ def costs(
     with torch.no_grad():
         times = timing.compare(calls, seconds=seconds)
     for side, time in times.items():
-        result[side] |= {"latency_ms": 1e3 * time.median, "latency_spread_ms": 1e3 * time.spread}
+        result[side] |= measures.latency(time)
     progress("Measuring", 3, 3)
     return result | {"speedup": 1 / times["pruned"].ratio, "threads": torch.get_num_threads()}
 

@@ -1,4 +1,4 @@
-"""What ``prunus compare`` measures besides time: memory, agreement and quality."""
+"""What ``prunus compare`` measures: latency, memory, agreement and quality."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from prunus.cli.models import Opened
 from prunus.errors import PrunusError
 from prunus.inputs import Call, tensors_in
 from prunus.libraries.transformers_inputs import is_causal
+from prunus.timing import Timing
 
 UNLABELLED = ("", "none", "nan", "-1")
 WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0*)?(e\+?0+)?")  # as spreadsheets write it too
@@ -60,6 +61,10 @@ def peak_activation_bytes(model: nn.Module, example: Call) -> int:
     with counter:
         example(model)
     return counter.peak
+
+
+def latency(timing: Timing) -> dict[str, float]:
+    return {"latency_ms": 1e3 * timing.median, "latency_spread_ms": 1e3 * timing.spread}
 
 
 def weight_bytes(model: nn.Module) -> int:

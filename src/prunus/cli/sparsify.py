@@ -44,7 +44,10 @@ def sparsify(
     ] = False,
     importance: Annotated[
         str | None,
-        Option(help="magnitude, random, taylor, wanda or sparsegpt. Default: sparsegpt with data."),
+        Option(
+            help="magnitude, random, taylor, fisher, wanda or sparsegpt. "
+            "Default: sparsegpt with data, else magnitude."
+        ),
     ] = None,
     config: Annotated[Path | None, Option(help="An NNI config_list in JSON or YAML.")] = None,
     data: options.DataOptions,
@@ -88,10 +91,10 @@ def sparsify(
         with staged(out, last=MANIFEST) as staging:
             prunus.save(opened.model, staging)
             prunus.save_masks(masks, staging / MASKS)
-    _show(masks, out, as_json)
+    _show(masks, model, out, as_json)
 
 
-def _show(masks: Masks, out: Path, as_json: bool) -> None:
+def _show(masks: Masks, model: str, out: Path, as_json: bool) -> None:
     counts = {
         join(module, key): (mask.numel() - int(mask.count_nonzero()), mask.numel())
         for module, targets in masks.items()
@@ -100,7 +103,7 @@ def _show(masks: Masks, out: Path, as_json: bool) -> None:
     zeros, total = map(sum, zip(*counts.values(), strict=True))
     shares = {name: gone / size for name, (gone, size) in counts.items()}
     if as_json:
-        saved = {"out": str(out), "masks": str(out / MASKS)}
+        saved = {"model": model, "out": str(out), "masks": str(out / MASKS)}
         output.show_json(saved | {"zeros": zeros, "weights": total, "sparsity": shares})
         return
     head = f"Zeroed {display.quantity(zeros)} of {display.quantity(total)} selected weights."
