@@ -57,6 +57,7 @@ callbacks = [StructuredPruning(keep_macs=0.5), ModelCheckpoint(arguments.folder,
 trainer = lightning.Trainer(max_epochs=arguments.epochs, callbacks=callbacks, logger=False)
 trainer.fit(model, loader, ckpt_path=max(arguments.folder.glob("*.ckpt"), default=None))
 
-prunus.save(model, arguments.folder / "final")
+if not (final := arguments.folder / "final").exists():  # it appears whole or not at all
+    prunus.save(model, final)
 accuracy = (model.eval()(images).argmax(1) == labels).float().mean()
 print(f"{sum(p.numel() for p in model.parameters()):,} parameters, accuracy {accuracy:.1%}")

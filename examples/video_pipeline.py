@@ -1,6 +1,6 @@
 """Prune the transformer inside a CogVideoX pipeline, save it and load it back.
 
-    python examples/video_pipeline.py zai-org/CogVideoX-2b small-transformer --device cuda
+    python examples/video_pipeline.py zai-org/CogVideoX-2b small --device cuda --dtype float16
 
 Needs the diffusers and transformers extras. Any pipeline with a `transformer` works this way.
 """
@@ -19,9 +19,18 @@ parser.add_argument("model", help="a Hub id or folder")
 parser.add_argument("out", help="a new folder")
 parser.add_argument("--steps", type=int, default=20, help="of denoising")
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
 arguments = parser.parse_args()
 
-pipe = diffusers.CogVideoXPipeline.from_pretrained(arguments.model).to(arguments.device)
+
+def pipeline(**parts):
+    # Without a dtype, the text encoder loads as it was saved and the rest in float32.
+    dtype = getattr(torch, arguments.dtype)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(arguments.model, dtype=dtype, **parts)
+    return pipe.to(arguments.device)
+
+
+pipe = pipeline()
 
 # The calibration data is whatever the pipeline itself passes to its transformer.
 calls = []
@@ -35,10 +44,9 @@ report = prunus.prune(pipe.transformer, calls[0], ratio=0.25, data=calls)
 prunus.save(pipe.transformer, arguments.out)
 print(report)
 
-# Later, or in another program:
-small = diffusers.CogVideoXPipeline.from_pretrained(
-    arguments.model, transformer=prunus.load(arguments.out)
-).to(arguments.device)
+# Later, or in another program. Two pipelines would not fit on most GPUs.
+del pipe
+pipe = pipeline(transformer=prunus.load(arguments.out))
 options = {"num_inference_steps": arguments.steps, "output_type": "pt"}
-video = small("A cat on a roof.", generator=torch.manual_seed(0), **options).frames
+video = pipe("A cat on a roof.", generator=torch.manual_seed(0), **options).frames
 print("Video:", list(video.shape))

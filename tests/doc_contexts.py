@@ -122,3 +122,12 @@ def one_rank():
         yield classifier() | {"fully_shard": shard, "unsharded": cnn()}
     finally:
         torch.distributed.destroy_process_group()
+
+
+def pipeline_folder():
+    from diffusers import DiffusionPipeline
+
+    pipe = folders.text_to_image()
+    pipe.save_pretrained("dense")
+    prunus.prune(pipe.unet, (torch.randn(1, 4, 8, 8), 1, torch.randn(1, 6, 12)), ratio=0.5)
+    return {"pipe": pipe, "name": "dense", "DiffusionPipeline": DiffusionPipeline}

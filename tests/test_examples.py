@@ -95,7 +95,7 @@ def test_speech(run, capsys):
     assert capsys.readouterr().out.count("Pruned:") == 3
 
 
-def test_video_pipeline(run):
+def test_video_pipeline(run, monkeypatch):
     import diffusers
     import transformers
 
@@ -111,12 +111,18 @@ def test_video_pipeline(run):
     )
     scheduler = diffusers.CogVideoXDDIMScheduler()
     tokenizer = transformers.T5Tokenizer()
-    diffusers.CogVideoXPipeline(tokenizer, text, vae, transformer, scheduler).save_pretrained("all")
+    pipe = diffusers.CogVideoXPipeline(tokenizer, text, vae, transformer, scheduler)
+    pipe.to(torch.float16).save_pretrained("all")  # as they are published
+    saved, save = [], prunus.save
+    monkeypatch.setattr(prunus, "save", lambda *args: (saved.append(args[0]), save(*args)))
     done = run("video_pipeline.py all small --steps 2")
-    assert done["small"].transformer.transformer_blocks[0].attn1.heads == 3
-    again = done["pipe"]("A cat on a roof.", generator=torch.manual_seed(0), **done["options"])
+    assert done["pipe"].transformer.transformer_blocks[0].attn1.heads == 3
     assert done["video"].shape == (1, 9, 3, 32, 32) and done["video"].std() > 0
+    done["pipe"].transformer = saved[0]
+    again = done["pipe"]("A cat on a roof.", generator=torch.manual_seed(0), **done["options"])
     assert torch.equal(done["video"], again.frames)
+    done = run("video_pipeline.py all half --steps 2 --dtype bfloat16")
+    assert done["pipe"].transformer.dtype == torch.bfloat16 and done["video"].std() > 0
 
 
 def test_masked_convnext(run):
@@ -149,18 +155,21 @@ def test_a_killed_lightning_run_resumes_to_the_same_weights(run):
     torch.testing.assert_close(loaded.state_dict(), whole["model"].state_dict(), rtol=0, atol=0)
     assert count_parameters(loaded) < 0.55 * count_parameters(whole["Classifier"]())
     assert resumed["accuracy"] > 0.9
+    assert run("lightning_resume.py killed --epochs 12")["accuracy"] == resumed["accuracy"]
 
 
 def test_swap_loras(run):
     from PIL import Image
 
     eager = folders.text_to_image()
+    eager.text_encoder.half()
     eager.save_pretrained("all")
+    eager.text_encoder.float()
     folders.write_lora(eager, "ink.safetensors", 2, ["to_q", "conv1"])
     folders.write_lora(eager, "oil.safetensors", 5, ["to_v", "proj_in"])
     done = run("swap_loras.py all ink.safetensors oil.safetensors --steps 2 --no-codegen")
     assert done["pipe"].compilations == 3  # the text encoder, the UNet and the decoder
-    plain, ink, oil = (np.asarray(Image.open(f"{n}.png"), int) for n in ("plain", "ink", "oil"))
+    plain, ink, oil = (np.asarray(Image.open(f"{n}.png"), int) for n in range(3))
     eager.load_lora_weights("oil.safetensors")
     wanted = eager("a plum tree", num_inference_steps=2, generator=torch.manual_seed(0)).images[0]
     assert abs(oil - wanted).max() <= 1 < min(abs(oil - ink).max(), abs(oil - plain).max())

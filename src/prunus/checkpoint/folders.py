@@ -18,9 +18,11 @@ def require_free(folder: str | os.PathLike[str]) -> Path:
     """The folder's full path. It must be absent or empty, in a place that can be written."""
     path = Path(folder).expanduser().resolve()
     try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        # Named, since it may be hidden: a killed save leaves its scratch folder.
+        held = next((each.name for each in path.iterdir()), None) if path.is_dir() else "something"
+        if path.exists() and held:
             raise PrunusError(
-                f"{folder} already exists and holds something, and prunus overwrites nothing. "
+                f"{folder} already exists and holds {held}, and prunus overwrites nothing. "
                 "Choose a new or empty folder."
             )
         nearest = next(place for place in (path, *path.parents) if place.exists())
