@@ -1,16 +1,28 @@
-"""The public names, which every later release must keep. Additions pass, so list new ones."""
+"""What docs/api.md promises, and every later release must keep. Add to these lists, and never
+change or remove a public entry. A new attribute fails here until it is called public or internal.
+"""
 
 import importlib
 import inspect
+import json
+import re
 from dataclasses import asdict
 from functools import reduce
+from pathlib import Path
 
 import pytest
 import torch
-from training_support import EXAMPLE, Net
+import typer.main
+from training_support import EXAMPLE, Net, batch
 
 import prunus
+from prunus.cli import app, main
+from prunus.planning.report import Speedup
+from prunus.training.distilling import Recovery
 from prunus.training.options import Options
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 SELECT = "kinds=None, only=None, ignore=None"
 CALIBRATE = "data=None, distributed=True, more_examples=(), progress=None"
@@ -74,6 +86,9 @@ SIGNATURES = {
             "prune_on_train_epoch_end=True"
         ),
         "ModelPruning.filter_parameters_to_prune": "self, parameters_to_prune=()",
+        "ModelPruning.sanitize_parameters_to_prune": (
+            "pl_module, parameters_to_prune=(), parameter_names=()"
+        ),
         "ModelPruning.apply_pruning": "self, amount",
         "ModelPruning.apply_lottery_ticket_hypothesis": "self",
         "ModelPruning.make_pruning_permanent": "self, module",
@@ -94,78 +109,141 @@ OPTIONS = {
     "more_examples": (),
     "strength": 1e-4,
 }
+RESULTS = {"Analysis", "Group", "Member", "Frozen", "Block", "Plan", "Report"}
 FIELDS = {
     "Analysis": "groups frozen blocks params macs notes",
     "Group": "name kind size sections multiple tied_to exact members",
     "Member": "tensor dim positions",
-    "Frozen": "tensor dim reason",
+    "Frozen": "tensor dim reason operator",
     "Block": "name kind layer modules groups params macs droppable reason",
     "Plan": "keep dropped harm params macs",
     "Report": (
         "plan params_before params_after macs_before macs_after left_alone frozen notes speedup "
         "output_change"
     ),
-    "GradualPruner": "steps masks plan figures",
+    "A report's speedup": "factor spread seconds_before seconds_after",
+    "The result of distill": "steps loss_before loss_after",
+    "The result of compile": "compilations refresh",
     "Inputs": "args kwargs",
+    "GradualPruner": "steps masks plan figures",
+    "StructuredPruning": "pruner",
+    "PruningCallback": "pruner",
+    "ModelPruning": "",
 }
-
-
-def breaks(promised, function):
-    """The parameters through which a call that worked with ``promised`` would now differ."""
-    old = inspect.signature(eval(f"lambda {promised}: None")).parameters
-    new = inspect.signature(function).parameters
-    found = []
-    for index, (name, was) in enumerate(old.items()):
-        now, is_keyword = new.get(name), was.kind in (was.KEYWORD_ONLY, was.VAR_KEYWORD)
-        if (
-            now is None
-            or now.kind != was.kind
-            or was.default not in (was.empty, now.default)
-            or not (is_keyword or list(new).index(name) == index)
-        ):
-            found.append(name)
-    added = (each for name, each in new.items() if name not in old)
-    return found + [p.name for p in added if p.default is p.empty and "*" not in str(p)]
-
-
-@pytest.mark.parametrize(
-    ("function", "broken"),
-    [
-        (lambda a, b=1, c=2, *, y=0, x=1, **more: None, []),
-        (lambda a=0, b=1, *, x=1: None, []),
-        (lambda b=1, a=0, *, x=1: None, ["a", "b"]),
-        (lambda a, *, b=1, x=2: None, ["b", "x"]),
-        (lambda a, b=1, *, y: None, ["x", "y"]),
-    ],
+# prunus's packages share these, so they have no underscore. They are free to change.
+INTERNAL = {
+    "Analysis": "model findings structure depth selection counts_for plan_for require_sound",
+    "Group": "atom section_size",
+    "Member": "layout atoms",
+    "Plan": "structure checks frozen left_alone notes blocks scores removal apply_with validated",
+    "Report": "edits curves title",
+    "The result of compile": "original",
+    "Inputs": "map call_directly",
+    "ModelPruning": "pruner amount pruning_fn PARAMETER_NAMES",
+}
+LOADING = "--input --subfolder --random-weights --device=cpu --dtype --json"
+DATA = "--data --column --samples --length=256 --batch-size=8"
+CHOOSING = "--out --kinds --only --ignore --round-to --importance --global-ranking"
+COMMANDS = {
+    "inspect": f"model {LOADING} --weights --report",
+    "prune": (
+        f"model {LOADING} {DATA} {CHOOSING} --ratio --keep-params --keep-macs --speedup "
+        "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
+        "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report"
+    ),
+    "sparsify": f"model {LOADING} {DATA} {CHOOSING} --sparsity --pattern=unstructured --config",
+    "shrink": f"model {LOADING} --out --masks --exact/--inexact=True --round-to=1 --report",
+    "compare": f"dense pruned {LOADING} {DATA} --label-column --seconds=2",
+    "bench": f"model {LOADING} --threads --seconds=5 --torch-compile",
+}
+SAVED = (
+    "model example out plain params_before params_after macs_before macs_after groups blocks "
+    "dropped dropped_layers harm left_alone frozen notes"
 )
-def test_additions_pass_and_changes_do_not(function, broken):
-    assert breaks("a, b=1, *, x=1", function) == broken
+# Those of bench are in compiler/test_bench.py.
+JSON_KEYS = {
+    "inspect {net}": "model example params macs groups blocks frozen notes",
+    "prune {net} --ratio 0.5 --out new": SAVED,
+    "shrink {net} --out new": f"{SAVED} output_change",
+    "sparsify {net} --sparsity 0.5 --out new": "model out masks zeros weights sparsity",
+    "compare {net} {net} --seconds 0": "example threads speedup dense pruned",
+}
+SIDE_KEYS = "model params macs weight_bytes activation_bytes latency_ms latency_spread_ms"
+
+
+def documented(heading):
+    """The names in each row of the table under this heading."""
+    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `?(.+?)`? \| (`.*) \|$", section, re.M)
+    return {row: set(re.findall(r"`(\w+)`", names)) for row, names in rows}
+
+
+def public(kind):
+    methods = (name.partition(".") for names in SIGNATURES.values() for name in names)
+    own = {method for owner, _, method in methods if owner == kind and method}
+    return own | set(FIELDS[kind].split())
+
+
+def assert_has_only_what_is_listed(kind, value, inherited=()):
+    found = {name for name in dir(value) if not name.startswith("_")}.difference(inherited)
+    assert found == public(kind) | set(INTERNAL.get(kind, "").split()), kind
+
+
+def parameters(function):
+    """Each one's kind and default, and its position where that matters."""
+    found = inspect.signature(function).parameters.values()
+    return {
+        p.name: (p.kind, p.default, index if p.kind <= p.VAR_POSITIONAL else None)
+        for index, p in enumerate(found)
+    }
 
 
 @pytest.mark.parametrize("module", SIGNATURES)
-def test_calls_that_worked_still_do(module):
-    loaded = importlib.import_module(module)
-    for name, promised in SIGNATURES[module].items():
-        assert name.partition(".")[0] in loaded.__all__
-        assert not breaks(promised, reduce(getattr, name.split("."), loaded)), name
+def test_names_and_signatures(module):
+    loaded, pinned = importlib.import_module(module), SIGNATURES[module]
+    names = {name.partition(".")[0] for name in pinned}
+    names |= {*RESULTS, "PrunusError"} if module == "prunus" else set()
+    assert set(loaded.__all__) == names == documented("Names")[module]
+    for name, promised in pinned.items():
+        function = reduce(getattr, name.split("."), loaded)
+        assert parameters(function) == parameters(eval(f"lambda {promised}: None")), name
 
 
 def test_the_options_of_pruning_during_training():
-    assert OPTIONS.items() <= asdict(Options()).items()
+    assert asdict(Options()) == OPTIONS
 
 
-def test_the_fields_of_results():
-    model = Net()
+def test_the_page_lists_the_pinned_attributes():
+    assert documented("Attributes") == {kind: public(kind) for kind in FIELDS}
+
+
+def test_the_attributes_of_results():
+    model = Net().eval()
     analysis = prunus.analyze(model, EXAMPLE)
     optimizer = torch.optim.SGD(model.parameters())
     pruner = prunus.GradualPruner(model, analysis, optimizer=optimizer, ratio=0.5)
     group, report = analysis.groups[0], analysis.plan(ratio=0.5).apply(model)
     results = [analysis, group, group.members[0], analysis.frozen[0], analysis.blocks[0]]
-    results += [report.plan, report, pruner, prunus.Inputs()]
-    for result, (kind, names) in zip(results, FIELDS.items(), strict=True):
-        assert kind in prunus.__all__ and isinstance(result, getattr(prunus, kind))
-        assert [name for name in names.split() if not hasattr(result, name)] == []
-    assert "PrunusError" in prunus.__all__ and issubclass(prunus.PrunusError, Exception)
+    for result in (*results, report.plan, report, pruner, prunus.Inputs()):
+        assert type(result) is getattr(prunus, type(result).__name__)
+        assert_has_only_what_is_listed(type(result).__name__, result)
+    assert_has_only_what_is_listed("A report's speedup", Speedup(2, 0, 2, 1))
+    assert_has_only_what_is_listed("The result of distill", Recovery(1, 2, 1))
+    fast = prunus.compile(model)
+    assert_has_only_what_is_listed("The result of compile", fast, dir(model))
+
+
+def test_the_attributes_of_callbacks():
+    from lightning import Callback
+    from transformers import TrainerCallback
+
+    from prunus.lightning import ModelPruning, StructuredPruning
+    from prunus.transformers import PruningCallback
+
+    hooks = dir(Callback) + dir(TrainerCallback)
+    for each in ModelPruning("l1_unstructured"), StructuredPruning(ratio=0.5):
+        assert_has_only_what_is_listed(type(each).__name__, each, hooks)
+    assert_has_only_what_is_listed("PruningCallback", PruningCallback(ratio=0.5), hooks)
 
 
 @pytest.mark.parametrize("function", [prunus.sparsify, prunus.drop_blocks, Options])
@@ -173,3 +251,50 @@ def test_an_option_that_prune_has_too_has_its_default(function):
     ours, theirs = (inspect.signature(each).parameters for each in (function, prunus.prune))
     shared = ours.keys() & theirs.keys() - {"example"}
     assert {name: ours[name].default for name in shared} == {n: theirs[n].default for n in shared}
+
+
+def test_commands_and_their_options():
+    def spelt(option):
+        flags = "/".join(option.opts + option.secondary_opts)
+        return f"{flags}={option.default}" if option.default else flags
+
+    commands = typer.main.get_command(app).commands
+    found = {name: set(map(spelt, command.params)) for name, command in commands.items()}
+    assert found == {name: set(options.split()) for name, options in COMMANDS.items()}
+
+
+@pytest.mark.parametrize("line", JSON_KEYS)
+def test_the_keys_of_json_output(line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text("from training_support import mlp")
+    with pytest.raises(SystemExit) as stop:
+        main([*line.format(net="net.py:mlp").split(), "--input", "2x8", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert stop.value.code == 0 and set(result) == set(JSON_KEYS[line].split())
+    assert "dense" not in result or set(result["dense"]) == set(SIDE_KEYS.split())
+
+
+# The first release wrote these files from Net(). Never write them again.
+
+
+def test_a_stored_plan_that_cuts_units():
+    model, dense = Net(), Net()
+    plan = prunus.Plan.from_json((FIXTURES / "plan-v1-units.json").read_text())
+    plan.apply(model, EXAMPLE)
+    assert torch.equal(model.block[3].weight, dense.block[3].weight[:, [1, 4, 9]])
+
+
+def test_a_stored_plan_that_drops_a_block():
+    model, (x, _) = Net().eval(), batch(0)
+    prunus.Plan.from_json((FIXTURES / "plan-v1-blocks.json").read_text()).apply(model, x)
+    torch.testing.assert_close(model(x), model.head(model.stem(x).mean((2, 3))))
+    assert not list(model.block.parameters())
+
+
+def test_a_stored_pruner_goes_on():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    pruner = prunus.GradualPruner(model, EXAMPLE, optimizer=optimizer, ratio=0.5, end=2, every=1)
+    pruner.load_state_dict(torch.load(FIXTURES / "pruner-v1.pt", weights_only=True))
+    assert pruner.steps == 1 and 8 < model.block[0].out_channels < 16
+    assert pruner.step() and model.block[0].out_channels == 8
