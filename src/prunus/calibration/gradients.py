@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +11,16 @@ from torch import Tensor, nn
 
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
+from prunus.calibration.sensitivity import Tap
 from prunus.calibration.statistics import wide
-from prunus.calibration.watching import LayerWatcher, Use, View, opened
+from prunus.calibration.watching import LayerWatcher, opened
 from prunus.errors import PrunusError
 from prunus.running import Watcher
 from prunus.tracing.variants import outputs_of
 
-Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it was given
+STAGE = "Measuring gradients"
 
-# For each part of each layer, the sum over positions of the squared gradient of each output.
-Sensitivity = dict[tuple[View, int], Tensor]
+Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it was given
 
 
 class NoGradient(PrunusError):
@@ -36,17 +35,21 @@ def backpropagate(
     *,
     loss: Loss | None = None,
     layers: Mapping[str, Layer] | None = None,
-    stage: str = "Measuring gradients",
+    tap: Tap | None = None,
     progress: Progress = silent,
-) -> Sensitivity:
+) -> None:
     """For each batch, hand ``visit`` the gradient of each named tensor that the batch reaches.
 
     Without a ``loss``, the gradient is that of a random projection of the output, whose expected
-    square is the curvature of the distance from that output. Returns the sensitivity of ``layers``.
+    square is the curvature of the distance from that output. ``tap`` hears that of ``layers``.
     The model keeps its mode, its ``.grad`` and its ``requires_grad``.
     """
-    guard, tap, names = Watcher(), _Tap(), list(names)
-    with opened(model, guard) as weights, reporting_padding(model, tap.note), ExitStack() as stack:
+    guard, tap, names, masks = Watcher(), tap or Tap(), list(names), list[Tensor]()
+    with (
+        opened(model, guard) as weights,
+        reporting_padding(model, masks.extend),
+        ExitStack() as stack,
+    ):
         wanted = {n: weights.tensors[n] for n in names if weights.tensors[n].is_floating_point()}
         if any(tensor.is_inference() for tensor in weights.tensors.values()):
             raise NoGradient("The model was made in inference mode, so it has no gradients.")
@@ -55,75 +58,33 @@ def backpropagate(
                 stack.callback(tensor.requires_grad_, tensor.requires_grad)
                 tensor.requires_grad_(name in wanted)
         for done, batch in enumerate(batches):
-            progress(stage, done, len(batches))
+            progress(STAGE, done, len(batches))
+            tap.start(batch.number)
+            masks.clear()
             with torch.enable_grad(), guard:
                 try:
                     with LayerWatcher(weights, layers or {}, tap.on_layer):
                         output = batch.call(model)
                 except Exception as error:
                     raise NoGradient(str(batch.rejected(error))) from error
-                value = (
-                    _loss(loss, output, batch) if loss else _projection(output, batch, tap.masks)
-                )
-            del output
-            *gradients, _ = _differentiate(value, [*wanted.values(), tap.anchor])
+                value = _loss(loss, output, batch) if loss else _projection(output, batch, masks)
+            repeats = loss is None and batch.number in tap.kept
+            *gradients, _ = _differentiate(value, [*wanted.values(), tap.anchor], repeats)
             for name, gradient in zip(wanted, gradients, strict=True):
                 if gradient is not None:
                     visit(name, _finite(gradient.to_dense()))
-        progress(stage, len(batches), len(batches))
-    return {key: _finite(total) for key, total in tap.sensitivity().items()}
+            while repeats and (probe := tap.next_probe()):
+                with torch.enable_grad():
+                    _differentiate(_projection(output, batch, masks, probe), [tap.anchor], True)
+            del output, value
+        progress(STAGE, len(batches), len(batches))
+    for total in tap.found.outputs.values():
+        _finite(total)
 
 
-class _Tap:
-    """Sums the squared gradients at the layers' outputs as the backward pass goes by."""
-
-    def __init__(self) -> None:
-        self.totals: Sensitivity = {}
-        self.coherence: dict[tuple[View, int], Tensor] = {}
-        self.masks: list[Tensor] = []
-        with torch.inference_mode(False):
-            self.anchor = torch.zeros((), device="cpu", requires_grad=True)
-
-    def note(self, masks: list[Tensor]) -> None:
-        self.masks = masks
-
-    def on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
-        plain = run()
-        # Added to each output, so that autograd must reach them all and needs no weight's gradient.
-        output = plain + self.anchor
-        if output.requires_grad:
-            output.register_hook(partial(self._add, use.layer, use.view, use.ends, plain.detach()))
-        return output
-
-    def _add(
-        self, layer: Layer, view: View, ends: Tensor | None, value: Tensor, gradient: Tensor
-    ) -> None:
-        parts, shape = layer.outputs(wide(gradient), ends)
-        outputs, _ = layer.outputs(value, ends)
-        for part, (rows, output) in enumerate(zip(parts, outputs, strict=True)):
-            key, positions = (view, part), tuple(range(len(shape) + 1))
-            total = rows[None].square().sum(positions).flatten()
-            self.totals[key] = total + self.totals.get(key, 0)
-            if len(shape) > 1:
-                effects = rows * (output - wide(output)[None].mean(positions))
-                together = effects.sum(positions[1:-1]).square().sum()
-                pair = torch.stack([together, effects.square().sum()])
-                self.coherence[key] = pair + self.coherence.get(key, 0)
-
-    def sensitivity(self) -> Sensitivity:
-        """Errors at the positions of one sample can add up, as they do before a pooling.
-
-        They are taken to do so as much as the variations of the layer's own output do.
-        """
-        result = dict(self.totals)
-        for key, (together, apart) in self.coherence.items():
-            result[key] = result[key] * (together / apart if apart > 0 else 1)
-        return result
-
-
-def _differentiate(value: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+def _differentiate(value: Tensor, inputs: list[Tensor], again: bool) -> Sequence[Tensor | None]:
     try:
-        return torch.autograd.grad(value, inputs, allow_unused=True)
+        return torch.autograd.grad(value, inputs, retain_graph=again, allow_unused=True)
     except RuntimeError as error:
         raise NoGradient(f"The model cannot be differentiated: {error}") from error
 
@@ -151,7 +112,7 @@ def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
     return value
 
 
-def _projection(output: Any, batch: Batch, masks: list[Tensor]) -> Tensor:
+def _projection(output: Any, batch: Batch, masks: list[Tensor], number: int = 0) -> Tensor:
     """The distance is the Kullback-Leibler divergence for logits, and otherwise the squared one."""
     logits = _logits(output)
     tensors = [t for t in outputs_of(output) if t.requires_grad] if logits is None else [logits]
@@ -160,7 +121,7 @@ def _projection(output: Any, batch: Batch, masks: list[Tensor]) -> Tensor:
         raise NoGradient("The model's output has no gradient.")
     total = torch.zeros((), device="cpu")
     for tensor in tensors:
-        generator = torch.Generator(tensor.device).manual_seed(batch.number)
+        generator = torch.Generator(tensor.device).manual_seed(batch.number + (number << 16))
         probe = _probe(wide(tensor), logits is not None, generator)
         real = real_positions(masks, tuple(tensor.shape[:2])) if tensor.dim() > 2 else None
         if real is not None:

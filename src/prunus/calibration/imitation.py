@@ -37,7 +37,7 @@ def imitate(
         if layer.groups == 1 and not layer.weight_dims.stack and layer.width <= calibration.widest
         if name not in rescaled or not any(structure.by_name[n].kind == "head_dim" for n in keep)
     }
-    batches = calibration.fitting(copies=2)
+    batches = calibration.fitting(share=0.5)
     with (
         Convoy.of(dense, batches, layers, ranks) as teacher,
         Convoy.of(calibration.model, batches, layers, ranks) as student,

@@ -20,6 +20,7 @@ from prunus.calibration.data import Batch, Progress, real_positions, reporting_p
 from prunus.calibration.lanes import Fields, Lane
 from prunus.calibration.layers import Layer
 from prunus.calibration.ranks import ALONE, Ranks
+from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.statistics import Statistics, wide
 from prunus.calibration.watching import View, Weights, opened
 from prunus.running import Watcher
@@ -27,6 +28,7 @@ from prunus.running import Watcher
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
 # Neighbouring patches of an image say much the same, so a convolution sees a sample of them.
 MIN_PATCHES, PATCHES_PER_COLUMN = 16384, 12
+EVEN = 0.1  # the share of the statistics in which all tokens count alike
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Visit:
     part: int
     weight: Tensor  # (outputs, inputs), in fp32 or better; not to be written into
     statistics: Statistics
-    held_out: Statistics | None = None  # of the batches that ``statistics`` leaves out
+    held_out: Sequence[Lane] = ()  # the batches whose gradients at this layer were kept
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def lockstep(
     visit: Visitor,
     *,
     full: bool = True,
-    hold_out: bool = False,
+    sensitivity: Sensitivity | None = None,
     widest: float = math.inf,
     ranks: Ranks = ALONE,
     stage: str = "Calibrating",
@@ -67,23 +69,26 @@ def lockstep(
 
     The statistics hold only their diagonal with ``full=False``, or for more than ``widest`` inputs.
     A layer that runs several times is visited at its first call, and one that the data never
-    reaches is not visited. With ``hold_out``, a convolution's statistics leave out every fourth
-    batch.
+    reaches is not visited. Tokens count by their ``sensitivity``. The batches that it holds out
+    stay out of the statistics.
     """
+    known = sensitivity or Sensitivity()
     with Convoy.of(model, batches, layers, ranks) as convoy:
         while view := convoy.next():
             layer = layers[view.name]
             progress(stage, convoy.order[view.name], len(layers))
+            here = [lane for lane in convoy.lanes if lane.is_at(view)]
+            spare = [lane for lane in here if (lane.batch.number, view) in known.gradients]
+            used = [lane for lane in here if not (known.holds_out and lane in spare)]
             for part in range(len(layer.parts(view.of(convoy.weights.current(view.name))))):
                 weight = convoy.matrix(layer, view, part)
-                is_full = full and layer.width <= widest
-                spare = convoy.lanes[3::4] if hold_out and layer.window else []
-                used = [lane for lane in convoy.lanes if lane not in spare]
-                found = [
-                    convoy.measure(view, part, lanes, Statistics(layer.width, weight, is_full))
-                    for lanes in ([used, spare] if hold_out and layer.window else [used])
-                ]
-                if found[0].count and (update := visit(Visit(layer, view, part, weight, *found))):
+                statistics = Statistics(layer.width, weight, full and layer.width <= widest)
+                for lane in used:
+                    sizes = known.positions.get((lane.batch.number, view))
+                    _measure(lane, part, len(convoy.lanes), sizes, statistics)
+                convoy.finish(statistics, layer)
+                at = Visit(layer, view, part, weight, statistics, spare)
+                if statistics.count and (update := visit(at)):
                     convoy.store(layer, view, part, update)
             convoy.release(view)
     if layers:
@@ -137,15 +142,6 @@ class Convoy:
             with self._fields.of(lane, search=lane is lanes[0]):
                 lane.advance()
 
-    def measure(self, view: View, part: int, lanes: list[Lane], into: Statistics) -> Statistics:
-        """Add up the inputs of one part of a layer, without padding."""
-        for lane in (lane for lane in lanes if lane.is_at(view)):
-            x, shape = lane.inputs(part)
-            for index in sample(lane, shape, len(self.lanes)):
-                into.add(gather(x, shape, index))
-        self.finish(into, self.layers[view.name])
-        return into
-
     def finish(self, statistics: Statistics, layer: Layer) -> None:
         self.ranks.merge(statistics)
         statistics.require_finite(layer.name)
@@ -165,6 +161,17 @@ class Convoy:
 def _note(masks: list[Tensor]) -> None:
     if isinstance(lane := threading.current_thread(), Lane):
         lane.masks = masks
+
+
+def _measure(lane: Lane, part: int, lanes: int, sizes: Tensor | None, into: Statistics) -> None:
+    """Add the inputs of one part of a layer, without padding. ``sizes`` are of their gradients."""
+    x, shape = lane.inputs(part)
+    for index in sample(lane, shape, lanes):
+        weights = None
+        # Not by the squared gradient, as in the loss: a few tokens would be all that is fitted.
+        if sizes is not None and sizes.shape == shape and (own := sizes.flatten()[index]).any():
+            weights = EVEN + (1 - EVEN) * own / own.mean()
+        into.add(gather(x, shape, index), weights)
 
 
 def sample(lane: Lane, shape: tuple[int, ...], lanes: int) -> Sequence[Tensor]:

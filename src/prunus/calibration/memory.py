@@ -20,6 +20,7 @@ from prunus.tracing.tape import map_leaves, operator_name
 MAX_MEMORY = 8 << 30
 SOLVER_BYTES = 5 * 4  # for each entry of the statistics: they, their factor, inverse and so on
 SOLVER_SHARE = 0.75
+GRADIENT_SHARE = 0.25  # of what the solver leaves, while gradients are kept
 
 
 def widest_solvable(max_memory: int) -> int:
@@ -27,19 +28,22 @@ def widest_solvable(max_memory: int) -> int:
     return math.isqrt(int(max_memory * SOLVER_SHARE) // SOLVER_BYTES)
 
 
-def batches_that_fit(
-    model: nn.Module, batches: list[Batch], layers: Iterable[Layer], max_memory: int
-) -> int:
-    """Paused batches all hold their activations, so the largest one is measured."""
+def beside_solver(layers: Iterable[Layer], max_memory: int) -> int:
+    """The bytes that the widest layer's solver leaves."""
     limit = widest_solvable(max_memory)
     widest = max((layer.width for layer in layers if layer.width <= limit), default=0)
+    return max_memory - SOLVER_BYTES * widest**2
+
+
+def batches_that_fit(model: nn.Module, batches: list[Batch], room: int) -> int:
+    """Paused batches all hold their activations, so the largest one is measured."""
     largest, meter = max(batches, key=lambda batch: batch.elements), _Meter(model)
     try:
         with dry_run(model, meter):
             largest.call(model)
     except Exception as error:
         raise largest.rejected(error) from error
-    return max(1, (max_memory - SOLVER_BYTES * widest**2) // max(meter.peak, 1))
+    return max(1, room // max(meter.peak, 1))
 
 
 class _Meter(Watcher):

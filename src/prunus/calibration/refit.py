@@ -42,8 +42,8 @@ def refit(
             assert columns is not None
             if group.name in undecided:
                 count = undecided[group.name]
-                is_known = (at.view, at.part) in calibration.sensitivities
-                weight = weighted(at, calibration.sensitivities) if is_known else at.weight
+                is_known = (at.view, at.part) in calibration.sensitivity.outputs
+                weight = weighted(at, calibration.sensitivity) if is_known else at.weight
                 weight = weight if kept.all() else solver.refit(moments, weight, kept)
                 inverse = solver.inverse(moments, kept)
                 scores = solver.eliminate(inverse, weight, columns, group.sections, count)

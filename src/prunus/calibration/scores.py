@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from prunus.calibration import solver
-from prunus.calibration.gradients import NoGradient, Sensitivity
 from prunus.calibration.lockstep import Visit
+from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
+from prunus.calibration.trials import corrected
 from prunus.state import named_tensors
 from prunus.structure import Group, Member
 
@@ -23,55 +26,52 @@ def _zeros(groups: Sequence[Group]) -> Scores:
     return {g.name: torch.zeros(g.size, dtype=torch.float64, device="cpu") for g in groups}
 
 
-def layer_errors(calibration: Calibration, groups: Sequence[Group], full: bool = True) -> Scores:
+def layer_errors(
+    calibration: Calibration, groups: Sequence[Group], full: bool
+) -> tuple[Scores, float]:
     """The error that each unit's removal leaves at its consumers, weighted by their effect.
 
     With ``full``, the error is what remains after the refit. Without, after correcting the bias.
+    Also returns the factor by which trials usually found more damage than was estimated.
     """
-    consumers, scores = calibration.consumers, _zeros(groups)
-    layers = consumers.of(groups)
-    try:
-        if layers:
-            calibration.sensitivity(layers)
-    except NoGradient as error:
-        calibration.note(f"Layers were compared by their relative errors. {error}")
+    consumers, scores, tried = calibration.consumers, _zeros(groups), _zeros(groups)
+    layers, factors = consumers.of(groups), list[float]()
+
+    def usual() -> float:
+        """What could not be tried is taken to be as far off as the rest."""
+        return statistics.median([factor for factor in factors if 0 < factor < math.inf] or [1.0])
 
     def visit(at: Visit) -> None:
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
-        inverse, weight = solver.inverse(moments), weighted(at, calibration.sensitivities)
+        inverse, weight = solver.inverse(moments), weighted(at, calibration.sensitivity)
         for group in (group for group in consumers.groups[at.layer.name] if group.name in scores):
-            columns = at.layer.columns(group)
+            columns, before = (
+                at.layer.columns(group),
+                scores[group.name] + tried[group.name] / usual(),
+            )
             assert columns is not None
-            found = solver.eliminate(inverse, weight, columns, group.sections)
-            scores[group.name] += found * _optimism(at, moments, weight, columns, found)
+            total = solver.eliminate(inverse, weight, columns, group.sections, elsewhere=before)
+            own, order = (total - before).clamp(min=0), total.argsort(stable=True)
+            better = corrected(calibration, at, moments, columns[order], own[order])
+            if better is None:
+                scores[group.name] += own
+            else:
+                tried[group.name][order] += better
+                factors.append(float(better.median() / own.median()))
 
-    calibration.lockstep("Ranking", layers, visit, full, hold_out=full)
-    return scores
-
-
-def _optimism(at: Visit, moments: Tensor, weight: Tensor, columns: Tensor, scores: Tensor) -> float:
-    """How much larger the error of removing a third is on images that the refit has not seen.
-
-    An image's patches are far from independent, so a wide layer on a small map fits them too well.
-    """
-    gone = scores.argsort()[: len(scores) // 3]
-    expected = float(scores[gone].sum())
-    if at.held_out is None or not at.held_out.count or not expected > 0:
-        return 1
-    kept = torch.ones(weight.shape[1], dtype=torch.bool, device=weight.device)
-    kept[columns[gone].flatten()] = False
-    change, unseen = weight - solver.refit(moments, weight, kept), at.held_out.moments(centred=True)
-    offset = at.held_out.mean - at.statistics.mean * (at.layer.intercept is not None)
-    spread = change @ unseen if unseen.dim() == 2 else change * unseen
-    return max(1, float((spread * change).sum() + (change @ offset).square().sum()) / expected)
+    if layers:
+        calibration.sensitivity.update(calibration.sense(layers, keep=True))
+        calibration.lockstep("Ranking", layers, visit, full)
+        calibration.sensitivity.gradients.clear()
+    return {name: usual() * found + tried[name] for name, found in scores.items()}, usual()
 
 
 def weighted(at: Visit, sensitivity: Sensitivity) -> Tensor:
     """The weight, with each output scaled by how much the model's output depends on it."""
-    if not sensitivity:
+    if not sensitivity.outputs:
         energy = at.weight.square().sum(0) @ at.statistics.squares()
         return at.weight / energy.sqrt().clamp(min=1e-12)
-    found = sensitivity.get((at.view, at.part), torch.zeros(1)).to(at.weight)
+    found = sensitivity.outputs.get((at.view, at.part), torch.zeros(1)).to(at.weight)
     # A transposed convolution's matrix has a row for each tap of each output.
     return at.weight * found.sqrt().repeat_interleave(len(at.weight) // len(found))[:, None]
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,18 @@ from torch import Tensor, nn
 from prunus.analysis.findings import Findings
 from prunus.calibration.consumers import Consumers
 from prunus.calibration.data import Batch, Progress, silent, spread
-from prunus.calibration.gradients import Loss, NoGradient, Sensitivity, backpropagate
+from prunus.calibration.gradients import Loss, NoGradient, backpropagate
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Visitor, lockstep
-from prunus.calibration.memory import MAX_MEMORY, batches_that_fit, widest_solvable
+from prunus.calibration.memory import (
+    GRADIENT_SHARE,
+    MAX_MEMORY,
+    batches_that_fit,
+    beside_solver,
+    widest_solvable,
+)
 from prunus.calibration.ranks import ALONE, Ranks
+from prunus.calibration.sensitivity import Sensitivity, Tap
 from prunus.errors import PrunusError
 
 MAX_THREADS = 8192  # each paused batch has a pool of its own
@@ -32,7 +40,7 @@ class Calibration:
     notes: list[str] = field(default_factory=list)
     max_memory: int = MAX_MEMORY
     ranks: Ranks = ALONE
-    sensitivities: Sensitivity = field(default_factory=dict)  # of the layers, once it is measured
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)  # empty until it is measured
 
     def __post_init__(self) -> None:
         if not self.findings.proven:
@@ -46,18 +54,21 @@ class Calibration:
     def widest(self) -> int:
         return widest_solvable(self.max_memory)
 
+    @property
+    def spare_bytes(self) -> int:
+        return beside_solver(self.consumers.layers.values(), self.max_memory)
+
     @cached_property
     def room(self) -> int:
         """How many batches can be paused at once."""
         if len(self.batches) < 2:
             return 2
-        layers = self.consumers.layers.values()
-        fit = batches_that_fit(self.model, self.batches, layers, self.max_memory)
+        fit = batches_that_fit(self.model, self.batches, self.spare_bytes)
         return min(fit, MAX_THREADS // torch.get_num_threads())
 
-    def fitting(self, copies: int = 1) -> list[Batch]:
-        """As many of the batches as fit in memory, with so many copies of the model running."""
-        batches = spread(self.batches, self.room // copies)
+    def fitting(self, share: float = 1) -> list[Batch]:
+        """As many of the batches as fit in this share of the memory."""
+        batches = spread(self.batches, int(self.room * share))
         if len(batches) < len(self.batches):
             self.note(
                 f"There was room for {len(batches)} of the {len(self.batches)} batches. "
@@ -71,7 +82,6 @@ class Calibration:
         layers: Mapping[str, Layer],
         visit: Visitor,
         full: bool = True,
-        hold_out: bool = False,
     ) -> dict[str, Tensor]:
         if not layers:
             return {}
@@ -82,44 +92,46 @@ class Calibration:
             )
         return lockstep(
             self.model,
-            self.fitting(),
+            self.fitting(1 - GRADIENT_SHARE * bool(self.sensitivity.gradients)),
             layers,
             visit,
             full=full,
-            hold_out=hold_out,
+            sensitivity=self.sensitivity,
             widest=self.widest,
             ranks=self.ranks,
             stage=stage,
             progress=self.progress,
         )
 
-    def gradients(
-        self,
-        names: Iterable[str] = (),
-        visit: Callable[[str, Tensor], None] = lambda name, gradient: None,
-        layers: Mapping[str, Layer] | None = None,
-    ) -> None:
-        """Also measures the sensitivity of ``layers``. If any rank has no gradient, all raise."""
-        found, problem = {}, None
+    def gradients(self, names: Iterable[str], visit: Callable[[str, Tensor], None]) -> None:
+        """Hand ``visit`` each batch's gradient of each named tensor."""
+        self._backpropagate(self.fitting(), names=names, visit=visit)
+
+    def sense(self, layers: Mapping[str, Layer], keep: bool = False) -> Sensitivity:
+        """With ``keep``, the result holds the gradients of every fourth batch."""
+        batches = self.fitting(1 - GRADIENT_SHARE * keep)
+        # Chosen among all the ranks' batches, so that the number of ranks makes no difference.
+        numbers = enumerate(self.ranks.gather([batch.number for batch in batches]))
+        every = sorted((number, rank) for rank, own in numbers for number in own if keep)
+        kept = frozenset(n for n, rank in every[3::4] or every[-1:] if rank == self.ranks.rank)
+        tap = Tap(kept, int(self.spare_bytes * GRADIENT_SHARE))
         try:
-            found = backpropagate(
-                self.model,
-                self.fitting(),
-                names,
-                visit,
-                loss=self.loss,
-                layers=layers,
-                progress=self.progress,
-            )
+            self._backpropagate(batches, layers=layers, tap=tap)
+        except NoGradient as error:
+            self.note(f"Layers were compared by their relative errors. {error}")
+            return Sensitivity()
+        outputs = self.ranks.add_up(tap.found.outputs)
+        return replace(tap.found, outputs=outputs, holds_out=bool(every[3::4]))
+
+    def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
+        """If any rank has no gradient, all raise."""
+        problem = None
+        try:
+            backpropagate(self.model, batches, loss=self.loss, progress=self.progress, **options)
         except NoGradient as error:
             problem = str(error)
         for each in filter(None, self.ranks.gather(problem)):
             raise NoGradient(each)
-        self.sensitivities |= self.ranks.add_up(found)
-
-    def sensitivity(self, layers: Mapping[str, Layer]) -> Sensitivity:
-        self.gradients(layers=layers)
-        return self.sensitivities
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -51,17 +51,25 @@ def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:
 
 
 def eliminate(
-    inverse: Tensor, weight: Tensor, columns: Tensor, sections: int = 1, keep: int = 0
+    inverse: Tensor,
+    weight: Tensor,
+    columns: Tensor,
+    sections: int = 1,
+    keep: int = 0,
+    elsewhere: Tensor | None = None,
 ) -> Tensor:
     """Remove the cheapest unit again and again, until each section is down to ``keep``.
 
     Returns each unit's score: the squared error that its removal added, raised where needed so that
     scores rise in the order of removal. Units that stay score infinity. ``columns`` has a row for
-    each unit. Sections take turns, so that any count has a consistent choice.
+    each unit. Sections take turns, so that any count has a consistent choice. ``elsewhere`` is
+    what each unit costs at other layers. It is added, so that all give up the same of two twins.
     """
     columns = columns.to(weight.device)
+    extra = weight.new_zeros(len(columns)) if elsewhere is None else elsewhere.to(weight)
     if inverse.dim() == 1:
-        return (weight.square().sum(0) / inverse)[columns].sum(1).double().cpu()
+        own = (weight.square().sum(0) / inverse)[columns].sum(1)
+        return own.double().cpu() + extra.double().cpu()
     units = torch.arange(len(columns), device=weight.device).view(sections, -1)
     scores = torch.full((len(columns),), torch.inf, dtype=torch.float64, device="cpu")
     floor = torch.zeros(sections, dtype=torch.float64, device="cpu")
@@ -69,10 +77,10 @@ def eliminate(
     while units.shape[1] > keep:
         # The cheapest few compete exactly, which keeps one of two duplicates.
         steps = min(pace, units.shape[1] - keep)
-        cheap = _costs(inverse, weight, columns[units]).argsort(dim=1, stable=True)[:, : 2 * steps]
-        pool = units.gather(1, cheap)
+        costs = _costs(inverse, weight, columns[units]) + extra[units]
+        pool = units.gather(1, costs.argsort(dim=1, stable=True)[:, : 2 * steps])
         at = columns[pool.flatten()].flatten()
-        for section, index, cost in _greedy(inverse[at][:, at], weight[:, at], pool.shape, steps):
+        for section, index, cost in _greedy(inverse[at][:, at], weight[:, at], extra[pool], steps):
             floor[section] = max(cost, float(floor[section]) * (1 + 1e-9))
             scores[int(pool[section, index])] = floor[section]
         stays = scores.isinf().to(units.device)[units]
@@ -95,14 +103,15 @@ def _costs(inverse: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
 
 
 def _greedy(
-    inverse: Tensor, weight: Tensor, shape: tuple[int, ...], steps: int
+    inverse: Tensor, weight: Tensor, extra: Tensor, steps: int
 ) -> list[tuple[int, int, float]]:
     """The section, index and cost of each removal from a pool, whose columns are in its order."""
-    columns = torch.arange(len(inverse), device=inverse.device).view(*shape, -1)
-    is_gone = torch.zeros(shape, dtype=torch.bool, device=inverse.device)
+    columns = torch.arange(len(inverse), device=inverse.device).view(*extra.shape, -1)
+    is_gone = torch.zeros_like(extra, dtype=torch.bool)
     removals = []
-    for section in [*range(shape[0])] * steps:
-        costs = _costs(inverse, weight, columns[section]).masked_fill(is_gone[section], torch.inf)
+    for section in [*range(len(extra))] * steps:
+        costs = _costs(inverse, weight, columns[section]) + extra[section]
+        costs = costs.nan_to_num().masked_fill(is_gone[section], torch.inf)
         index = int(costs.argmin())
         removals.append((section, index, float(costs[index])))
         is_gone[section, index], at = True, columns[section, index]

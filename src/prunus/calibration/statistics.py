@@ -26,13 +26,16 @@ class Statistics:
         # Only the blocks on and below the diagonal are filled.
         self.scatter = like.new_zeros((width, width) if full else width)
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, rows: Tensor, weights: Tensor | None = None) -> None:
+        """``weights`` say how much each of these rows counts. Their mean is 1."""
         if not len(rows):
             return
         rows, total = rows.to(self.mean), self.count + len(rows)
-        mean = rows.mean(0)
-        shift = mean - self.mean
-        self.spread(torch.cat([rows - mean, shift[None] * (self.count * len(rows) / total) ** 0.5]))
+        mean = rows.mean(0) if weights is None else weights.to(rows) @ rows / len(rows)
+        deviations, shift = rows - mean, mean - self.mean
+        if weights is not None:
+            deviations *= weights.to(rows).sqrt()[:, None]
+        self.spread(torch.cat([deviations, shift[None] * (self.count * len(rows) / total) ** 0.5]))
         self.mean += shift * (len(rows) / total)
         self.count = total
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from prunus.calibration.gradients import NoGradient, Sensitivity
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.scores import weighted
+from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
 from prunus.errors import PrunusError
@@ -115,22 +115,18 @@ class _LayerByLayer:
     def run(self, notes: list[str]) -> Chosen:
         ranked = {name: layer for name, layer in self.layers.items() if not self._is_plain(layer)}
         if ranked:
-            self._choose_beforehand(ranked, notes)
+            self._choose_beforehand(ranked)
         values = {}
         if self.corrects or len(ranked) < len(self.layers):
             values = self.calibration.lockstep("Masking", self.layers, self._mask, self.corrects)
         masks = self.given | self.masks
         return masks | _from_scores(self.requests, {}, masks, notes), values
 
-    def _choose_beforehand(self, layers: dict[str, Layer], notes: list[str]) -> None:
+    def _choose_beforehand(self, layers: dict[str, Layer]) -> None:
         """In a pool, an error counts by how much the model's output depends on it."""
         scores: dict[Weight, Tensor] = {}
         pooled = {n: each for n, each in layers.items() if self._request(each).pool is not None}
-        sensitivity: Sensitivity = {}
-        try:
-            sensitivity = self.calibration.sensitivity(pooled) if pooled else {}
-        except NoGradient as error:
-            notes.append(f"Layers were compared by their relative errors. {error}")
+        sensitivity = self.calibration.sense(pooled) if pooled else Sensitivity()
 
         def visit(at: Visit) -> None:
             weight = self.weights[at.layer.name]

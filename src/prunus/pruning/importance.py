@@ -80,10 +80,11 @@ def _from_data(importance: str, groups: Sequence[Group], calibration: Calibratio
     if importance not in ("obs", "activation"):
         return from_gradients(calibration, groups, importance)
     told = [group for group in groups if calibration.consumers.tell_damage(group)]
-    scores = layer_errors(calibration, told, full=importance == "obs")
+    scores, usual = layer_errors(calibration, told, full=importance == "obs")
     rest = [group for group in groups if group.name not in scores]
     try:
-        return scores | from_gradients(calibration, rest, "hessian")
+        found = from_gradients(calibration, rest, "hessian")
+        return scores | {name: usual * each for name, each in found.items()}
     except NoGradient:
         return scores | {group.name: torch.zeros(group.size, device="cpu") for group in rest}
 
