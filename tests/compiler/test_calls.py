@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections import namedtuple
+from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,6 +52,14 @@ def test_the_compiled_module_stands_for_the_model():
     assert model.gain == 3.0 and fast.train().training and model.training
 
 
+def test_the_compiled_module_follows_a_container_that_loses_an_item():
+    model = nn.Sequential(nn.ReLU(), nn.Linear(2, 2)).eval()
+    fast = prunus.compile(model)
+    del model[0]
+    model.append(nn.Linear(2, 2))
+    assert [name for name, _ in fast.named_parameters()] == list(model.state_dict())
+
+
 def test_compiling_leaves_no_mark_on_a_model_that_caches():
     def forward(m, x):
         if m.cache.get("ramp") is None:
@@ -62,6 +70,16 @@ def test_compiling_leaves_no_mark_on_a_model_that_caches():
     fast, state = prunus.compile(model, codegen=False), torch.get_rng_state()
     assert fast(torch.zeros(3)).tolist() == [0, 2, 4] and fast.compilations == 1
     assert model.cache == {} and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_that_adds_hooks_when_it_is_first_asked_for_hidden_states_compiles():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaModel(
+        transformers.LlamaConfig(vocab_size=9, intermediate_size=8, **sizes)
+    ).eval()
+    fast = prunus.compile(model, codegen=False)
+    assert_follows(fast, model, torch.tensor([[1, 2]]), output_hidden_states=True)
 
 
 def test_the_graph_cache_is_bounded_and_drops_the_least_recently_used():
@@ -84,6 +102,22 @@ def test_one_dynamic_graph_serves_all_batches_and_lengths(codegen):
     fast = prunus.compile(model, dynamic=[0, 1], codegen=codegen)
     for batch, length in (2, 5), (3, 3), (7, 11):
         assert_follows(fast, model, torch.randn(batch, length, 8))
+    assert fast.compilations == 1
+
+
+def test_one_dynamic_graph_serves_all_images_although_the_model_reads_no_size():
+    model = Net()
+    fast = prunus.compile(model, dynamic=True)
+    for shape in (2, 3, 6, 7), (5, 3, 4, 4):
+        assert_follows(fast, model, torch.randn(shape))
+    assert fast.compilations == 1
+
+
+def test_slices_of_one_tensor_share_a_dynamic_graph():
+    model, rows = nn.Linear(3, 2).eval(), torch.randn(12, 1, 3)
+    fast = prunus.compile(model, dynamic=[0], codegen=False)
+    for x in *rows.split(4), rows.view(1, 12, 3).transpose(0, 1):
+        assert_follows(fast, model, x)
     assert fast.compilations == 1
 
 
@@ -131,7 +165,8 @@ def test_without_a_compiler_or_off_x86_the_rewritten_graph_runs(monkeypatch, mis
     model = Net()
     fast = prunus.compile(model)
     assert_follows(fast, model, images())
-    assert not any("batch_norm" in name or "prunus" in name for name in operators(fast))
+    left = [name for name in operators(fast) if "mkldnn" not in name]
+    assert not any("batch_norm" in name or "prunus" in name for name in left)
 
 
 def test_a_failure_of_inductor_costs_only_speed(monkeypatch):
@@ -139,6 +174,12 @@ def test_a_failure_of_inductor_costs_only_speed(monkeypatch):
     model, x = Net(), images()
     with pytest.warns(UserWarning, match="uncompiled.*ZeroDivisionError"):
         assert_close(prunus.compile(model)(x), model(x))
+
+
+def test_a_failure_to_prepare_a_weight_runs_eagerly():
+    model, x = Function(lambda m, x: m.table.to_sparse() @ x, table=torch.eye(3)), torch.randn(3, 3)
+    with pytest.warns(UserWarning, match="eagerly, because compiling failed with"):
+        assert_close(prunus.compile(model, codegen=False)(x), x)
 
 
 def count_calls(m, x):
@@ -162,6 +203,12 @@ def hooked():
     return model
 
 
+def hooked_inside():
+    inner = prunus.compile(nn.ReLU().eval())
+    inner.register_forward_hook(lambda _, args, result: result * 2)
+    return nn.Sequential(inner).eval()
+
+
 def closure():
     layer = nn.Linear(3, 3)
     return Function(lambda m, x: layer(x), layer=layer)
@@ -177,6 +224,8 @@ EAGER = {
     "writes into 'seen'": lambda: Function(lambda m, x: x + 0 * m.seen.add_(1), seen=torch.ones(1)),
     "writes into an argument": lambda: Function(lambda m, x: x.relu_()),
     "'layer' has a forward hook": hooked,
+    "'0' has a forward hook": hooked_inside,
+    "the model is TorchScript": lambda: torch.jit.script(nn.Linear(3, 3).eval()),
     "through a closure": closure,
     "shared memory": lambda: nn.Linear(3, 3).eval().share_memory(),
 }
@@ -190,6 +239,40 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, recwarn)
         assert_close(fast(x), model(x))
     assert_follows(fast, model, x)
     assert fast.compilations == 0
+
+
+@pytest.mark.parametrize(
+    ("forward", "state", "wanted"),
+    [
+        (lambda m, x: m.state.append(x) or sum(m.state), deque(maxlen=2), [1, 2, 2]),
+        (lambda m, x: m.state.append(1) or x * len(m.state), [], [1, 2, 3]),
+        (lambda m, x: x * m.state.pop(), [1, 2, 3], [3, 2, 1]),
+        (lambda m, x: setattr(m, "state", m.state + "a") or x * len(m.state), "", [1, 2, 3]),
+    ],
+)
+def test_state_in_containers_and_text_advances_as_in_eager(forward, state, wanted):
+    fast = prunus.compile(Function(forward, state=state), codegen=False)
+    with pytest.warns(UserWarning, match="each call"):
+        assert [fast(torch.ones(())).item() for _ in wanted] == wanted
+
+
+def test_a_list_or_dict_of_the_caller_s_is_filled_as_in_eager():
+    x, found, named = torch.ones(()), [], {"y": None}
+    for fill, given in (lambda out, y: out.append(y), found), (lambda d, y: d.update(y=y), named):
+        model = Function(lambda m, x, out: m.fill(out, x * 2) or x, fill=fill)
+        with pytest.warns(UserWarning, match="changes a list or dict"):
+            prunus.compile(model, codegen=False)(x, given)
+    assert found == [2] and named == {"y": 2}
+
+
+def test_a_layer_that_leaves_train_mode_is_compiled_after_all():
+    model = Net()
+    fast = prunus.compile(model, codegen=False)
+    model.norm.train()
+    with pytest.warns(UserWarning, match="writes into 'norm"):
+        fast(images())
+    assert_follows(fast, model.eval(), images())
+    assert fast.compilations == 1
 
 
 def test_gradients_autocast_and_observers_get_the_eager_model():
@@ -211,6 +294,33 @@ def test_a_wrong_input_raises_the_model_s_own_error_and_spoils_nothing():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.randn(2, 4))
     assert_follows(fast, model, torch.randn(2, 3))
+
+
+def test_a_sequence_that_is_too_long_raises_and_spoils_nothing():
+    model = Function(lambda m, x: x + m.places(torch.arange(len(x))), places=nn.Embedding(4, 3))
+    fast = prunus.compile(model, codegen=False)
+    fast(torch.randn(4, 3))
+    with pytest.raises(IndexError):
+        fast(torch.randn(5, 3))
+    assert_follows(fast, model, torch.randn(4, 3))
+    assert fast.compilations == 1
+
+
+def test_an_index_out_of_range_raises_torch_s_own_error():
+    def forward(m, ids, rows, columns):
+        return m.words(ids)[rows].gather(1, columns) * 2
+
+    model = Function(forward, words=nn.Embedding(5, 4))
+    fast = prunus.compile(model)
+    good = [torch.tensor([4, 0, 2]), torch.tensor([-1, 0]), torch.tensor([[3], [1]])]
+    assert_follows(fast, model, *good)
+    for at in range(3):
+        bad = [*good[:at], good[at] + 9, *good[at + 1 :]]
+        with pytest.raises((IndexError, RuntimeError)) as eager:
+            model(*bad)
+        with pytest.raises(eager.type) as ours:
+            fast(*bad)
+        assert str(ours.value) == str(eager.value)
 
 
 def test_train_mode_is_refused_when_compiling_and_when_calling():

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import pickle
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -163,6 +165,45 @@ def test_tensors_outside_the_state_dict_are_followed():
     assert fast(x).tolist() == [3, 4] and fast.compilations == 1
 
 
+def test_an_object_with_slots_is_followed():
+    @dataclass(slots=True)
+    class Settings:
+        gain: float
+        shift: torch.Tensor
+
+    settings, x = Settings(2.0, torch.zeros(())), torch.ones(())
+    model = Function(lambda m, x: x * m.settings.gain + m.settings.shift, settings=settings)
+    fast = prunus.compile(model, codegen=False)
+    assert fast(x) == 2
+    settings.shift = torch.ones(())
+    assert fast(x) == 3 and fast.compilations == 1
+    settings.gain = 5.0
+    assert fast(x) == 6
+
+
+def test_a_write_into_a_tensor_outside_the_model_is_followed():
+    gain, mask, x = torch.ones(6), torch.ones(6, 6, dtype=torch.bool), images()
+    attend = nn.functional.scaled_dot_product_attention
+    model = Function(lambda m, x: attend(x, x, x, mask) * (gain + 1))
+    fast = prunus.compile(model, codegen=False)
+    for edit in lambda: None, lambda: gain.mul_(3), mask.tril_:
+        edit()
+        assert_follows(fast, model, x)
+    assert fast.compilations == 1
+
+
+def test_refresh_covers_a_write_into_a_numpy_attribute():
+    def forward(m, x):
+        return x * float(m.table[0]) + torch.from_numpy(m.table)
+
+    model, x = Function(forward, table=np.ones(2, np.float32)), torch.ones(2)
+    fast = prunus.compile(model, codegen=False)
+    assert fast(x).tolist() == [2, 2]
+    model.table *= 3
+    fast.refresh()
+    assert fast(x).tolist() == [6, 6]
+
+
 def test_tied_weights_may_come_apart():
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False)).eval()
     model[1].weight = model[0].weight
@@ -233,6 +274,20 @@ def test_a_copy_follows_its_own_weights():
     model.head.bias.add_(1)
     assert_close(twin(x), want)
     assert_follows(fast, model, x)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "duplicate"),
+    [
+        (lambda layer: layer, lambda fast: pickle.loads(pickle.dumps(fast))),
+        (nn.utils.parametrizations.weight_norm, copy.deepcopy),
+    ],
+)
+def test_a_copy_made_during_training_is_compiled_too(wrap, duplicate):
+    model = wrap(nn.Linear(3, 2)).eval()
+    twin = duplicate(prunus.compile(model, codegen=False).train())
+    assert_follows(twin.eval(), model, torch.randn(2, 3))
+    assert twin.compilations == 1
 
 
 def test_inference_mode_may_come_and_go():

@@ -1,5 +1,7 @@
 """Each kernel against torch in float64, at sizes that leave every kind of remainder."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +151,25 @@ def test_a_result_keeps_its_values_while_later_calls_reuse_memory():
     third = native.linear(torch.full((998, 64), 3.0), packed, None, None, 0, 64)
     assert third.data_ptr() == address and third.eq(3).all() and results[0].eq(1).all()
     assert third.resize_(5000, 64)[:998].eq(3).all()
+
+
+def test_at_most_256_mib_stay_allocated_when_the_results_are_gone():
+    class Usage(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    if not (usage := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc")
+    usage.restype = Usage
+
+    def allocated():
+        counts = usage().counts
+        return (counts[4] + counts[7]) >> 20  # mapped, and in use on the heap
+
+    x = torch.ones(1, 1, 1, (4 << 20) + 1)  # takes a block of 32 MiB
+    results = [native.interleave(x) for _ in range(12)]
+    before = allocated()
+    results.clear()
+    assert before - allocated() >= 12 * 32 - 256
 
 
 @thorough

@@ -1,5 +1,6 @@
 """Fails if torch changes a private API that the compiler leans on."""
 
+import runpy
 from collections import OrderedDict
 
 import pytest
@@ -53,6 +54,12 @@ def test_assigning_an_attribute_changes_the_version_even_in_a_hot_loop():
             owner.value = number
             versions.add(private.dict_version(state))
         assert len(versions) == 500
+
+
+def test_a_torch_without_onednn_can_load_the_compiler(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    assert not runpy.run_path(private.__file__)["onednn_supports"](torch.bfloat16)
 
 
 def test_global_hooks_are_seen():

@@ -73,6 +73,13 @@ def test_a_run_of_kernels_is_one_call_unless_a_result_leaves_it():
     assert len(calls(lambda m, x: ((y := m.mix(m.conv(x))), m.mix(m.mix(y))))) == 2
 
 
+@torch.library.custom_op("prunus_tests::flat", mutates_args=())
+def flat(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1) * 2
+
+
+flat.register_fake(lambda x: x.new_empty(x.numel()))
+
 LOOK_ALIKES = {
     "gate of one image": lambda m, x: m.mix(m.conv(x) * m.mix(pool(m.other(x[:1]), 1))),
     "product of images": lambda m, x: m.mix(m.conv(x) * m.other(x)),
@@ -94,6 +101,10 @@ LOOK_ALIKES = {
     "weight from the input": lambda m, x: F.linear(x, x[0, 0]),
     "view of a result": lambda m, x: m.conv(x).view(2, -1).view(2, 6, 36)[:, 1],
     "strided view": lambda m, x: m.conv(x).as_strided((4, 3), (5, 2)),
+    "complex view": lambda m, x: torch.view_as_complex(m.conv(x).view(2, 6, 6, 3, 2)).abs(),
+    "complex copy": lambda m, x: torch.view_as_complex(x.permute(1, 2, 3, 0).contiguous()).abs(),
+    "bytes": lambda m, x: x.mT.contiguous().view(torch.uint8),
+    "custom operator": lambda m, x: flat(m.conv(x).contiguous()),
     "grouped": lambda m, x: m.norm(m.grouped(m.conv(x))).relu(),
     "one dimension": lambda m, x: m.rows(m.line(x[:, :, 0])),
     "unbatched": lambda m, x: m.conv(x[0]),
@@ -155,13 +166,40 @@ def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
 
 
 @needs_native
-def test_a_kernel_that_was_built_wrong_is_left_out(monkeypatch):
-    real = native.linear
-    monkeypatch.setattr(native, "linear", lambda *operands: real(*operands).roll(1, -1))
-    monkeypatch.setattr(checking, "_agrees", checking._agrees.__wrapped__)
-    model, x = Function(FUSED["layer scale"], **parts()), images()
-    with pytest.warns(UserWarning, match=r"wrong results for a weight of shape \[6, 6\]"):
+@pytest.mark.parametrize("activation", [F.relu, F.relu6, F.hardsigmoid, F.silu])
+def test_onednn_keeps_nan(activation):
+    model, x = Function(lambda m, x: activation(m.grouped(x)), **parts()), torch.randn(1, 6, 5, 5)
+    x[0, 0, 0, 0] = torch.nan
+    fast = prunus.compile(model, codegen=activation is F.relu)
+    torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+    assert any("mkldnn" in name for name in operators(fast))
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("operator", "case", "check", "message"),
+    [
+        ("linear", "layer scale", "layer_works", r"direct kernel.*a weight of shape \[6, 6\]"),
+        ("attend", "open mask", "attention_works", "attention kernel"),
+        ("group_norm", "group norm", "group_norm_works", "group norm kernel"),
+        ("sequence", "gate", "sequences_work", "sequence kernel"),
+    ],
+)
+def test_a_kernel_that_was_built_wrong_is_left_out(monkeypatch, operator, case, check, message):
+    real = getattr(native, operator)
+    monkeypatch.setattr(native, operator, lambda *operands: real(*operands).roll(1, -1))
+    monkeypatch.setattr(checking, check, getattr(checking, check).__wrapped__)
+    model, x = Function(FUSED[case], **parts()), images()
+    with pytest.warns(UserWarning, match=message):
         assert_close(prunus.compile(model, codegen=False)(x), model(x))
+
+
+@needs_native
+def test_a_cache_that_cannot_be_written_only_forgets_the_choice(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(private, "cache_folder", lambda: tmp_path / "file" / "folder")
+    model = nn.Linear(128, 128).eval()
+    assert_follows(prunus.compile(model, codegen=False), model, torch.randn(16, 128))
 
 
 @needs_native

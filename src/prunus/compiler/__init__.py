@@ -28,10 +28,12 @@ def compile(
         max_graphs: How many graphs are kept. The one used longest ago goes first.
         codegen: False leaves out Inductor, so a graph is ready sooner and runs a little slower.
     """
+    from prunus.compiler.engine import require_eval
     from prunus.compiler.frontends import CompiledModule, compile_pipeline
 
     options = Options.checked(dynamic, max_graphs, codegen)
     if isinstance(model, nn.Module):
+        require_eval(model)
         return CompiledModule(model, options)
     if isinstance(getattr(model, "components", None), dict):
         return compile_pipeline(model, options)

@@ -46,7 +46,8 @@ class _Traced(nn.Module):
         def run(weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
             shadow = Shadow(model, dict(zip(names, weights, strict=True)))
             args, kwargs = trees.refill((call.args, call.kwargs), iter(inputs))
-            result = getattr(shadow.model, call.method)(*args, **kwargs)
+            with trees.unchanged((args, kwargs)):
+                result = getattr(shadow.model, call.method)(*args, **kwargs)
             outputs, writes = trees.distinct_tensors(result), shadow.writes()
             places = {id(weight): index for index, weight in enumerate(weights)}
             found["result"] = result
@@ -114,7 +115,7 @@ def _constant(value: Any, weights: list[Tensor]) -> Tensor:
     storages = {weight.untyped_storage() for weight in weights}
     if isinstance(value, nn.Parameter) or value.untyped_storage() in storages:
         raise Uncapturable("it reaches a weight through a closure or a global, not an attribute")
-    return value
+    return value.detach()  # shares later writes, but keeps the shape that was traced
 
 
 def _drop_caches(graph: fx.Graph, given: list[fx.Node], found: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from prunus.compiler import adapters, cuda, private, trees
 from prunus.compiler.capture import Call, capture
-from prunus.compiler.errors import Uncapturable
+from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
 from prunus.compiler.prepare import Store
 from prunus.compiler.program import Program
@@ -111,9 +111,14 @@ class Engine:
         return kwargs | {name: rest or None}, scale
 
     def _follow_structure(self) -> None:
+        """Afterwards there is a tensor watch only if the derived weights are current."""
         watch, tensors = self._structure_watch, self._tensor_watch
-        if watch and watch.same() and (tensors.same_memory() if tensors else not self._programs):
-            return
+        if watch and watch.same():
+            if tensors.same_values() if tensors else not self._programs:
+                return
+            if tensors and tensors.same_memory():
+                self._tensor_watch = None
+                return
         self._structure_watch = self._tensor_watch = None
         structure = Structure(self.model)
         if structure.kinds != self._structure.kinds:
@@ -134,8 +139,7 @@ class Engine:
         return program, self._weights(program, scale)
 
     def _weights(self, program: Program, scale: float) -> list[Tensor]:
-        watch = self._tensor_watch
-        if watch is None or scale != self._scale or not watch.same_values():
+        if self._tensor_watch is None or scale != self._scale:
             self._tensor_watch = None
             with _plain_tensors():
                 self._tensor_watch = self._store.update(self._structure.weights, scale)
@@ -149,18 +153,30 @@ class Engine:
             self._structure_watch = None
             self._follow_structure()
             try:
-                captured = capture(self.model, self._structure, call, self.options)
-                program = Program(captured, form, self._store, self.options)
-            except Uncapturable as refusal:
-                refusal.form = form
-                raise
-            self._make_room()
-            self._store.keep(r for held in (*self._programs, program) for r in held.recipes)
-            self._tensor_watch = None
-            program.finish(call.tensors, self._weights(program, scale))
+                program = self._build(call, form, scale)
+            except Exception as error:
+                self._keep_recipes()  # one that failed would fail again at each refresh
+                is_ours = isinstance(error, Uncapturable)
+                reason = str(error) if is_ours else f"compiling failed with {summary(error)}"
+                raise Uncapturable(reason, form) from error
+        self._make_room()
         self._programs.insert(0, program)
+        self._keep_recipes()
         self.compilations += 1
         return program
+
+    def _build(self, call: Call, form: Hashable, scale: float) -> Program:
+        captured = capture(self.model, self._structure, call, self.options)
+        program = Program(captured, form, self._store, self.options)
+        self._keep_recipes(program)
+        program.finish(call.tensors, self._weights(program, scale))
+        return program
+
+    def _keep_recipes(self, *new: Program) -> None:
+        self._store.keep(
+            recipe for program in (*self._programs, *new) for recipe in program.recipes
+        )
+        self._tensor_watch = None
 
     def _make_room(self) -> None:
         limit = self.options.max_graphs

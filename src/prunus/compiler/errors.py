@@ -6,8 +6,10 @@ from collections.abc import Hashable
 class Uncapturable(Exception):
     """This call has to run eagerly. The message completes "runs eagerly, because"."""
 
-    form: Hashable = None
-    """Set where other calls of this form would fail too, and are not worth tracing."""
+    def __init__(self, reason: str, form: Hashable = None) -> None:
+        """``form`` is given where other calls of it would fail too, and are not worth tracing."""
+        super().__init__(reason)
+        self.form = form
 
 
 def summary(error: BaseException) -> str:

@@ -34,11 +34,14 @@ class CompiledModule(Compiled, Transparent):
     def __init__(self, model: nn.Module, options: Options) -> None:
         if isinstance(model, CompiledModule):
             model = model.original()
-        require_eval(model)
         state = vars(self)
         state.update(vars(nn.Module()), _engine=Engine(model, "__call__", model, options))
         state.update({name: vars(model)[name] for name in (*SLOTS, "_non_persistent_buffers_set")})
         del state["training"]
+
+    @property
+    def _modules(self) -> dict[str, nn.Module | None]:  # type: ignore[override]
+        return self.original()._modules  # containers replace this dict when an item is deleted
 
     @property
     def compilations(self) -> int:
@@ -56,6 +59,8 @@ class CompiledModule(Compiled, Transparent):
         return self._engine(args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # the model's __deepcopy__ would give a copy that is not compiled
+            raise AttributeError(name)
         return getattr(vars(self)["_engine"].model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

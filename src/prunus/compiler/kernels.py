@@ -16,15 +16,13 @@ aten = torch.ops.aten
 
 PLANES = 4  # an input of so few channels is taken to be an image, which comes plane by plane
 
+# Its relu, relu6 and hardsigmoid are left out, because they turn NaN into a number.
 _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
     "none": ("none", [], ""),
-    "relu": ("relu", [], ""),
-    "relu6": ("hardtanh", [0.0, 6.0], ""),
     "hardswish": ("hardswish", [], ""),
     "silu": ("swish", [], ""),
     "gelu": ("gelu", [], "none"),
     "gelu_tanh": ("gelu", [], "tanh"),
-    "hardsigmoid": ("hardsigmoid", [], ""),
     "sigmoid": ("sigmoid", [], ""),
 }
 
@@ -52,12 +50,9 @@ class Native:
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
             return emit(native.linear, *operands, activation, channels)
-        x, residual = (
-            part if part is None else emit(aten.permute.default, part, [0, 2, 3, 1])
-            for part in (layer.x, layer.residual)
-        )
-        if geometry.weight[1] * geometry.groups <= PLANES:
-            x = emit(native.interleave, layer.x)
+        has_planes = geometry.weight[1] * geometry.groups <= PLANES
+        x = emit(native.interleave, layer.x) if has_planes else _pixels(emit, layer.x)
+        residual = None if layer.residual is None else _pixels(emit, layer.residual)
         settings = [native.ALGORITHMS.index(self.algorithm), activation, channels, *window]
         settings += geometry.stride + geometry.padding + geometry.dilation
         result = emit(native.convolve, x, packed, bias, residual, settings)
@@ -72,20 +67,26 @@ class OneDnn:
 
     def pack(self, emit: Emit, layer: Layer) -> Any:
         weight = emit(aten.contiguous.default, layer.weight)
+        pack, _ = self._operators(layer.geometry)
         if layer.geometry.is_linear:
-            return emit(private.pack_onednn_linear.default, weight, math.prod(self.shape[:-1]))
-        window = self._window(layer.geometry)
-        return emit(private.pack_onednn_convolution.default, weight, *window, list(self.shape))
+            return emit(pack, weight, math.prod(self.shape[:-1]))
+        return emit(pack, weight, *self._window(layer.geometry), list(self.shape))
 
     def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
         geometry = layer.geometry
-        fused = _ONEDNN_ACTIVATIONS[layer.activation if layer.residual is None else "none"]
+        _, apply = self._operators(geometry)
+        fuses = layer.residual is None and layer.activation in _ONEDNN_ACTIVATIONS
+        fused = _ONEDNN_ACTIVATIONS[layer.activation if fuses else "none"]
         if geometry.is_linear:
-            result = emit(private.onednn_linear.default, layer.x, packed, layer.bias, *fused)
+            result = emit(apply, layer.x, packed, layer.bias, *fused)
         else:
             operands = _channels_last(emit, layer.x), packed, layer.bias, *self._window(geometry)
-            result = emit(private.onednn_convolution.default, *operands, *fused)
-        return result if layer.residual is None else _finish(emit, layer, result)
+            result = emit(apply, *operands, *fused)
+        return result if fuses else _finish(emit, layer, result)
+
+    @staticmethod
+    def _operators(geometry: Geometry) -> tuple[Any, Any]:
+        return private.onednn_linear() if geometry.is_linear else private.onednn_convolution()
 
     @staticmethod
     def _window(geometry: Geometry) -> tuple[Any, ...]:
@@ -137,6 +138,10 @@ def _algorithms(geometry: Geometry) -> list[str]:
     return ["direct"]
 
 
+def _pixels(emit: Emit, image: Any) -> Any:
+    return emit(aten.permute.default, image, [0, 2, 3, 1])
+
+
 def _channels_last(emit: Emit, tensor: Any) -> Any:
     return emit(aten.contiguous.default, tensor, memory_format=torch.channels_last)
 
@@ -144,10 +149,6 @@ def _channels_last(emit: Emit, tensor: Any) -> Any:
 def _finish(emit: Emit, layer: Layer, result: Any) -> Any:
     if layer.residual is not None:
         result = emit(aten.add.Tensor, result, layer.residual)
-    return _activate(emit, layer, result)
-
-
-def _activate(emit: Emit, layer: Layer, result: Any) -> Any:
     if layer.activation == "none":
         return result
     target, settings = ACTIVATIONS[layer.activation]

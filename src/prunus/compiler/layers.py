@@ -14,6 +14,7 @@ from prunus.compiler.graphs import Emit, identity, value
 
 aten = torch.ops.aten
 
+# In the order of Activation in cpp/output.cpp.
 ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "relu": (aten.relu.default, {}),
     "relu6": (aten.hardtanh.default, {"min_val": 0, "max_val": 6}),

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from prunus.compiler import graphs, layers, native, tuning
-from prunus.compiler.checking import checked
+from prunus.compiler import checking, graphs, layers, native, sequences, tuning
 from prunus.compiler.graphs import value
 from prunus.compiler.kernels import Kernel
 
@@ -36,25 +35,34 @@ def lower(graph: fx.Graph, chosen: dict[object, Kernel], *, use_native: bool) ->
     graph.eliminate_dead_code()
 
 
+def join_steps(graph: fx.Graph) -> None:
+    """Make one call of each run of native operators, once the weights are out of the graph."""
+    if any(node.target in native.STEPS for node in graph.nodes) and checking.sequences_work():
+        sequences.join(graph)
+
+
 def _lower_layer(layer: layers.Layer, chosen: dict[object, Kernel], use_native: bool) -> None:
     key = graphs.identity(layer.weight), layer.geometry, value(layer.x).ndim
     if key not in chosen:
-        chosen[key] = checked(tuning.choose(layer, use_native=use_native), layer)
+        chosen[key] = tuning.choose(layer, use_native=use_native)
+    kernel = checking.checked(chosen[key], layer)  # another size runs other parts of its code
     with graphs.emitting_before(layer.nodes[-1]) as emit:
-        result = chosen[key].apply(emit, layer, chosen[key].pack(emit, layer))
+        result = kernel.apply(emit, layer, kernel.pack(emit, layer))
     graphs.replace_chain(layer.nodes, result)
 
 
 def _lower_attention(node: fx.Node) -> None:
     query, key, values, mask, dropout, causal, scale, _ = graphs.arguments(node).values()
     q, k, v = value(query), value(key), value(values)
-    plain = all(map(_is_native_image, (q, k, v))) and isinstance(q.shape[3], int) and not dropout
+    plain = all(map(_is_native_image, (q, k, v))) and not dropout
     if not plain or str(k.shape[:3]) != str(v.shape[:3]) or str(q.shape[0]) != str(k.shape[0]):
         return
-    heads = q.shape[1], k.shape[1]
-    if not all(isinstance(count, int) for count in heads) or heads[0] % heads[1]:
+    heads, features = (q.shape[1], k.shape[1]), (q.shape[3], v.shape[3])
+    if not all(isinstance(count, int) for count in heads + features) or heads[0] % heads[1]:
         return
-    if isinstance(scale, fx.Node) or isinstance(causal, fx.Node):
+    if isinstance(scale, fx.Node) or isinstance(causal, fx.Node) or (causal and mask is not None):
+        return
+    if not checking.attention_works(*features, causal, mask is not None):
         return
     with graphs.emitting_before(node) as emit:
         if mask is not None and value(mask).dtype == torch.bool:
@@ -69,10 +77,12 @@ def _lower_attention(node: fx.Node) -> None:
 
 def _lower_group_norm(node: fx.Node) -> None:
     x, groups, weight, bias, eps, _ = graphs.arguments(node).values()
-    if not _is_native_image(value(x)):
+    if not _is_native_image(value(x)) or not isinstance(value(x).shape[1], int):
         return
     user, *others = node.users
     activation = "none" if others else layers.activation_of(user)
+    if not checking.group_norm_works(value(x).shape[1], groups, activation):
+        return
     nodes = [node] if activation == "none" else [node, user]
     with graphs.emitting_before(nodes[-1]) as emit:
         weight, bias = (part and emit(aten.contiguous.default, part) for part in (weight, bias))
@@ -107,6 +117,8 @@ def _gated(node: fx.Node) -> list[Any]:
 
 
 def _lower_pixels(node: fx.Node, target: Any, images: Sequence[Any]) -> None:
+    if not checking.sequences_work():
+        return
     with graphs.emitting_before(node) as emit:
         result = emit(target, *(image.args[0] for image in images))
         result = emit(aten.permute.default, result, [0, 3, 1, 2])
@@ -115,4 +127,5 @@ def _lower_pixels(node: fx.Node, target: Any, images: Sequence[Any]) -> None:
 
 def _is_native_image(tensor: torch.Tensor) -> bool:
     filled = not any(isinstance(size, int) and size == 0 for size in tensor.shape)
-    return tensor.ndim == 4 and tensor.dtype == torch.float32 and filled and native.available()
+    is_float = tensor.is_cpu and tensor.dtype == torch.float32
+    return tensor.ndim == 4 and is_float and filled and native.available()

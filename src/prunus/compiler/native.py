@@ -13,21 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunus.compiler import private
+from prunus.compiler import layers, private
 from prunus.compiler.errors import summary
 
 ALGORITHMS = ("direct", "depthwise", "winograd2", "winograd4")
-ACTIVATIONS = (
-    "none",
-    "relu",
-    "relu6",
-    "hardswish",
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "hardsigmoid",
-    "sigmoid",
-)
+ACTIVATIONS = ("none", *layers.ACTIVATIONS)
 
 _FILES = (
     "vectors",

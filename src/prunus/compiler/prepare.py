@@ -31,6 +31,7 @@ class Recipe:
         results: dict[fx.Node, Any] = {step: _Result(index) for index, step in enumerate(nodes)}
         self.key = str(graphs.identity(node))
         self.weights: list[str] = [step.meta["weight"] for step in nodes if "weight" in step.meta]
+        self.constants: list[Tensor] = [s.meta["constant"] for s in nodes if "constant" in s.meta]
         self._steps = [
             (step.meta.get("weight", step.meta.get("constant", step.target)), operands)
             for step in nodes
@@ -40,7 +41,7 @@ class Recipe:
     def evaluate(self, weights: Mapping[str, Weight], scale: float = 1.0) -> Tensor:
         """The result never shares memory with the model, whose mark a kernel would clear."""
         values: list[Any] = []
-        borrowed = set()
+        borrowed = {constant.untyped_storage() for constant in self.constants}
 
         def look_up(item: Any) -> Any:
             return values[item.step] if isinstance(item, _Result) else item
@@ -124,13 +125,17 @@ class Store:
     def update(self, weights: Mapping[str, Weight], scale: float) -> TensorWatch:
         """Redo whatever was made from a weight that has changed since."""
         used = {name: weights[name] for e in self._entries.values() for name in e.recipe.weights}
-        watch = TensorWatch(tensor for weight in used.values() for tensor in weight.tensors())
+        tensors = [tensor for weight in used.values() for tensor in weight.tensors()]
+        watch = TensorWatch(
+            tensors + [c for e in self._entries.values() for c in e.recipe.constants]
+        )
         stamps = {
             name: (*map(watch.stamp, weight.tensors()), *(u.scale * scale for u in weight.updates))
             for name, weight in used.items()
         }
         for key, entry in self._entries.items():
             stamp = tuple(stamps[name] for name in entry.recipe.weights)
+            stamp += tuple(map(watch.stamp, entry.recipe.constants))
             if stamp != entry.stamp:
                 entry.stamp = None
                 self._write(key, entry.recipe.evaluate(weights, scale))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,25 +18,36 @@ dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_ver
 
 GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
-pack_onednn_convolution = torch.ops.mkldnn._reorder_convolution_weight
-pack_onednn_linear = torch.ops.mkldnn._reorder_linear_weight
-onednn_convolution = torch.ops.mkldnn._convolution_pointwise
 
-# Inductor accepts oneDNN's linear layer only with a constant weight, so it gets another name.
-torch.library.define(
-    "prunus::onednn_linear",
-    "(Tensor x, Tensor weight, Tensor? bias, str activation, float[] bounds, str mode) -> Tensor",
-    tags=[torch.Tag.needs_contiguous_strides],
-)
-torch.library.impl(
-    "prunus::onednn_linear",
-    "CompositeExplicitAutograd",
-    lambda *operands: torch.ops.mkldnn._linear_pointwise(*operands),
-)
-torch.library.register_fake(
-    "prunus::onednn_linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight))
-)
-onednn_linear = torch.ops.prunus.onednn_linear
+@functools.cache
+def opaque(target: Any, layout: torch.memory_format = torch.contiguous_format) -> Any:
+    """The operator under another name, which Inductor calls as it is, with a result so laid out."""
+    name = str(target).replace(".", "_")
+    _, bracket, arguments = str(target._schema).partition("(")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs).contiguous(memory_format=layout)
+
+    torch.library.define(
+        f"prunus::{name}", bracket + arguments, tags=[torch.Tag.needs_exact_strides]
+    )
+    torch.library.impl(f"prunus::{name}", "CompositeExplicitAutograd", call)
+    torch.library.register_fake(f"prunus::{name}", call)
+    return getattr(torch.ops.prunus, name).default
+
+
+# oneDNN's operators are looked up late, since torch for Apple's processors has none. Inductor
+# wants the linear layer's weight constant, and would fuse a relu that drops NaN into either layer.
+def onednn_linear() -> tuple[Any, Any]:
+    """The operators that pack a weight and that apply it."""
+    onednn = torch.ops.mkldnn
+    return onednn._reorder_linear_weight.default, opaque(onednn._linear_pointwise.default)
+
+
+def onednn_convolution() -> tuple[Any, Any]:
+    onednn = torch.ops.mkldnn
+    apply = opaque(onednn._convolution_pointwise.default, torch.channels_last)
+    return onednn._reorder_convolution_weight.default, apply
 
 
 def arm(tensor: Tensor) -> None:
@@ -90,9 +103,24 @@ def load_cpp(source: str) -> Any:
     return Library.load(source, needs_vec_isa=True)
 
 
-def inductor(module: fx.GraphModule, examples: list[Any]) -> Run:
+def inductor(graph: fx.Graph, examples: list[Any]) -> Run:
+    """Compile a graph. Inductor's code knows a dynamic size only if it is an input of its own."""
     from torch._inductor.compile_fx import compile_fx
 
+    places = [
+        (index, dim)
+        for index, example in enumerate(examples)
+        for dim, size in enumerate(example.shape)
+        if isinstance(size, torch.SymInt)
+    ]
+
+    def with_sizes(tensors: Sequence[Any]) -> list[Any]:
+        return [*(tensors[index].shape[dim] for index, dim in places), *tensors]
+
+    graph = copy.deepcopy(graph)
+    with graph.inserting_before(next(iter(graph.nodes))):
+        for index, dim in places:
+            graph.placeholder(f"size_{index}_{dim}")
     settings = {
         "freezing": False,
         "fallback_random": True,
@@ -100,7 +128,9 @@ def inductor(module: fx.GraphModule, examples: list[Any]) -> Run:
         "size_asserts": False,
         "alignment_asserts": False,
     }
-    return compile_fx(module, examples, config_patches=settings)  # type: ignore[return-value]
+    module = fx.GraphModule(nn.Module(), graph)
+    run: Any = compile_fx(module, with_sizes(examples), config_patches=settings)
+    return (lambda *tensors: run(*with_sizes(tensors))) if places else run
 
 
 def fake_like(value: Tensor, other: Any) -> Tensor:
@@ -117,7 +147,13 @@ def shape_guard(fakes: list[Any]) -> Callable[[Sequence[Tensor]], bool]:
     shapes = fakes[0].fake_mode.shape_env
     source = shapes.produce_guards_expression(fakes, ignore_static=False)
     code = compile(source or "True", "<shape guard>", "eval")
-    return lambda tensors: bool(shapes.evaluate_guards_expression(code, tensors))
+
+    def accepts(tensors: Sequence[Tensor]) -> bool:
+        # The guards also fix offsets and the strides of single rows, which no graph reads.
+        blanks = [torch.empty(tensor.shape, device="meta") for tensor in tensors]
+        return bool(shapes.evaluate_guards_expression(code, blanks))
+
+    return accepts
 
 
 def example_size(size: Any) -> int | None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor, fx, nn
 
-from prunus.compiler import cuda, graphs, lowering, native, prepare, private, rewrite, sequences
+from prunus.compiler import cuda, graphs, lowering, native, prepare, private, rewrite
 from prunus.compiler.capture import Captured
 from prunus.compiler.errors import summary
 from prunus.compiler.options import Options
@@ -31,9 +30,11 @@ class Program:
         rewrite.simplify(graph)
         if self._on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
+        elif self._codegen:
+            rewrite.keep_index_checks(graph)
         lowering.lower(graph, store.kernels, use_native=builds_cpp)
         self.graph, self.recipes = prepare.split(graph)
-        sequences.join(self.graph)
+        lowering.join_steps(self.graph)
         self.keys = [recipe.key for recipe in self.recipes]
 
     def finish(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
@@ -53,8 +54,7 @@ class Program:
     def _generate_code(self, weights: Sequence[Tensor]) -> None:
         examples = self._fakes + [private.fake_like(weight, self._fakes[0]) for weight in weights]
         try:
-            module = fx.GraphModule(nn.Module(), copy.deepcopy(self.graph))
-            self.run = private.inductor(module, examples)
+            self.run = private.inductor(self.graph, examples)
         except Exception as error:
             warnings.warn(
                 "prunus runs the rewritten graph uncompiled, because Inductor failed with "

@@ -6,9 +6,9 @@ from collections import defaultdict
 from operator import getitem
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from prunus.compiler import graphs
+from prunus.compiler import graphs, private
 from prunus.compiler.errors import Uncapturable
 from prunus.compiler.graphs import identity, value
 from prunus.compiler.prepare import Recipe
@@ -17,6 +17,9 @@ aten = torch.ops.aten
 
 _DROPOUTS = aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default
 _COPIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default
+_STRIDED = aten.as_strided.default, aten.as_strided_scatter.default
+_REINTERPRETED = aten.view_as_complex.default, aten.view.dtype
+_INDICES = "index", "indices", "target"
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -67,16 +70,46 @@ def join_linears(graph: fx.Graph) -> None:
             graphs.replace(node, result)
 
 
+def keep_index_checks(graph: fx.Graph) -> None:
+    """Leave lookups to torch. On several threads, Inductor's end the process at a bad index."""
+    for node in graph.nodes:
+        if _namespace(node) == "aten" and not identity(node) and _is_tensor(node):
+            indices: list[fx.Node] = []
+            fx.map_arg([graphs.arguments(node).get(name) for name in _INDICES], indices.append)
+            dtypes = {value(index).dtype for index in indices if _is_tensor(index)}
+            if dtypes and dtypes <= {torch.int32, torch.int64}:
+                node.target = private.opaque(node.target)
+
+
+def _namespace(node: fx.Node) -> str | None:
+    return getattr(node.target, "namespace", None)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)
+
+
 def _keep_strides(node: fx.Node) -> None:
-    """Refuse an operator that reads memory by its strides, unless its input can be laid out so."""
-    if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+    """Compiling changes layouts, so an operator that depends on one gets a copy that has it."""
+    if node.target in _STRIDED + _REINTERPRETED:
         source = node.all_input_nodes[0]
-        if not value(source).is_contiguous() or value(source).storage_offset():
+        is_view = not value(source).is_contiguous() or value(source).storage_offset()
+        if node.target in _STRIDED and is_view:
             raise Uncapturable("it calls as_strided on a view, whose layout compiling changes")
-        with graphs.emitting_before(node) as emit:
-            copy = emit(aten.clone.default, source, memory_format=torch.contiguous_format)
-        copy.meta["keep"] = True
-        node.replace_input_with(source, copy)
+        _lay_out(node, source, torch.contiguous_format)
+    elif _namespace(node) not in (None, "aten"):  # a custom operator may assume anything
+        for source in filter(_is_tensor, node.all_input_nodes):
+            for layout in torch.contiguous_format, torch.channels_last:
+                if value(source).is_contiguous(memory_format=layout):
+                    _lay_out(node, source, layout)
+                    break
+
+
+def _lay_out(node: fx.Node, source: fx.Node, layout: torch.memory_format) -> None:
+    with graphs.emitting_before(node) as emit:
+        copy = emit(aten.clone.default, source, memory_format=layout)
+    copy.meta["keep"] = True
+    node.replace_input_with(source, copy)
 
 
 def _changes_nothing(node: fx.Node) -> bool:
@@ -125,12 +158,14 @@ def _drop_open_mask(node: fx.Node) -> None:
     mask = graphs.arguments(node)["attn_mask"]
     if not identity(mask) or (recipe := Recipe(mask)).weights:
         return
+    if any(constant.ndim for constant in recipe.constants):  # a global, which may be edited
+        return
     values = recipe.evaluate({})
     if values.all() if values.dtype == torch.bool else not values.any():
         node.args = tuple(None if argument is mask else argument for argument in node.args)
 
 
-def _restore_output_layouts(graph: fx.Graph, layouts: list[torch.Tensor]) -> None:
+def _restore_output_layouts(graph: fx.Graph, layouts: list[Tensor]) -> None:
     """Results are the caller's to view and to change: never a packed layout, never a weight."""
     output, results = graph.output_node(), []
     for node, traced in zip(graphs.outputs(graph), layouts, strict=True):

@@ -29,9 +29,15 @@ class Shadow:
         """For each attribute that the trace has assigned: its name, old and new tensors."""
         found = []
         for path, container, before in self._containers:
-            for key, new in structure.items_of(container):
+            after = dict(structure.items_of(container))
+            if before.keys() - after.keys():
+                raise Uncapturable(f"each call removes something from {path[1:] or 'the model'!r}")
+            for key, new in after.items():
                 old, name = before.get(key), f"{path}.{key}"[1:]
-                if isinstance(old, int | float) and isinstance(new, int | float) and old != new:
+                # A first value only fills a cache, unless it makes a list longer.
+                is_first = old is None and (key in before or isinstance(container, dict))
+                is_plain = isinstance(old, SCALARS) and isinstance(new, SCALARS)
+                if is_plain and not is_first and old is not new and old != new:
                     raise Uncapturable(f"each call changes {name!r}")
                 if old is not new:
                     found.append((name, distinct_tensors(old), distinct_tensors(new)))
@@ -84,8 +90,8 @@ class Shadow:
             result = copy.copy(value)
         except TypeError:  # a lock, a file or the like, which holds no weights
             return value
-        container = result if inner is value else vars(result)
-        if container is not inner:
+        container, _ = structure.parts_of(result, 0) or parts
+        if result is not value and container is not inner:
             for key, item in changed.items():
                 container[key] = item
             self._remember(path, container)
@@ -98,7 +104,7 @@ class Shadow:
 def _bare_copy(module: nn.Module) -> nn.Module:
     result = object.__new__(type(module))
     state = {key: item for key, item in vars(module).items() if not isinstance(item, Transparent)}
-    vars(result).update(state | {slot: dict(state[slot]) for slot in SLOTS + structure.HOOKS})
+    vars(result).update(state | {slot: state[slot].copy() for slot in SLOTS + structure.HOOKS})
     return result
 
 

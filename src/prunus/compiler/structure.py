@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import enum
 import functools
+import hashlib
 import types
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +27,7 @@ HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE = type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial
 # These hooks only compute tensors (weight norm, masks, hidden states), so a graph can hold them.
-_PURE_HOOKS = "torch.nn.utils.", "transformers.", "prunus."
+_PURE_HOOKS = "torch.nn.utils.", "transformers."
 
 
 class Transparent:
@@ -35,15 +38,34 @@ class Transparent:
         raise NotImplementedError
 
 
+class Fields:
+    """The attributes of an object that has ``__slots__``, to read and assign as a list's items."""
+
+    def __init__(self, owner: Any) -> None:
+        classes = [vars(kind) for kind in type(owner).__mro__ if "__slots__" in vars(kind)]
+        members = [member for names in classes for member in names.values()]
+        self._owner = owner
+        self._slots = [each for each in members if isinstance(each, types.MemberDescriptorType)]
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self._owner, slot.__name__, None) for slot in self._slots)
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._slots[index].__set__(self._owner, value)
+
+
 class Structure:
     """Equal signatures mean that the same graph serves. LoRAs that can be folded leave no trace."""
 
     def __init__(self, model: nn.Module) -> None:
         self.signature: list[Any] = []
-        self.kinds: list[type] = []
+        self.kinds: list[tuple[type, bool]] = []
         self.weights: dict[str, Weight] = {}
         self.dicts: list[dict[Any, Any]] = [*private.GLOBAL_HOOKS]
-        self.collections: list[list[Any] | set[Any]] = []
+        self.collections: list[Any] = []
         self.obstacle: str | None = None
         self.has_unfolded_adapters = False
         self._paths: dict[int, str] = {}
@@ -54,7 +76,12 @@ class Structure:
 
     def _module(self, module: nn.Module, path: str) -> None:
         if isinstance(module, Transparent):
+            self.dicts += [vars(module)[name] for name in HOOKS]
+            self._hooks(module, path, pure=())
             module = module.original()
+        if isinstance(module, torch.jit.ScriptModule):
+            self.obstacle = f"{_place(path)} is TorchScript"
+            return
         if id(module) in self._paths:
             self.signature.append(self._paths[id(module)])
             return
@@ -65,7 +92,7 @@ class Structure:
             module = module.get_submodule("base_layer")
         self.has_unfolded_adapters |= adapters.is_tuner(module)
         self._paths[id(module)] = path
-        self.kinds.append(type(module))
+        self.kinds.append((type(module), module.training))
         self.signature.append(type(module))
         self._watch(module)
         self._hooks(module, path)
@@ -90,8 +117,8 @@ class Structure:
         self.dicts += [wrapper.scaling, wrapper.lora_variant]
         self.collections += [wrapper.merged_adapters, wrapper.active_adapters]
 
-    def _hooks(self, module: nn.Module, path: str) -> None:
-        where = repr(path[1:]) if path else "the model"
+    def _hooks(self, module: nn.Module, path: str, pure: tuple[str, ...] = _PURE_HOOKS) -> None:
+        where = _place(path)
         if "_hf_hook" in vars(module) or getattr(
             vars(module).get("_diffusers_hook"), "hooks", None
         ):
@@ -99,7 +126,7 @@ class Structure:
         for name in HOOKS:
             for key, hook in vars(module)[name].items():
                 self.signature.append(key)
-                if not str(getattr(hook, "__module__", "")).startswith(_PURE_HOOKS):
+                if not str(getattr(hook, "__module__", "")).startswith(pure):
                     self.obstacle = f"{where} has a forward hook, which a graph would not call"
 
     def _value(self, value: Any, path: str, depth: int) -> None:
@@ -113,7 +140,7 @@ class Structure:
             inner, depth = parts
             if isinstance(inner, dict):
                 self.dicts.append(inner)
-            elif isinstance(inner, list):
+            elif not isinstance(inner, tuple):
                 self.collections.append(inner)
             self.signature.append((type(value), len(inner)))
             for key, item in items_of(inner):
@@ -122,6 +149,8 @@ class Structure:
         elif isinstance(value, set):
             self.collections.append(value)
             self.signature.append(frozenset(value))
+        elif isinstance(value, np.ndarray):  # nothing tells of a write, but `refresh` finds it
+            self.signature.append((value.shape, hashlib.sha256(value.tobytes()).digest()))
         elif not isinstance(value, weakref.ref):
             self._alive.append(value)
             self.signature.append(id(value))
@@ -136,6 +165,10 @@ class Structure:
             self.obstacle = f"{path[1:]!r} is quantized or on the meta device"
         elif tensor.is_cpu and tensor.is_shared():
             self.obstacle = f"{path[1:]!r} is in shared memory, where writes cannot be seen"
+
+
+def _place(path: str) -> str:
+    return repr(path[1:]) if path else "the model"
 
 
 def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -158,14 +191,16 @@ def layer_slots(layer: nn.Module) -> list[str]:
 
 
 def parts_of(value: Any, depth: int) -> tuple[Any, int] | None:
-    """The dict, list or tuple to follow inside a value, and the depth of its items."""
+    """The mapping or sequence to follow inside a value, and the depth of its items."""
     if depth >= MAX_DEPTH:
         return None
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | deque):
         return value, depth + 1
-    if not isinstance(value, _OPAQUE) and type(getattr(value, "__dict__", None)) is dict:
+    if isinstance(value, _OPAQUE):
+        return None
+    if type(getattr(value, "__dict__", None)) is dict:
         return vars(value), depth + 3
-    return None
+    return (fields, depth + 3) if (fields := Fields(value)) else None
 
 
 def items_of(parts: Any) -> list[tuple[Any, Any]]:

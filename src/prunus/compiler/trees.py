@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,6 +49,23 @@ def refill(value: Any, tensors: Iterator[Tensor]) -> Any:
             result[key] = refill(item, tensors)
         return result
     return _Unusable() if isinstance(value, torch.Generator) else value
+
+
+@contextmanager
+def unchanged(arguments: Any) -> Iterator[None]:
+    """Refuse a model that edits a list or dict of the caller's, since a graph would not."""
+    before = list(_contents(arguments))
+    yield
+    after = list(_contents(arguments))
+    if len(before) != len(after) or not all(map(operator.is_, before, after)):
+        raise Uncapturable("it changes a list or dict among its arguments")
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, dict | list | tuple):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _contents(item)
 
 
 class _Unusable:

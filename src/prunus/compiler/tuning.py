@@ -7,11 +7,12 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from prunus.compiler import kernels, native, private
 from prunus.compiler.kernels import Kernel
@@ -41,22 +42,47 @@ def choose(layer: Layer, *, use_native: bool) -> Kernel:
     with _undisturbed_threads():
         described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
         note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
-        if note.exists() and (known := note.read_text()).isdecimal():
-            return options[int(known)]
+        with suppress(OSError, ValueError):
+            return options[int(note.read_text())]
         with torch.device("cpu"):
             times = _measure(options, geometry, shape, *after)
     best = 0
     for index, seconds in enumerate(times):
         margin = MARGIN if isinstance(options[index], kernels.Native) else FOREIGN_MARGIN
         best = index if seconds * margin < times[best] else best
-    note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_text(str(best))
+    with suppress(OSError):  # with a read-only cache, the next process measures again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(str(best))
     return options[best]
 
 
 def run(target: Any, *args: Any, **kwargs: Any) -> Any:
     """The `Emit` that computes at once."""
     return target(*args, **kwargs)
+
+
+def result(kernel: Kernel, layer: Layer) -> Tensor:
+    return kernel.apply(run, layer, kernel.pack(run, layer))  # type: ignore[no-any-return]
+
+
+def noise(*shape: int) -> Tensor:
+    """Random values that leave the user's generator alone. Each shape has its own."""
+    generator = torch.Generator().manual_seed(hash(shape))
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(
+        -2, 2, generator=generator
+    )
+
+
+def example(geometry: Geometry, shape: Sequence[int], activation: str, residual: bool) -> Layer:
+    """A layer of random values, laid out as in a model."""
+    outputs, *rest = geometry.weight
+    x, weight = noise(*shape), noise(outputs, *rest).div_(math.prod(rest) ** 0.5)
+    x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
+    x, weight, bias = (part.to(geometry.dtype) for part in (x, weight, noise(outputs)))
+    layer = Layer(geometry, x, weight, bias)
+    layer.residual = result(kernels.Plain(), layer).cos() if residual else None
+    layer.activation = activation
+    return layer
 
 
 @contextmanager
@@ -95,12 +121,8 @@ def _measure(
     options: list[Kernel], geometry: Geometry, shape: list[int], activation: str, residual: bool
 ) -> list[float]:
     """The best time of each, with a fresh input and weights out of the cache, as in a model."""
-    x = torch.ones(shape, dtype=geometry.dtype)
-    x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
-    layer = Layer(geometry, x, torch.ones(geometry.weight, dtype=geometry.dtype))
+    layer = example(geometry, shape, activation, residual)
     packed = [option.pack(run, layer) for option in options]
-    layer.bias, layer.activation = torch.ones(geometry.weight[0], dtype=geometry.dtype), activation
-    layer.residual = options[0].apply(run, layer, packed[0]) if residual else None
     filler = torch.ones(EVICTION_BYTES // 4)
     best = [math.inf] * len(options)
     running = dict(enumerate(options))
@@ -111,7 +133,7 @@ def _measure(
             break
         for index, option in running.items():
             filler.sum()
-            x.fill_(1)
+            layer.x.fill_(1)
             start = time.perf_counter()
             option.apply(run, layer, packed[index])
             best[index] = min(best[index], time.perf_counter() - start)

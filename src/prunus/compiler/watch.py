@@ -72,17 +72,15 @@ class TensorWatch:
                 private.arm(tensor)
         self._fingerprint = native.fingerprint(self._tensors) if native.fingerprint else None
 
-    def _untouched(self) -> bool:
-        """The quick answer, where the native code is loaded."""
-        quick = native.fingerprint
-        return quick is not None and quick(self._tensors) == self._fingerprint
-
     def same_memory(self) -> bool:
-        return self._untouched() or all(map(Tensor.is_set_to, self._tensors, self._aliases))
+        return all(map(Tensor.is_set_to, self._tensors, self._aliases))
 
     def same_values(self) -> bool:
-        is_marked = self._untouched() or all(map(private.is_armed, self._tensors))
-        return is_marked and self._edition == _EDITIONS.latest
+        if self._edition != _EDITIONS.latest:
+            return False
+        if native.fingerprint and self._fingerprint is not None:
+            return native.fingerprint(self._tensors) == self._fingerprint
+        return all(map(private.is_armed, self._tensors)) and self.same_memory()
 
 
 class StructureWatch:

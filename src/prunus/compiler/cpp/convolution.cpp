@@ -55,10 +55,12 @@ void pad_row(const Image& in, Int n, Int y, Int pad_x, float* to) {
   std::fill_n(to + margin + length, margin, 0.f);
 }
 
-Image padded(const Image& in, Int pad_y, Int pad_x) {
+// The copy is as large as the input, which is too much for a thread to keep as scratch.
+Image padded(const Image& in, Int pad_y, Int pad_x, c10::DataPtr& memory) {
   const Int height = in.height + 2 * pad_y, width = in.width + 2 * pad_x,
             line = width * in.channels;
-  float* data = scratch<0>(in.batch * height * line);
+  memory = Pool::shared().allocate(in.batch * height * line * sizeof(float));
+  float* data = static_cast<float*>(memory.get());
   each(in.batch * height, [&](Int row) {
     pad_row(in, row / height, row % height - pad_y, pad_x, data + row * line);
   });
@@ -128,7 +130,8 @@ void direct(const Problem& problem) {
   if (window.is_pointwise() && problem.in.batch * problem.height * problem.width == 1)
     return one_pixel(problem);
   const bool pad = window.pad_y || window.pad_x;
-  const Image in = pad ? padded(problem.in, window.pad_y, window.pad_x) : problem.in;
+  c10::DataPtr memory;
+  const Image in = pad ? padded(problem.in, window.pad_y, window.pad_x, memory) : problem.in;
   const std::vector<Stage> stages = stages_of(runs_of(window, in));
   const Int depth = stages.back().start + stages.back().depth;
   const Int pixels = in.batch * problem.height * problem.width;

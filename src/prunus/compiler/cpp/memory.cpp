@@ -4,7 +4,7 @@ namespace {
 
 constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr size_t LEAST_POOLED = 64 << 10;
-constexpr size_t MOST_IDLE = 1 << 30;
+constexpr size_t MOST_IDLE = 256 << 20;
 
 // Streaming through small pages spends much of its time on translating addresses.
 void ask_for_huge_pages(void* data, size_t bytes) {
@@ -14,7 +14,8 @@ void ask_for_huge_pages(void* data, size_t bytes) {
 #endif
 }
 
-// Sizes are powers of two. The block that came back last goes out first, while it is in the cache.
+// Sizes are powers of two. The block that came back last goes out first, while it is in the cache,
+// and the one that has waited longest is the first to be freed.
 class Pool : public c10::Allocator {
  public:
   static Pool& shared() {
@@ -36,12 +37,12 @@ class Pool : public c10::Allocator {
  private:
   void* take(size_t size) {
     const std::lock_guard guard(mutex);
-    if (auto& blocks = idle[size]; !blocks.empty()) {
-      void* block = blocks.back();
-      blocks.pop_back();
-      idle_bytes -= size;
-      return block;
-    }
+    for (auto at = idle.end(); at != idle.begin();)
+      if (const Block found = *--at; found.size == size) {
+        idle.erase(at);
+        idle_bytes -= size;
+        return found.data;
+      }
     void* block = std::aligned_alloc(size < HUGE_PAGE ? 64 : HUGE_PAGE, size);
     TORCH_CHECK(block, "there is no memory for ", size, " more bytes");
     ask_for_huge_pages(block, size);
@@ -52,14 +53,27 @@ class Pool : public c10::Allocator {
   void put_back(void* block) {
     const std::lock_guard guard(mutex);
     const size_t size = sizes.at(block);
-    if (idle_bytes + size > MOST_IDLE) return sizes.erase(block), std::free(block);
-    idle[size].push_back(block);
-    idle_bytes += size;
+    if (size > MOST_IDLE) return release(block);
+    idle.push_back({block, size});
+    for (idle_bytes += size; idle_bytes > MOST_IDLE; idle.pop_front()) {
+      idle_bytes -= idle.front().size;
+      release(idle.front().data);
+    }
   }
+
+  void release(void* block) {
+    sizes.erase(block);
+    std::free(block);
+  }
+
+  struct Block {
+    void* data;
+    size_t size;
+  };
 
   std::mutex mutex;
   std::unordered_map<void*, size_t> sizes;
-  std::unordered_map<size_t, std::vector<void*>> idle;
+  std::deque<Block> idle;
   size_t idle_bytes = 0;
 };
 

@@ -2,7 +2,7 @@
 
 namespace {
 
-// In the order of ACTIVATIONS in native.py.
+// In the order of ACTIVATIONS in layers.py.
 enum Activation { NONE, RELU, RELU6, HARDSWISH, SILU, GELU, GELU_TANH, HARDSIGMOID, SIGMOID };
 
 INLINE Vec times_sigmoid(Vec x, Vec of) {
