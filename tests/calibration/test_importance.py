@@ -1,6 +1,7 @@
 """Each importance, and the options that go with them."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import prunus
 from prunus.calibration import gradients
-from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS
+from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS, steepened
 
 
 def normed():
@@ -174,3 +175,31 @@ def test_errors_that_add_up_in_a_pooling_count_for_more():
 def test_a_fit_to_few_images_is_judged_on_others():
     few = batches(4, 3, 1, 1)
     assert conv_scores([*few[:3], 20 * few[3]]) > 10 * conv_scores(few)
+
+
+class FirstToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = mlp(16, 64, 8)
+
+    def forward(self, x):
+        return self.mlp(x)[:, 0]
+
+
+def test_a_budget_fits_the_tokens_that_reach_the_output():
+    dense, data = FirstToken(), batches(32, 50, 16, count=9)
+    for batch in data:
+        batch[:, 0, 3:] = 0
+        batch[:, 1:, :3] = 0
+    by_ratio, by_budget = (
+        pruned(dense, data[1:], **goal)[0] for goal in ({"ratio": 0.5}, {"keep_macs": 0.505})
+    )
+    assert by_budget.mlp[0].out_features == by_ratio.mlp[0].out_features
+    assert error(by_budget, dense, data[0]) < 0.5 * error(by_ratio, dense, data[0])
+
+
+def test_a_unit_costs_more_as_its_section_runs_out():
+    group = SimpleNamespace(name="heads", sections=2, section_size=4)
+    scores = {"heads": torch.tensor([3.0, 1, 4, 2, 6, 6, 6, 6]).double()}
+    found = steepened(scores, [group])["heads"]
+    assert found.tolist() == pytest.approx([6, 1, 16, 8 / 3, 6, 8, 12, 24])

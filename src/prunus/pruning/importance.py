@@ -113,6 +113,19 @@ def as_damage(scores: Scores) -> Scores:
     return {name: lamp(s - s.min().clamp(max=0)) for name, s in scores.items()}
 
 
+def steepened(scores: Scores, groups: Sequence[Group]) -> Scores:
+    """Each score divided by the share of its section that is left when the unit goes.
+
+    The estimates hold for small errors, and fall ever further short as a group runs out.
+    """
+
+    def left(group: Group) -> Tensor:
+        order = scores[group.name].view(group.sections, -1).argsort(dim=1, stable=True)
+        return 1 - order.argsort(dim=1).flatten().double() / group.section_size
+
+    return {group.name: scores[group.name] / left(group) for group in groups}
+
+
 def per_channel(importance: Importance, scores: Scores, groups: Sequence[Group]) -> Scores:
     """The importance's own scores, for one ranking of all the units by score per channel."""
     if importance in RELATIVE:

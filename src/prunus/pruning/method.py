@@ -18,7 +18,15 @@ from prunus.calibration.session import Calibration
 from prunus.errors import PrunusError
 from prunus.planning.magnitude import best_units
 from prunus.planning.report import Report
-from prunus.pruning.importance import DAMAGES, Importance, as_damage, per_channel, rank, resolve
+from prunus.pruning.importance import (
+    DAMAGES,
+    Importance,
+    as_damage,
+    per_channel,
+    rank,
+    resolve,
+    steepened,
+)
 from prunus.structure import Counts, Group
 from prunus.surgery import SetValue, Surgery
 from prunus.twin import twin
@@ -63,11 +71,11 @@ class Step:
 
     def damage(self, groups: Sequence[Group]) -> Scores:
         """What each unit is worth to the model's output, for a budget."""
-        if self.method.importance in DAMAGES:
-            return self._ranked(groups)
         if self.calibration:
             by = "obs" if self.method.refit is True else "activation"
-            return rank(by, groups, self.analysis.model, self.calibration)
+            if self.method.importance in DAMAGES:
+                return steepened(self._ranked(groups), groups)
+            return steepened(rank(by, groups, self.analysis.model, self.calibration), groups)
         if self.method.importance == "lamp":
             return self._ranked(groups)
         return as_damage(self._ranked(groups))
