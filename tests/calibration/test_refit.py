@@ -128,7 +128,7 @@ def test_a_loader_with_labels_and_an_endless_stream():
     prunus.prune(model, data[0], ratio=0.5, data=loader)
     assert same_state(model, want)
     prunus.prune(dense, data[0], ratio=0.5, data=itertools.cycle(data))
-    assert error(dense, want, data[0]) < 1e-4
+    assert same_state(dense, pruned(mlp(6, 16, 3), data * 128, ratio=0.5)[0])
 
 
 class Stateful(nn.Module):

@@ -37,6 +37,16 @@ def test_refit_is_ridge_regression():
     assert not got[:, ~kept].any()
 
 
+def test_a_fit_to_few_rows_shrinks_only_what_is_noise():
+    torch.manual_seed(0)
+    x, kept = torch.randn(60, 42).double(), torch.arange(42) < 40
+    x[:, 41] = x[:, 0]
+    moments, (noise, twin) = x.T @ x / 60, torch.eye(42).double()[40:].split(1)
+    plain, shrunk = (solver.refit(moments, noise, kept, rows) for rows in (torch.inf, 60))
+    assert shrunk.norm() < 0.5 * plain.norm()  # the right weight is zero
+    assert solver.refit(moments, twin, kept, 60)[0, 0] > 0.9
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_elimination_is_the_exhaustive_greedy_search(size):
     moments, weight = problem(8 * size)

@@ -49,7 +49,7 @@ def refit(
                 scores = solver.eliminate(inverse, weight, columns, group.sections, count)
                 keep[group.name] = best_units(group, scores, count)
             kept[columns[_removed(group, keep[group.name])].flatten()] = False
-        weight = solver.refit(moments, at.weight, kept)
+        weight = solver.refit(moments, at.weight, kept, at.statistics.count)
         return Update(weight, (at.weight - weight) @ at.statistics.mean)
 
     values = calibration.lockstep("Calibrating", layers, visit, full)

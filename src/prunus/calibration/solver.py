@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 DAMPING = 0.01  # of the mean diagonal
+SHRINKAGE = 2  # tuned on calibration text and photos, where 1.5 to 4 do about as well
 ROUNDS = 24  # the whole inverse is updated about this many times for all the units
 
 
@@ -26,13 +29,23 @@ def cholesky(moments: Tensor, ridge: float) -> Tensor:
         ridge *= 10
 
 
-def refit(moments: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
-    """The weight that is zero outside the mask ``kept`` and changes the output least."""
+def refit(moments: Tensor, weight: Tensor, kept: Tensor, rows: float = math.inf) -> Tensor:
+    """The weight that is zero outside the mask ``kept`` and changes the output least.
+
+    What the kept inputs cannot explain is noise, which a fit to few ``rows`` would follow. So the
+    change shrinks with the share of that noise and with the inputs for each row.
+    """
     result = weight * kept
-    if moments.dim() == 2 and kept.any():
-        rows = moments[kept]
-        lost = rows[:, ~kept] @ weight[:, ~kept].T
-        result[:, kept] += torch.cholesky_solve(lost, cholesky(rows[:, kept], damping(moments))).T
+    if moments.dim() == 1 or not kept.any():
+        return result
+    own, removed, ridge = moments[kept], weight[:, ~kept], damping(moments)
+    own, lost = own[:, kept], own[:, ~kept] @ removed.T
+    change = torch.cholesky_solve(lost, cholesky(own, ridge))
+    if rows < math.inf and (total := (removed @ moments[~kept][:, ~kept] * removed).sum()) > 0:
+        noise = (1 - (change * lost).sum() / total).clamp(0, 1)
+        own.diagonal().mul_(1 + SHRINKAGE * noise * min(len(own) / rows, 1))
+        change = torch.cholesky_solve(lost, cholesky(own, ridge))
+    result[:, kept] += change.T
     return result
 
 
