@@ -48,7 +48,8 @@ batches = [
 ]
 
 # uniform=True keeps to widths that the config can state, so the folder loads without prunus.
-report = prunus.prune(model, ids[:1], keep_params=0.75, data=batches, uniform=True)
+# Every layer would then lose the same number of heads, which costs facts, so only MLPs are cut.
+report = prunus.prune(model, ids[:1], keep_params=0.75, kinds="hidden", data=batches, uniform=True)
 prunus.save(model, arguments.out)
 print(report)
 
