@@ -1,13 +1,13 @@
 """Make a timm classifier twice as fast, recover it by distillation and export it to ONNX.
 
-    python examples/classifier.py resnet18.a1_in1k PHOTOS small.onnx
+    python examples/classifier.py resnet50.a1_in1k PHOTOS small.onnx
 
 PHOTOS is a folder of JPEG images, with no labels. Needs the vision and distill extras, and
 `pip install onnx onnxscript`.
 
-A network as lean as ResNet-18 loses all of its accuracy to so deep a cut, and a few dozen steps on
-a few hundred photos win none back. The script prints how far yours got. Without the data for a
-long distillation, cut less (--keep-macs 0.75) and take the rest from prunus.compile.
+So deep a cut costs a ResNet most of its accuracy, and a few hundred photos win back only a part
+(see docs/training.md). The script prints how far yours got. Without the data for a long
+distillation, cut less (--keep-macs 0.75) and take the rest from prunus.compile.
 """
 
 import argparse
