@@ -33,7 +33,7 @@ def main() -> None:
         budget = BUDGETS[name](task.model)
         example = task.example if task.lower_is_better else task.example[:1]
         report = prunus.prune(task.model, example, data=task.calibration, **budget)
-        print(report, f"{name} {budget}: {task.metric} {task.score(task.model):.1f}", sep="\n")
+        print(report, f"{name} {budget}: {task.metric} {task.score(task.model):.2f}", sep="\n")
 
 
 if __name__ == "__main__":
