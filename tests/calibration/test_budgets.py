@@ -1,6 +1,7 @@
 """keep_params, keep_macs and speedup."""
 
 import json
+import random
 import re
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunus
 from prunus.cli import main
 from prunus.planning.report import Speedup
-from prunus.pruning import speed
+from prunus.pruning import latency, speed
 from prunus.state import count_parameters
 
 
@@ -142,6 +143,18 @@ def test_speedup_follows_what_is_measured(device, steps):
     assert report.speedup == device(dense, model, None)
     assert report.speedup.factor == pytest.approx(1.6, rel=0.1)
     assert report.to_dict()["speedup"]["spread"] == 0.01 and "Measured speed-up" in str(report)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_speedup_survives_disturbed_timings_of_layers(device, monkeypatch, seed):
+    def seconds(bench, node, shapes):
+        size = sum(torch.Size(shape).numel() for shape in shapes.values())
+        return (size + 20_000) * generator.choice([1, 1, 1, 5])
+
+    generator = random.Random(seed)
+    monkeypatch.setattr(latency._Bench, "_run", seconds)
+    report = prunus.prune(mlp(32, 256, 256, 8), torch.ones(4, 32), speedup=1.6, round_to=16)
+    assert report.speedup.factor == pytest.approx(1.6, rel=0.1)
 
 
 def test_the_speedup_of_a_compiled_model_is_measured_compiled(device, monkeypatch):

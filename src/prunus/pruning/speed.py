@@ -17,7 +17,8 @@ from prunus.calibration.data import Progress
 from prunus.errors import PrunusError
 from prunus.planning.allocation import allocate, damages
 from prunus.planning.budgets import ADVICE, Choices
-from prunus.planning.ladders import height
+from prunus.planning.counts import Array
+from prunus.planning.ladders import Cost, height
 from prunus.planning.plan import Plan
 from prunus.planning.report import Report, Speedup
 from prunus.pruning.latency import clock_for, measure_latency
@@ -72,23 +73,34 @@ class SpeedSearch:
             )
 
     def counts(self, wanted: float, scores: Mapping[str, Tensor]) -> dict[int, int]:
-        """Each trial corrects the model of latency, between the nearest trials on either side."""
-        choices, goal = self.choices, 1 / wanted
-        cost = measure_latency(self.findings, choices.ladders, self.progress)
+        choices, tried = self.choices, {tuple(self.narrowest): self.best}
         damage = damages(choices.structure, choices.ladders, scores)
+
+        def nearest() -> tuple[int, ...]:
+            return min(tried, key=lambda rungs: abs(tried[rungs] - wanted))
+
+        latency = measure_latency(self.findings, choices.ladders, self.progress)
+        self._search(wanted, latency, damage, tried)
+        # A few disturbed timings of single layers can hide every width that would do.
+        if abs(tried[nearest()] / wanted - 1) > TOLERANCE:
+            self._search(wanted, choices.cost(choices.structure.macs), damage, tried)
+        return choices.counts(nearest())
+
+    def _search(
+        self, wanted: float, cost: Cost, damage: list[Array], tried: dict[tuple[int, ...], float]
+    ) -> None:
+        """Each trial corrects the cost, between the nearest trials on either side."""
         slow, fast = (cost([0] * len(damage)), 1.0), (cost(self.narrowest), 1 / self.best)
-        tried = {tuple(self.narrowest): self.best}
         for trial in range(TRIALS if self.best > wanted else 0):
             self.progress("Timing candidates", trial, TRIALS)
-            budget = fast[0] + (slow[0] - fast[0]) * (goal - fast[1]) / (slow[1] - fast[1])
+            budget = fast[0] + (slow[0] - fast[0]) * (1 / wanted - fast[1]) / (slow[1] - fast[1])
             rungs = tuple(allocate(cost, damage, budget))
-            measured = tried[rungs] = tried.get(rungs) or self._try(choices.counts(rungs))
+            measured = tried[rungs] = tried.get(rungs) or self._try(self.choices.counts(rungs))
             if abs(measured / wanted - 1) <= NEAR:
                 break
             point = (budget, 1 / measured)
             slow, fast = (point, fast) if measured < wanted else (slow, point)
         self.progress("Timing candidates", TRIALS, TRIALS)
-        return choices.counts(min(tried, key=lambda rungs: abs(tried[rungs] - wanted)))
 
     def _try(self, counts: Counts) -> float:
         structure, model = self.choices.structure, twin(self.dense)
