@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CORE := .venv-core
-CORE_TESTS := tests/core tests/blocks tests/calibration tests/masks tests/training/test_pruner.py \
-	tests/compiler/test_private.py tests/compiler/test_calls.py tests/test_checkpoint.py
+CORE_TESTS := tests/api tests/base tests/calibration tests/checkpoint tests/coupling tests/cuts \
+	tests/masks tests/tracing tests/training/test_pruner.py \
+	tests/compiler/test_private.py tests/compiler/test_calls.py
 
 .PHONY: test test-core lint demo
 

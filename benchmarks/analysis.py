@@ -18,7 +18,7 @@ import transformers
 from diffusers import CogVideoXTransformer3DModel
 
 import prunus
-from prunus.timing import compare
+from prunus.base.timing import compare
 
 
 def bert(layers=12, **sizes):

@@ -22,7 +22,7 @@ from compile_models import MODELS, build
 from compile_runtimes import OnnxRuntime, OpenVino
 
 import prunus
-from prunus.timing import compare
+from prunus.base.timing import compare
 
 
 def eager(model, inputs):

@@ -19,7 +19,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 import prunus
-from prunus.timing import compare
+from prunus.base.timing import compare
 
 
 def add_loras(model):

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 import prunus
-from prunus import timing
+from prunus.base import timing
 
 SHARES = (0.1, 0.2)
 UNITS = ("layers", "blocks")

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 
 import prunus
-from prunus import timing
-from prunus.inputs import as_call
+from prunus.base import timing
+from prunus.base.inputs import as_call
 
 METHODS = ("uniform", "budget", "Torch-Pruning")
 Row = dict[str, Any]

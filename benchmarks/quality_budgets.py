@@ -12,7 +12,7 @@ import tasks
 from torch import nn
 
 import prunus
-from prunus.state import count_parameters
+from prunus.base.state import count_parameters
 
 
 def half_of_the_blocks(model: nn.Module) -> dict[str, float]:

@@ -19,7 +19,7 @@ from tasks import Task
 from torch import Tensor, nn
 
 import prunus
-from prunus.inputs import as_call
+from prunus.base.inputs import as_call
 
 CRITERIA = {
     "L2": lambda: tp.importance.GroupMagnitudeImportance(p=2),

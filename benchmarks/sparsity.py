@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import prunus
-from prunus import timing
+from prunus.base import timing
 
 CONVNEXT_CONFIG = [
     {"op_types": ["Conv2d", "Linear"], "op_names_re": ["features.*"], "sparse_ratio": 0.5}

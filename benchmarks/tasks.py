@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.inputs import as_call
+from prunus.base.inputs import as_call
 
 CALIBRATION_PHOTOS = 200  # the rest are for scoring
 

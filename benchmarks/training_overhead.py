@@ -10,7 +10,7 @@ from torch import nn
 from training_resnet import resnet
 
 import prunus
-from prunus import timing
+from prunus.base import timing
 
 LATER = {"start": 10**6, "end": 2 * 10**6}
 CASES = {

@@ -17,7 +17,7 @@ from rich.markup import escape
 from rich.table import Table
 
 import prunus
-from prunus import timing
+from prunus.base import timing
 
 MODEL = "distilbert/distilgpt2"
 RATIO = 1 / 3

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from prunus.extras import EXTRA_OF, EXTRAS
+from prunus.base.extras import EXTRA_OF, EXTRAS
 
 OPTIONAL = {*EXTRAS, *EXTRA_OF, "onnx", "onnxruntime", "peft", "tokenizers", "torchao"}
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import prunus
-from prunus.state import named_tensors
+from prunus.base.state import named_tensors
 from prunus.tracing.variants import outputs_of
 
 WIDTHS = ["hidden", "residual", "heads", "kv_heads"]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import prunus
-from prunus.state import count_parameters
+from prunus.base.state import count_parameters
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

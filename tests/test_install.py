@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from prunus import extras
+from prunus.base import extras
 
 ROOT = Path(__file__).parents[1]
 USER = """

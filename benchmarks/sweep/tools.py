@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import prunus
-from prunus.state import count_parameters
+from prunus.base.state import count_parameters
 
 
 def with_prunus(model, calls):

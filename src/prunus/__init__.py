@@ -1,22 +1,23 @@
 """Make any PyTorch model smaller and faster."""
 
-from prunus.analyzing import Analysis, analyze
+from prunus.api import moved  # noqa: F401
+from prunus.api.compile import compile
+from prunus.api.distill import distill
+from prunus.api.drop_blocks import drop_blocks
+from prunus.api.prune import prune
+from prunus.api.shrink import shrink
+from prunus.api.sparsify import sparsify
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Inputs
 from prunus.checkpoint import load, save
-from prunus.compiler import compile
-from prunus.dropping import drop_blocks
-from prunus.errors import PrunusError
-from prunus.inputs import Inputs
+from prunus.coupling.structure import Block, Frozen, Group, Member
+from prunus.cuts.analysis import Analysis, analyze
+from prunus.cuts.plan.plan import Plan
+from prunus.cuts.plan.report import Report
 from prunus.masks.formats import load_masks, save_masks
 from prunus.masks.semi_structured import to_semi_structured
-from prunus.masks.shrinking import shrink
-from prunus.masks.sparsifying import sparsify
-from prunus.planning.plan import Plan
-from prunus.planning.report import Report
-from prunus.pruning import prune
-from prunus.structure import Block, Frozen, Group, Member
 from prunus.tracing.rules.custom import register_rule
 from prunus.training.distillation import Distillation
-from prunus.training.distilling import distill
 from prunus.training.pruner import GradualPruner
 
 __all__ = [

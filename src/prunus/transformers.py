@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
 from prunus.checkpoint import tensors
-from prunus.errors import PrunusError
-from prunus.extras import require
-from prunus.stock.recipes import dense_settings
+from prunus.libraries.stock.recipes import dense_settings
 from prunus.surgery import history
 from prunus.training.callbacks import Recipe, advance, figures
 from prunus.training.optimizers import DEEPSPEED

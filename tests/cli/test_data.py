@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from prunus import PrunusError
-from prunus.cli.data import calibration, read_data, tables
+from prunus.cli.data import tables
 from prunus.cli.data.media import read_audio, read_image
+from prunus.cli.data.reading import calibration, read_data
 from prunus.cli.data.sources import read_samples
 from prunus.cli.examples import make_example
 from prunus.cli.models import open_model

@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import prunus
-from prunus.compiler import native, private
+from prunus.compiler import private
+from prunus.compiler.kernels import native
 
 Pair = namedtuple("Pair", "left right")
 

@@ -4,7 +4,7 @@ from compiler_support import Function, Net, add_lora, assert_close, assert_follo
 from torch import nn
 
 import prunus
-from prunus.compiler import cuda
+from prunus.compiler.runtime import cuda
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

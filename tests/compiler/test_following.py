@@ -14,8 +14,8 @@ from compiler_support import Function, Net, assert_close, assert_follows, images
 from torch import nn
 
 import prunus
-from prunus.compiler import native
-from prunus.compiler.prepare import Recipe
+from prunus.compiler.kernels import native
+from prunus.compiler.passes.prepare import Recipe
 
 
 def step(model, **settings):

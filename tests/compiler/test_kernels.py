@@ -9,8 +9,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import fx
 
-from prunus.compiler import kernels, native, private, sequences, tuning
-from prunus.compiler.layers import ACTIVATIONS, Geometry, Layer
+from prunus.compiler import private
+from prunus.compiler.kernels import backends, native, sequences, tuning
+from prunus.compiler.kernels.layers import ACTIVATIONS, Geometry, Layer
 
 pytestmark = pytest.mark.skipif(
     not (native.is_x86() and private.has_cpp_compiler()), reason="needs x86 and a C++ compiler"
@@ -54,8 +55,8 @@ def check_layer(geometry, x, reference, bias, residual, activation):
     residual = torch.randn(sums.shape) if residual else None
     want = activate(activation, sums if residual is None else sums + residual)
     layer = Layer(geometry, x, weight, bias, residual, activation)
-    options = kernels.candidates(geometry, list(x.shape), use_native=True)
-    for kernel in [*options, kernels.Plain()]:
+    options = backends.candidates(geometry, list(x.shape), use_native=True)
+    for kernel in [*options, backends.Plain()]:
         assert_near(kernel.apply(tuning.run, layer, kernel.pack(tuning.run, layer)), want)
     return options
 
@@ -85,7 +86,7 @@ def test_convolutions(shape, outputs, window, depthwise, after, count):
     assume(all(shape[2 + i] + 2 * padding[i] > dilation[i] * (size[i] - 1) for i in range(2)))
     torch.set_num_threads(count)
     outputs, groups = (shape[1], shape[1]) if depthwise else (outputs, 1)
-    assert isinstance(check_convolution(shape, outputs, *window, groups, after)[0], kernels.Native)
+    assert isinstance(check_convolution(shape, outputs, *window, groups, after)[0], backends.Native)
 
 
 @thorough
@@ -95,7 +96,7 @@ def test_winograd(batch, inputs, outputs, size, padding, after, count):
     torch.set_num_threads(count)
     shape = batch, inputs, *size
     tried = check_convolution(shape, outputs, (3, 3), (1, 1), padding, (1, 1), 1, after)
-    assert {kernels.Native("winograd2"), kernels.Native("winograd4")} <= set(tried)
+    assert {backends.Native("winograd2"), backends.Native("winograd4")} <= set(tried)
 
 
 @thorough
@@ -131,8 +132,10 @@ def test_a_sequence_of_an_inverted_block_with_a_gate(shape, wide, window, count)
     node, packed = graph.placeholder("x"), [graph.placeholder(name) for name in "ab"]
     first = Geometry(weights[0].shape, *cpu, (1, 1), (0, 0), (1, 1))
     second = Geometry(weights[1].shape, *cpu, *window[1:], wide)
-    node = kernels.Native("direct").apply(emit, Layer(first, node, 0, activation="relu"), packed[0])
-    node = kernels.Native("depthwise").apply(emit, Layer(second, node, 0), packed[1]).args[0]
+    node = backends.Native("direct").apply(
+        emit, Layer(first, node, 0, activation="relu"), packed[0]
+    )
+    node = backends.Native("depthwise").apply(emit, Layer(second, node, 0), packed[1]).args[0]
     graph.output(emit(native.gate, node, emit(native.average, node)))
     sequences.join(graph)
     assert [node.target for node in graph.nodes][-2] == native.sequence

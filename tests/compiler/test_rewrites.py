@@ -8,8 +8,10 @@ from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d as pool
 
 import prunus
-from prunus.compiler import checking, kernels, lowering, native, private, rewrite, tuning
-from prunus.compiler.layers import Geometry
+from prunus.compiler import private
+from prunus.compiler.kernels import backends, checking, native, tuning
+from prunus.compiler.kernels.layers import Geometry
+from prunus.compiler.passes import lowering, rewrite
 
 needs_native = pytest.mark.skipif(
     not (native.is_x86() and private.has_cpp_compiler()), reason="needs x86 and a C++ compiler"
@@ -154,7 +156,7 @@ def test_the_rewrites_for_a_gpu_hold_on_the_cpu(monkeypatch):
 @needs_native
 def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
     def onednn(layer, use_native):
-        return kernels.OneDnn(tuple(layer.example_shape()))
+        return backends.OneDnn(tuple(layer.example_shape()))
 
     monkeypatch.setattr(tuning, "choose", onednn)
     model = Net()
@@ -213,7 +215,7 @@ def test_the_fastest_kernel_is_chosen_and_remembered(monkeypatch, tmp_path):
 
     monkeypatch.setattr(private, "cache_folder", lambda: tmp_path)
     times = tuning._measure(
-        kernels.candidates(Example.geometry, [1, 32, 12, 12], use_native=True),
+        backends.candidates(Example.geometry, [1, 32, 12, 12], use_native=True),
         Example.geometry,
         [1, 32, 12, 12],
         "relu",
@@ -221,6 +223,6 @@ def test_the_fastest_kernel_is_chosen_and_remembered(monkeypatch, tmp_path):
     )
     assert len(times) == 4 and all(0 < time < 10 for time in times)
     monkeypatch.setattr(tuning, "_measure", lambda *_: [1.0, 0.5, 0.49, 0.9])
-    assert tuning.choose(Example(), use_native=True) == kernels.Native("winograd2")
+    assert tuning.choose(Example(), use_native=True) == backends.Native("winograd2")
     monkeypatch.setattr(tuning, "_measure", None)
-    assert tuning.choose(Example(), use_native=True) == kernels.Native("winograd2")
+    assert tuning.choose(Example(), use_native=True) == backends.Native("winograd2")

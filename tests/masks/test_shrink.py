@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import prunus
-from prunus.masks.useless import Useless
+from prunus.masks.removable import Useless
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

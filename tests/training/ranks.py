@@ -23,7 +23,7 @@ from training_support import (
 )
 
 import prunus
-from prunus.structure import KINDS
+from prunus.coupling.structure import KINDS
 from prunus.surgery import history
 
 

@@ -12,7 +12,7 @@ from training_support import EXAMPLE, Net, assert_same_weights, batch, zeros
 import prunus
 from prunus import Distillation, PrunusError
 from prunus.cli import main
-from prunus.structure import KINDS
+from prunus.coupling.structure import KINDS
 
 DATA = [batch(step) for step in range(4)]
 

@@ -11,7 +11,7 @@ from training_support import EXAMPLE, Net, assert_same_weights, backward, batch,
 
 import prunus
 from prunus import GradualPruner, PrunusError
-from prunus.structure import KINDS
+from prunus.coupling.structure import KINDS
 from prunus.surgery import history
 
 ROW = torch.zeros(2, 8)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from prunus.calibration.session import Calibration
+from prunus.base.running import dry_run
+from prunus.base.state import join
+from prunus.calibration.passes import Calibration
 from prunus.calibration.statistics import Statistics, wide
-from prunus.running import dry_run
-from prunus.state import join
 
 STAGE = "Measuring BatchNorm statistics"
 
@@ -47,7 +47,8 @@ def reestimate(calibration: Calibration) -> dict[str, Tensor]:
     calibration.progress(STAGE, len(batches), len(batches))
     values = {}
     for name, module in norms.items():
-        calibration.ranks.merge(statistics := found[module])
+        statistics = found[module]
+        statistics.merge(calibration.ranks)
         statistics.require_finite(name)
         if statistics.count > 1:
             values[join(name, "running_mean")] = statistics.mean

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from prunus.analysis.findings import Findings
-from prunus.analysis.groups import layer_name
 from prunus.calibration.layers import Layer, find_layers
-from prunus.structure import Group
+from prunus.coupling.findings import Findings
+from prunus.coupling.groups import layer_name
+from prunus.coupling.structure import Group
 
 COMPUTED = "its weight is computed from other tensors"
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, as_calls, tensors_in
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs, as_calls, tensors_in
 
 MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.errors import PrunusError
+from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Tap
 from prunus.calibration.statistics import wide
 from prunus.calibration.watching import LayerWatcher, opened
-from prunus.errors import PrunusError
-from prunus.running import Watcher
 from prunus.tracing.variants import outputs_of
 
 STAGE = "Measuring gradients"

@@ -13,13 +13,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from prunus.algebra.layout import FIXED, Box, Factor
 from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Convoy, Update, gather, sample
-from prunus.calibration.session import Calibration
+from prunus.calibration.passes import Calibration
 from prunus.calibration.statistics import Statistics, wide
 from prunus.calibration.watching import View
+from prunus.tracing.algebra.layout import FIXED, Box, Factor
 
 STAGE = "Refitting the cut model"
 

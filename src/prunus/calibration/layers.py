@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prunus.algebra.axes import Axis, find, product
-from prunus.algebra.layout import Layout, positions
-from prunus.analysis.findings import Findings
-from prunus.analysis.shifts import Shifts
-from prunus.structure import Group
+from prunus.coupling.findings import Findings
+from prunus.coupling.shifts import Shifts
+from prunus.coupling.structure import Group
+from prunus.tracing.algebra.axes import Axis, find, product
+from prunus.tracing.algebra.layout import Layout, positions
 from prunus.tracing.tape import Node, Role, Value
 
 SHARED = "its weight is also used elsewhere"

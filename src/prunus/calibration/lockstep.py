@@ -16,14 +16,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from prunus.base.ranks import ALONE, Ranks
+from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
-from prunus.calibration.lanes import Fields, Lane
 from prunus.calibration.layers import Layer
-from prunus.calibration.ranks import ALONE, Ranks
 from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.statistics import Statistics, wide
+from prunus.calibration.threads import Fields, Lane
 from prunus.calibration.watching import View, Weights, opened
-from prunus.running import Watcher
 
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
 # Neighbouring patches of an image say much the same, so a convolution sees a sample of them.
@@ -143,7 +143,7 @@ class Convoy:
                 lane.advance()
 
     def finish(self, statistics: Statistics, layer: Layer) -> None:
-        self.ranks.merge(statistics)
+        statistics.merge(self.ranks)
         statistics.require_finite(layer.name)
 
     def matrix(self, layer: Layer, view: View, part: int) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch._ops import OpOverload
 
+from prunus.base.running import Watcher, dry_run
+from prunus.base.state import named_tensors, storage_id
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import is_product
-from prunus.running import Watcher, dry_run
-from prunus.state import named_tensors, storage_id
 from prunus.tracing.tape import map_leaves, operator_name
 
 MAX_MEMORY = 8 << 30

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import weighted
-from prunus.calibration.session import Calibration
-from prunus.planning.magnitude import best_units
-from prunus.structure import Group
+from prunus.coupling.magnitude import best_units
+from prunus.coupling.structure import Group
 
 
 def refit(

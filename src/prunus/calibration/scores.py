@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from prunus.base.state import named_tensors
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Visit
+from prunus.calibration.passes import Calibration
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
 from prunus.calibration.trials import corrected
-from prunus.state import named_tensors
-from prunus.structure import Group, Member
+from prunus.coupling.structure import Group, Member
 
 Scores = dict[str, Tensor]  # for each group, a float64 number for each unit
 

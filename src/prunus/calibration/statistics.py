@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
+from prunus.base.ranks import Ranks
 
 BLOCK = 512
 
@@ -38,6 +39,17 @@ class Statistics:
         self.spread(torch.cat([deviations, shift[None] * (self.count * len(rows) / total) ** 0.5]))
         self.mean += shift * (len(rows) / total)
         self.count = total
+
+    def merge(self, ranks: Ranks) -> None:
+        """Make these the statistics of all the ranks' rows."""
+        if ranks.size == 1:
+            return
+        total = sum(ranks.gather(self.count))
+        mean = self.mean * (self.count / max(total, 1))
+        ranks.all_reduce(mean)
+        self.spread((self.mean - mean)[None] * self.count**0.5)
+        ranks.all_reduce(self.scatter)
+        self.count, self.mean = total, mean
 
     def spread(self, deviations: Tensor) -> None:
         if not self.full:

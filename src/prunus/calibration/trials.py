@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prunus.calibration import solver
 from prunus.calibration.lockstep import CHUNK, Visit, gather
-from prunus.calibration.session import Calibration
+from prunus.calibration.passes import Calibration
 from prunus.calibration.statistics import wide
 
 SHARES = (0.25, 0.6)  # of the units

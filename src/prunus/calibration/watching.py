@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunus.attention import MultiheadAttention
+from prunus.base.attention import MultiheadAttention
+from prunus.base.running import Watcher, borrowed
 from prunus.calibration.layers import Layer
-from prunus.running import Watcher, borrowed
 from prunus.tracing.tape import map_leaves
 
 _PRODUCTS = ("linear", "matmul", "mm", "mv", "einsum", "tensordot", "conv")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 
 
 def require_free(folder: str | os.PathLike[str]) -> Path:

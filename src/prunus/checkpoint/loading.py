@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunus.base.errors import PrunusError
+from prunus.base.state import named_tensors
+from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.manifest import Manifest
-from prunus.errors import PrunusError
-from prunus.libraries import LIBRARIES, library_of
 from prunus.libraries.base import Library
 from prunus.libraries.empty import build_empty, transient_tensors
 from prunus.libraries.files import Location
-from prunus.state import named_tensors
-from prunus.stock.guard import guard_saving
-from prunus.support import require_supported, unwrap
+from prunus.libraries.registry import LIBRARIES, library_of
+from prunus.libraries.stock.guard import guard_saving
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:

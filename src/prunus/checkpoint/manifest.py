@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 from prunus.libraries.base import Recipe
 from prunus.libraries.files import read_json
 from prunus.surgery import History

@@ -11,16 +11,16 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from prunus.base.errors import PrunusError
+from prunus.base.state import named_tensors
+from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
-from prunus.errors import PrunusError
-from prunus.libraries import library_of
 from prunus.libraries.base import Library, Recipe
 from prunus.libraries.empty import transient_tensors
-from prunus.state import named_tensors
-from prunus.stock.recipes import recipes
-from prunus.support import require_supported, unwrap
+from prunus.libraries.registry import library_of
+from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
 
 

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.state import named_tensors, point_at, storage_id
+from prunus.base.errors import PrunusError
+from prunus.base.state import named_tensors, point_at, storage_id
 
 
 def write(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -13,11 +13,11 @@ from torch import nn
 from typer import Option
 
 import prunus
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs, tensors_in
+from prunus.base.timing import compare
 from prunus.cli import measures, options, output
 from prunus.cli.examples import describe, open_with_example
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, tensors_in
-from prunus.timing import compare
 
 
 def bench(

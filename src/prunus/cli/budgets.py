@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from prunus.errors import PrunusError
-from prunus.planning.selection import check_ratio
-from prunus.pruning.goals import Goal
+from prunus.base.errors import PrunusError
+from prunus.cuts.plan.selection import check_ratio
+from prunus.cuts.width.goals import Goal
 
 
 class RefitChoice(StrEnum):

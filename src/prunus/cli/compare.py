@@ -12,12 +12,12 @@ from rich.table import Table
 from typer import Argument, Option
 
 import prunus
-from prunus import timing
+from prunus.base import timing
+from prunus.base.inputs import Call
 from prunus.cli import measures, options, output
-from prunus.cli.data import read_data
+from prunus.cli.data.reading import read_data
 from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.cli.models import Opened, open_model
-from prunus.inputs import Call
 
 SIDES = ("dense", "pruned")
 ROWS = {

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from prunus.base.errors import PrunusError
 from prunus.cli.budgets import parse_share
 from prunus.cli.options import split_list
-from prunus.errors import PrunusError
-from prunus.planning.report import Report
+from prunus.cuts.plan.report import Report
 
 DropBlocks = Annotated[
     list[str] | None,

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs, as_call
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.models import Opened, open_model, parse_dtype
 from prunus.cli.options import ModelOptions
 from prunus.cli.output import OnProgress
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, as_call
-from prunus.libraries import library_of
+from prunus.libraries.registry import library_of
 
 MAX_ELEMENTS = 2**31
 SPEC = re.compile(r"(?:(?P<name>[A-Za-z_][\w.]*)\s*=)?(?P<shape>[^:=]*)(?::(?P<dtype>.+))?")

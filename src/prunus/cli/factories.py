@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 
 
 def is_factory(text: str) -> bool:

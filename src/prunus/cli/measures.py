@@ -15,13 +15,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, tensors_in
+from prunus.base.timing import Timing
 from prunus.cli import output
 from prunus.cli.data.batches import Batch, FolderClass
 from prunus.cli.models import Opened
-from prunus.errors import PrunusError
-from prunus.inputs import Call, tensors_in
 from prunus.libraries.transformers_inputs import is_causal
-from prunus.timing import Timing
 
 UNLABELLED = ("", "none", "nan", "-1")
 WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0*)?(e\+?0+)?")  # as spreadsheets write it too

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from prunus.running import Watcher, written
+from prunus.base.running import Watcher, written
 
 MAX_BYTES = 4 << 20
 META, CPU = torch.device("meta"), torch.device("cpu")

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from prunus import checkpoint
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs
+from prunus.base.state import count_parameters
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.options import MODEL_FORMS, ModelOptions
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs
-from prunus.libraries import LIBRARIES, library_of
 from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.empty import skeleton
 from prunus.libraries.files import Location, read_json
-from prunus.state import count_parameters
+from prunus.libraries.registry import LIBRARIES, library_of
 
 Weights = Literal["stored", "random", "none"]
 

@@ -10,14 +10,14 @@ from typer import Option
 
 import prunus
 from prunus import checkpoint
+from prunus.base.errors import PrunusError
 from prunus.cli import budgets, options, output
-from prunus.cli.data import calibration
+from prunus.cli.data.reading import calibration
 from prunus.cli.depth import DropBlocks, WholeLayers, combined, parse_depth
 from prunus.cli.examples import open_with_example, with_input_advice
 from prunus.cli.results import show_saved
+from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
-from prunus.errors import PrunusError
-from prunus.pruning.importance import FROM_DATA, FROM_WEIGHTS, resolve
 
 
 def prune(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from prunus import Report, checkpoint
+from prunus.base.inputs import Call
 from prunus.cli import output
 from prunus.cli.examples import describe
-from prunus.inputs import Call
 
 
 def show_saved(

@@ -12,18 +12,18 @@ from typer import Option
 
 import prunus
 from prunus import checkpoint, display
+from prunus.api.sparsify import needs_data, resolve_importance
+from prunus.base.state import join
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST
 from prunus.cli import options, output
 from prunus.cli.budgets import parse_shares
-from prunus.cli.data import calibration
+from prunus.cli.data.reading import calibration
 from prunus.cli.examples import make_example, with_input_advice
 from prunus.cli.models import open_model
 from prunus.masks.config_file import read_entries
 from prunus.masks.formats import Masks
 from prunus.masks.patterns import Pattern
-from prunus.masks.sparsifying import needs_data, resolve_importance
-from prunus.state import join
 
 MASKS = "masks.safetensors"
 

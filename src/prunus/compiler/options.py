@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunus.algebra.polynomial import Polynomial
+from prunus.coupling.structure import Structure
 from prunus.display.rows import remarks
-from prunus.structure import Structure
+from prunus.tracing.algebra.polynomial import Polynomial
 
 POINTS = 48  # of a curve
 

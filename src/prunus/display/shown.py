@@ -10,9 +10,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from prunus.base.errors import PrunusError
 from prunus.display import dot, page, text
 from prunus.display.rows import Summary
-from prunus.errors import PrunusError
 
 FORMATS = {".html": "html", ".htm": "html", ".json": "json", ".dot": "dot", ".gv": "dot"}
 

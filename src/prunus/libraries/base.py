@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
+from prunus.base.inputs import Inputs
 from prunus.libraries.files import Location
 
 Recipe = dict[str, Any]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.base.extras import require
+from prunus.base.inputs import Inputs
 from prunus.libraries.base import Configured, Preprocessing, Recipe, check_complete
 from prunus.libraries.empty import build_empty
 from prunus.libraries.files import Location

@@ -15,9 +15,9 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
+from prunus.base.state import join, named_tensors, own_tensors
 from prunus.libraries.base import Library, Recipe
-from prunus.state import join, named_tensors, own_tensors
 
 MAX_PARTS = 200_000
 

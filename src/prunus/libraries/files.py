@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prunus.errors import PrunusError
-from prunus.extras import require
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
 
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_NESTING = 64

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunus.errors import PrunusError
-from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
+from prunus.base.inputs import Inputs
 from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.files import Location
 

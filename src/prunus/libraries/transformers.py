@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.base.extras import require
+from prunus.base.inputs import Inputs
 from prunus.libraries import transformers_inputs
 from prunus.libraries.base import Configured, Preprocessing, Recipe, check_complete
 from prunus.libraries.files import Location

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from prunus.errors import PrunusError
-from prunus.extras import missing
+from prunus.base.errors import PrunusError
+from prunus.base.extras import missing
 from prunus.training.callbacks import figures
 from prunus.training.pruner import GradualPruner
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from prunus.attributes import write
+from prunus.base.attributes import write
 from prunus.surgery import history
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
 

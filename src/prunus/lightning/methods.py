@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from prunus.arguments import choice
+from prunus.base.arguments import choice
+from prunus.base.errors import PrunusError
 from prunus.calibration.statistics import wide
-from prunus.errors import PrunusError
 
 METHODS = {
     "l1_unstructured": prune.L1Unstructured,

@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from prunus.analyzing import Analysis
+from prunus.base.errors import PrunusError
 from prunus.calibration.refit import refit
-from prunus.errors import PrunusError
+from prunus.coupling.magnitude import best_units
+from prunus.coupling.structure import Group, Structure
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.width.importance import Importance, rank
+from prunus.cuts.width.method import Step
 from prunus.masks.choosing import choose, comparable
 from prunus.masks.requests import Request, Requests
 from prunus.masks.weights import Weight, some
-from prunus.planning.magnitude import best_units
-from prunus.pruning.importance import Importance, rank
-from prunus.pruning.method import Step
-from prunus.structure import Group, Structure
 
 # What each way of ranking single weights comes to for whole units.
 FOR_UNITS: dict[Importance, str] = {"magnitude": "l2", "wanda": "activation", "sparsegpt": "obs"}

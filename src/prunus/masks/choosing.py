@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 from prunus.masks.patterns import block_means, keep_best, lowest, n_of_m, spread
 from prunus.masks.requests import Request
 from prunus.masks.weights import Weight

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.running import Watcher, dry_run, written
-from prunus.state import named_tensors, storage_id
+from prunus.base.errors import PrunusError
+from prunus.base.running import Watcher, dry_run, written
+from prunus.base.state import named_tensors, storage_id
 from prunus.surgery.checks import Check
 from prunus.tracing.tape import Tape
 from prunus.tracing.variants import outputs_of

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from prunus.arguments import did_you_mean
-from prunus.errors import PrunusError
+from prunus.base.arguments import did_you_mean
+from prunus.base.errors import PrunusError
+from prunus.base.state import join
 from prunus.masks.config_file import Config, integers, number, read_entries, settings, words
 from prunus.masks.patterns import Pattern
 from prunus.masks.requests import Request, Requests, Weights
 from prunus.masks.weights import Weight
-from prunus.state import join
 
 _NAMES = ("op_names", "op_names_re", "op_partial_names")
 _EXCLUSIONS = ("exclude_op_names", "exclude_op_names_re", "exclude_op_types")

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 
 MAX_BYTES = 1 << 22
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from prunus.coupling.structure import Group
 from prunus.masks.linear import Linear
 from prunus.masks.states import LIVE, LOOKUPS, State, States, full, replay
 from prunus.masks.units import Units, along, every
-from prunus.structure import Group
 from prunus.tracing.tape import Node, Origin, Role, Value
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

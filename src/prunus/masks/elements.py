@@ -8,19 +8,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from prunus.base.errors import PrunusError
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.session import Calibration
 from prunus.calibration.statistics import wide
-from prunus.errors import PrunusError
+from prunus.cuts.width.importance import Importance
 from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m
 from prunus.masks.requests import Request, Requests
 from prunus.masks.sparsegpt import sparsegpt
 from prunus.masks.weights import Weight, some
-from prunus.pruning.importance import Importance
 
 WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "fisher", "wanda", "sparsegpt")
 

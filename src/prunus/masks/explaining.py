@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from prunus import display
-from prunus.analysis.groups import layer_name
+from prunus.coupling.groups import layer_name
+from prunus.coupling.structure import Frozen, Group
+from prunus.masks.removable import Useless
 from prunus.masks.units import every
 from prunus.masks.usage import Cause
-from prunus.masks.useless import Useless
 from prunus.masks.weights import all_weights, is_looked_up, some
-from prunus.structure import Frozen, Group
 
 # Below this share of a weight, zeros are taken to be chance.
 SCATTERED = 0.01

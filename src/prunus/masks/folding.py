@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunus.analysis.shifts import Shifts
+from prunus.coupling.shifts import Shifts
 from prunus.masks.constants import Constants
 from prunus.masks.linear import Linear
 from prunus.masks.states import LIVE

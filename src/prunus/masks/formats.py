@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from prunus.arguments import did_you_mean
-from prunus.errors import PrunusError
+from prunus.base.arguments import did_you_mean
+from prunus.base.errors import PrunusError
+from prunus.base.state import join, named_tensors, own_tensors
 from prunus.masks.weights import Weight
-from prunus.state import join, named_tensors, own_tensors
 
 Masks = dict[str, dict[str, Tensor]]
 MaskSource = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]

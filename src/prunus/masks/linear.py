@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunus.algebra.axes import Axis
+from prunus.tracing.algebra.axes import Axis
 from prunus.tracing.tape import Node, Value
 
 _PRODUCTS = ("linear", "matmul", "linalg_matmul", "mm", "addmm")

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
+from prunus.cuts.plan.selection import check_ratio
 from prunus.masks.weights import Weight
-from prunus.planning.selection import check_ratio
 
 
 @dataclass(frozen=True)

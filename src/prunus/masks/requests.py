@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from prunus.algebra.axes import find
-from prunus.analysis.findings import Findings
+from prunus.base.errors import PrunusError
+from prunus.base.state import join
 from prunus.calibration.layers import find_layers
-from prunus.errors import PrunusError
+from prunus.coupling.findings import Findings
+from prunus.cuts.plan.selection import Ratio, Selector, Selectors, as_list, matching
 from prunus.masks.patterns import Pattern
 from prunus.masks.weights import Weight, all_weights, is_looked_up, maskable
-from prunus.planning.selection import Ratio, Selector, Selectors, as_list, matching
-from prunus.state import join
+from prunus.tracing.algebra.axes import find
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from prunus.algebra.axes import find
+from prunus.coupling.structure import Group
 from prunus.masks.units import Units, every
-from prunus.structure import Group
+from prunus.tracing.algebra.axes import find
 from prunus.tracing.tape import Node, Origin, Value, map_leaves
 
 State = Tensor | None

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from prunus.algebra.axes import Axis
-from prunus.algebra.layout import Layout, positions
-from prunus.analysis.findings import Findings
-from prunus.structure import Group
+from prunus.coupling.findings import Findings
+from prunus.coupling.structure import Group
+from prunus.tracing.algebra.axes import Axis
+from prunus.tracing.algebra.layout import Layout, positions
 from prunus.tracing.tape import Value
 
 ABSENT = -1

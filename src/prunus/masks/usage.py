@@ -10,11 +10,11 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from prunus.coupling.structure import Group
 from prunus.masks.constants import Constants
 from prunus.masks.folding import Fold
 from prunus.masks.linear import Linear
 from prunus.masks.units import Flags, every
-from prunus.structure import Group
 from prunus.tracing.tape import Node, Origin, Role, Run, Value
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.state import join
+from prunus.base.errors import PrunusError
+from prunus.base.state import join
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvNd)
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)

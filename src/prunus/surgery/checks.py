@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunus.errors import PrunusError
-from prunus.inputs import Call
-from prunus.running import all_finite, dry_run
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call
+from prunus.base.running import all_finite, dry_run
 from prunus.tracing.tape import Run
 from prunus.tracing.variants import outputs_of
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from prunus.attention import fits_stock
-from prunus.attributes import RECORD, Attribute, read
-from prunus.errors import PrunusError
-from prunus.state import named_tensors
-from prunus.structure import Counts, Structure
+from prunus.base.attention import fits_stock
+from prunus.base.attributes import RECORD, Attribute, read
+from prunus.base.errors import PrunusError
+from prunus.base.state import named_tensors
+from prunus.coupling.structure import Counts, Structure
 from prunus.surgery.checks import Check, same_digest
 from prunus.surgery.edits import CACHE_SHAPE, Edit, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunus import attributes
-from prunus.attention import MultiheadAttention
-from prunus.attributes import Attribute
+from prunus.base import attributes
+from prunus.base.attention import MultiheadAttention
+from prunus.base.attributes import Attribute
 from prunus.surgery.layers import keep_entries, keep_layers
 from prunus.surgery.stub import make_stub
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import nn
 
-from prunus.attributes import RECORD, Attribute
-from prunus.errors import PrunusError
-from prunus.state import join, named_tensors
-from prunus.support import unwrap
+from prunus.base.attributes import RECORD, Attribute
+from prunus.base.errors import PrunusError
+from prunus.base.state import join, named_tensors
+from prunus.base.support import unwrap
 from prunus.surgery.edits import RESTRUCTURINGS, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery
 

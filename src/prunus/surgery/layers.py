@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from prunus import attributes
-from prunus.attributes import RECORD, Attribute
+from prunus.base import attributes
+from prunus.base.attributes import RECORD, Attribute
 
 
 def layer_keys(module: nn.Module) -> list[str]:

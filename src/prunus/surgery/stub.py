@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus import attributes
+from prunus.base import attributes
 
 MAX_WIDTH = 1 << 24
 

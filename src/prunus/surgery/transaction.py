@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from prunus import attributes
-from prunus.errors import PrunusError
-from prunus.running import drop_caches
-from prunus.state import Snapshot, own_tensors, point_at
-from prunus.support import wrappers
+from prunus.base import attributes
+from prunus.base.errors import PrunusError
+from prunus.base.running import drop_caches
+from prunus.base.state import Snapshot, own_tensors, point_at
+from prunus.base.support import wrappers
 from prunus.surgery.edits import RESTRUCTURINGS, Edit, Restructure, SetAttribute, SetValue, Slice
 
 

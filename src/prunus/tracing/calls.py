@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from prunus.algebra.axes import Reason, find
+from prunus.tracing.algebra.axes import Reason, find
 from prunus.tracing.recorder import Recorder
 from prunus.tracing.sizes import Spelling
 from prunus.tracing.tape import Role

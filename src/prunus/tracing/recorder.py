@@ -12,11 +12,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunus.algebra.axes import Axis, Reason, freeze
-from prunus.errors import PrunusError
-from prunus.running import Watcher, written
-from prunus.state import storage_id
-from prunus.tracing.rules import rule_for
+from prunus.base.errors import PrunusError
+from prunus.base.running import Watcher, written
+from prunus.base.state import storage_id
+from prunus.tracing.algebra.axes import Axis, Reason, freeze
+from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
 from prunus.tracing.sizes import Spelling

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
-from prunus.algebra.axes import Axis, Reason, find, frozen
-from prunus.algebra.polynomial import WHOLE, Condition, Polynomial
-from prunus.attributes import Attribute
+from prunus.base.attributes import Attribute
+from prunus.tracing.algebra.axes import Axis, Reason, find, frozen
+from prunus.tracing.algebra.polynomial import WHOLE, Condition, Polynomial
 
 if TYPE_CHECKING:
     from prunus.tracing.tape import Value

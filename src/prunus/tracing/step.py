@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from prunus.algebra import axes
-from prunus.algebra.axes import ONE, Axis, Reason
-from prunus.algebra.polynomial import Polynomial
+from prunus.tracing.algebra import axes
+from prunus.tracing.algebra.axes import ONE, Axis, Reason
+from prunus.tracing.algebra.polynomial import Polynomial
 from prunus.tracing.sizes import Ledger, Size, Spelling, plain
 from prunus.tracing.tape import Node, Value
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from prunus.algebra.axes import Axis
-from prunus.inputs import Call
+from prunus.base.inputs import Call
+from prunus.tracing.algebra.axes import Axis
 from prunus.tracing.sizes import Ledger
 
 

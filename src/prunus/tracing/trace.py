@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.backends import mha
 
-from prunus import attributes
-from prunus.algebra.axes import Reason, freeze, unify
-from prunus.attention import MultiheadAttention
-from prunus.errors import PrunusError
-from prunus.inputs import Call, tensors_in
-from prunus.running import Watcher, all_finite, borrowed, watching
-from prunus.state import Snapshot, named_tensors
+from prunus.base import attributes
+from prunus.base.attention import MultiheadAttention
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, tensors_in
+from prunus.base.running import Watcher, all_finite, borrowed, watching
+from prunus.base.state import Snapshot, named_tensors
+from prunus.tracing.algebra.axes import Reason, freeze, unify
 from prunus.tracing.calls import CallWatcher
 from prunus.tracing.recorder import Recorder, source_line
 from prunus.tracing.sizes import Ledger

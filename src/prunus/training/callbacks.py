@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunus.analyzing import Analysis
-from prunus.arguments import choice
-from prunus.inputs import Inputs, as_call
+from prunus.base.arguments import choice
+from prunus.base.inputs import Inputs, as_call
+from prunus.cuts.analysis import Analysis
 from prunus.training.options import INTERVALS, Options
 from prunus.training.pruner import GradualPruner
 

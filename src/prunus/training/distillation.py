@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.arguments import choice
+from prunus.base.arguments import choice
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs, as_call, as_calls
+from prunus.base.support import unwrap
 from prunus.calibration.data import reporting_padding
 from prunus.calibration.distances import are_logits, compared, divergence, relative_error
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, as_call, as_calls
-from prunus.planning.selection import Selectors, as_list, matching
-from prunus.support import unwrap
+from prunus.cuts.plan.selection import Selectors, as_list, matching
 from prunus.tracing.variants import outputs_of
 from prunus.training.matching import Matcher, repeated_layers
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from prunus.state import named_tensors
+from prunus.base.state import named_tensors
 from prunus.training.parallel import full, local, placed_like
 
 

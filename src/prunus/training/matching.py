@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.algebra.layout import Layout, positions
-from prunus.analyzing import analyze
-from prunus.errors import PrunusError
-from prunus.inputs import Call
-from prunus.state import join
-from prunus.structure import Group
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call
+from prunus.base.state import join
+from prunus.coupling.structure import Group
+from prunus.cuts.analysis import analyze
 from prunus.surgery import history
+from prunus.tracing.algebra.layout import Layout, positions
 
 
 def repeated_layers(student: nn.Module, teacher: nn.Module, prefix: str = "") -> Iterator[str]:

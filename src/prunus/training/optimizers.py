@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 from prunus.surgery import Edit, Slice
 from prunus.surgery.transaction import select
 

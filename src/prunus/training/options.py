@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
-from prunus.arguments import choice, whole
-from prunus.errors import PrunusError
+from prunus.base.arguments import choice, whole
+from prunus.base.errors import PrunusError
+from prunus.coupling.structure import KINDS
+from prunus.cuts.plan.selection import Ratio, Selectors, check_ratio
+from prunus.cuts.width.goals import Goal
 from prunus.masks.formats import MaskSource
 from prunus.masks.patterns import Pattern
-from prunus.planning.selection import Ratio, Selectors, check_ratio
-from prunus.pruning.goals import Goal
-from prunus.structure import KINDS
 from prunus.training.schedule import CURVES
 
 GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from prunus.errors import PrunusError
-from prunus.support import live_modules
+from prunus.base.errors import PrunusError
+from prunus.base.support import live_modules
 
 
 def is_sharded(tensor: Tensor) -> bool:

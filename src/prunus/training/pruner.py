@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunus.analyzing import Analysis, analyze
-from prunus.errors import PrunusError
-from prunus.inputs import as_call
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import as_call
+from prunus.base.state import count_parameters, named_tensors
+from prunus.base.support import require_supported, unwrap
+from prunus.cuts.analysis import Analysis, analyze
+from prunus.cuts.plan.plan import Plan
 from prunus.masks.formats import Masks, read_masks
-from prunus.planning.plan import Plan
-from prunus.state import count_parameters, named_tensors
-from prunus.support import require_supported, unwrap
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
 from prunus.training.holding import HeldMasks

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunus.errors import PrunusError
-from prunus.stock.guard import guard_saving
+from prunus.base.errors import PrunusError
+from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import History, history
 
 EDITS = "prunus_edits"

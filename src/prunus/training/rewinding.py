@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunus.state import named_tensors
+from prunus.base.state import named_tensors
 from prunus.training.parallel import full, local, placed_like
 
 

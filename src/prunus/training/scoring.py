@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from prunus.base.errors import PrunusError
 from prunus.calibration.statistics import wide
-from prunus.errors import PrunusError
-from prunus.structure import Group
+from prunus.coupling.structure import Group
 from prunus.training.units import UnitMap
 
 NO_GRADIENTS = (

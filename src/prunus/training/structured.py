@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call
 from prunus.calibration.scores import Scores
-from prunus.errors import PrunusError
-from prunus.inputs import Call
+from prunus.coupling.magnitude import best_units
+from prunus.coupling.structure import Structure
+from prunus.cuts.plan.plan import Plan
+from prunus.cuts.width.importance import DAMAGES, as_damage, per_channel
 from prunus.masks.channels import unit_masks
-from prunus.planning.magnitude import best_units
-from prunus.planning.plan import Plan
-from prunus.pruning.importance import DAMAGES, as_damage, per_channel
-from prunus.structure import Structure
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import cut

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from prunus.algebra.polynomial import Polynomial
-from prunus.analyzing import Analysis
-from prunus.planning.allocation import allocate, damages
-from prunus.planning.budgets import Choices, channels, require_reachable
-from prunus.planning.counts import choose_counts
-from prunus.pruning import goals
-from prunus.structure import Counts, Group, Structure
+from prunus.coupling.structure import Counts, Group, Structure
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.width import goals
+from prunus.cuts.width.allocation import allocate, damages
+from prunus.cuts.width.budgets import Choices, channels, require_reachable
+from prunus.cuts.width.counts import choose_counts
+from prunus.tracing.algebra.polynomial import Polynomial
 from prunus.training.options import Options
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunus.structure import Group, Structure
+from prunus.coupling.structure import Group, Structure
 from prunus.training.parallel import full, placed_like
 
 Keep = dict[str, list[int]]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.analysis.findings import Findings
+from prunus.base.errors import PrunusError
 from prunus.calibration.statistics import wide
-from prunus.errors import PrunusError
+from prunus.coupling.findings import Findings
 from prunus.masks.choosing import mask_weights
 from prunus.masks.elements import fitting
 from prunus.masks.patterns import Pattern

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, Inputs, as_calls
 from prunus.cli import output
 from prunus.cli.data.media import read_audio, read_image, standard_images
 from prunus.cli.data.sources import Medium, Samples
 from prunus.cli.models import Opened
 from prunus.cli.options import DataOptions
-from prunus.errors import PrunusError
-from prunus.inputs import Call, Inputs, as_calls
 from prunus.libraries import transformers_inputs as hf
 
 WINDOWS = 32

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from prunus.errors import PrunusError
-from prunus.extras import require
-from prunus.inputs import Inputs
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
+from prunus.base.inputs import Inputs
 
 MAX_SECONDS = 30
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from prunus.base.errors import PrunusError
 from prunus.cli.data import tables
 from prunus.cli.data.tables import Table
 from prunus.cli.options import DataOptions
-from prunus.errors import PrunusError
 
 Medium = Literal["text", "image", "audio"]
 

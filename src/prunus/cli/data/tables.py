@@ -18,8 +18,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prunus.errors import PrunusError
-from prunus.extras import require
+from prunus.base.errors import PrunusError
+from prunus.base.extras import require
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_ROWS = 100_000

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from prunus.algebra.axes import Axis, product
-from prunus.algebra.polynomial import WHOLE, Polynomial
+from prunus.tracing.algebra.axes import Axis, product
+from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
 from prunus.tracing.rules.table import rule
 from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Origin, Role, Value

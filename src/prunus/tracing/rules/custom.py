@@ -7,7 +7,7 @@ import re
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from prunus.errors import PrunusError
+from prunus.base.errors import PrunusError
 from prunus.tracing.rules.contraction import Operand, contract, parse_labels
 from prunus.tracing.rules.table import RULES, Rule
 from prunus.tracing.step import Step

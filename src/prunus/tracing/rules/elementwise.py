@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from prunus.algebra.axes import concat, product
+from prunus.tracing.algebra.axes import concat, product
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Role

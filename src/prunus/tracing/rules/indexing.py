@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from prunus.algebra.axes import Axis, frozen
+from prunus.tracing.algebra.axes import Axis, frozen
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Role, Value

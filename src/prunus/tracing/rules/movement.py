@@ -6,8 +6,8 @@ import math
 import sys
 from collections.abc import Sequence
 
-from prunus.algebra.axes import ONE, Axis, concat, find, product
-from prunus.algebra.polynomial import WHOLE, Polynomial
+from prunus.tracing.algebra.axes import ONE, Axis, concat, find, product
+from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
 from prunus.tracing.step import Step, replaced

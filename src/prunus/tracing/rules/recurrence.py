@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from prunus.algebra.axes import Axis, concat
+from prunus.tracing.algebra.axes import Axis, concat
 from prunus.tracing.rules.table import rule
 from prunus.tracing.step import Step
 from prunus.tracing.tape import Role, Value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from prunus.algebra.axes import ONE, product
+from prunus.tracing.algebra.axes import ONE, product
 from prunus.tracing.rules.elementwise import pointwise
 from prunus.tracing.rules.table import rule
 from prunus.tracing.step import Step, trailing

@@ -6,8 +6,8 @@ removed, as long as the indices are only moved around, counted and used for look
 
 from __future__ import annotations
 
-from prunus.algebra.axes import Axis, concat, frozen
-from prunus.algebra.polynomial import Polynomial
+from prunus.tracing.algebra.axes import Axis, concat, frozen
+from prunus.tracing.algebra.polynomial import Polynomial
 from prunus.tracing.rules.elementwise import along
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain

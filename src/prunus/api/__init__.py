@@ -1,0 +1,1 @@
+"""One file for each verb: its signature, its docstring and the order of its steps."""

@@ -1,0 +1,1 @@
+"""What every package stands on: inputs, errors, ranks, and running a model without a mark."""

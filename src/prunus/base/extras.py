@@ -1,0 +1,53 @@
+"""Optional dependencies, and how to install one that is missing."""
+
+from __future__ import annotations
+
+import importlib
+import shlex
+from typing import Any
+
+import torch
+
+from prunus.base.errors import PrunusError
+
+# As in pyproject.toml. Messages name these packages and not ``prunus[extra]``, which an installer
+# would look for on a registry.
+EXTRAS = {
+    "audio": ("soundfile", "soxr"),
+    "data": ("datasets",),
+    "diffusers": ("diffusers", "accelerate", "peft"),
+    "distill": ("accelerate",),
+    "lightning": ("lightning",),
+    "transformers": ("transformers>=5", "accelerate", "pillow"),
+    "vision": ("torchvision", "timm", "pillow"),
+}
+EXTRA_OF = {
+    "PIL": "vision",
+    "accelerate": "distill",
+    "datasets": "data",
+    "huggingface_hub": "transformers",
+    "soundfile": "audio",
+    "soxr": "audio",
+    "timm": "vision",
+    "torchvision": "vision",
+}
+"""By top-level module, where that is not the extra's own name."""
+
+
+def require(module: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing(module.partition(".")[0], error.name) from error
+
+
+def missing(package: str, absent: str | None = None) -> PrunusError:
+    extra = EXTRA_OF.get(package, package)
+    packages = list(EXTRAS[extra])
+    if "torchvision" in packages:  # its newest release would bring another torch along
+        packages.append(f"torch=={torch.__version__.partition('+')[0]}")
+    return PrunusError(
+        f"This needs {absent or package}, which is not installed. It comes with the {extra!r} "
+        f"extra. Run: pip install {shlex.join(packages)}"
+    )

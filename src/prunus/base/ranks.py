@@ -1,0 +1,89 @@
+"""Under ``torchrun``, each process runs a share of the data, and all reach the same result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from prunus.base.errors import PrunusError
+
+T = TypeVar("T")
+
+
+class _Told(PrunusError):
+    """A failure of which all ranks know."""
+
+
+class _Failure(str):
+    pass
+
+
+def is_shared_out(data: Iterable[Any]) -> bool:
+    """A loader with a ``DistributedSampler`` gives each rank only its own batches."""
+    samplers = (getattr(h, "sampler", None) for h in (data, getattr(data, "batch_sampler", 0)))
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+class Ranks:
+    """Every exchange starts with ``gather``, which is where a failed rank meets the others."""
+
+    def __init__(self, distributed: bool = False) -> None:
+        is_active = distributed and dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_active else (0, 1)
+
+    def share(self, data: Iterable[Any], items: list[T]) -> list[T]:
+        """This rank's items."""
+        return items if is_shared_out(data) else items[self.rank :: self.size]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank fails in this block, all do, instead of waiting for it."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and not isinstance(error, _Told):
+                dist.all_gather_object([_Failure()] * self.size, _Failure(error))
+            raise
+        self.gather(None)
+
+    def gather(self, item: T) -> list[T]:
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item)
+        for rank, each in enumerate(items):
+            if isinstance(each, _Failure):
+                raise _Told(f"Rank {rank} failed, so nothing was changed: {each}")
+        return items
+
+    def agree(self, item: T) -> T:
+        """Rank 0's item."""
+        return self.gather(item)[0]
+
+    def add_up(self, totals: dict[T, Tensor]) -> dict[T, Tensor]:
+        """The sums over the ranks of small tensors, on the CPU. A rank may lack some keys."""
+        result: dict[T, Tensor] = {}
+        for each in self.gather({key: tensor.cpu() for key, tensor in totals.items()}):
+            for key, tensor in each.items():
+                result[key] = result[key] + tensor if key in result else tensor
+        return result
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Add the other ranks' tensors to this one, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def broadcast(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rank 0's values, in case the ranks' hardware rounds differently."""
+        for name in self.agree(list(values)) if self.size > 1 else ():
+            values[name] = values[name].contiguous()
+            dist.broadcast(values[name].view(-1).view(torch.uint8), 0)
+        return values
+
+
+ALONE = Ranks()

@@ -1,0 +1,144 @@
+"""What a model holds, and how to put all of it back."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prunus.base import attributes
+
+
+def join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for store in (module._parameters, module._buffers, vars(module)):
+        yield from ((key, value) for key, value in store.items() if isinstance(value, Tensor))
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes by dotted name, shared ones once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, module in model.named_modules():
+        for key, tensor in own_tensors(module):
+            found.setdefault(id(tensor), (join(name, key), tensor))
+    return dict(found.values())
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike ``data_ptr``, this tells meta tensors apart and does not count as a write."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def point_at(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor other storage and keep its identity, so that ties and optimizers hold.
+
+    Assigning ``.data`` would break the next backward pass while an old loss is alive.
+    """
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if (tensor.dtype, tensor.device) == (values.dtype, values.device):
+            tensor.set_(values)  # type: ignore[call-overload]
+        else:
+            tensor.data = values
+
+
+class Snapshot:
+    """Every module's class and fields, and which storage each tensor has. No values are copied."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self.attributes = list(attributes.walk(model))
+        self.tensors = named_tensors(model)
+        self._classes = [(module, type(module)) for module in modules]
+        self._states = [_TensorState.of(tensor) for tensor in self.tensors.values()]
+        fields = [value for module in modules for value in vars(module).values()]
+        self._generators = [(g, g.get_state()) for g in fields if isinstance(g, torch.Generator)]
+        containers: list[Any] = [*map(vars, modules), *fields]
+        # Tensors in lists and dicts have no name, but the model may write into them.
+        self.unnamed: list[Tensor] = []
+        for _, holder in self.attributes:
+            if not attributes.is_integer(holder):
+                containers += [holder, getattr(holder, "__dict__", None)]
+                self.unnamed += [t for _, t in attributes.entries(holder) if isinstance(t, Tensor)]
+        self._contents = {
+            id(item): (item, contents_of(item))
+            for item in containers
+            if isinstance(item, dict | set | list | deque)
+        }
+
+    def restore(self) -> None:
+        try:
+            self._restore()
+        except KeyboardInterrupt:  # half restored is the one state that must not be left
+            self._restore()
+            raise
+
+    def _restore(self) -> None:
+        for container, contents in self._contents.values():
+            if container or contents:
+                refill(container, contents)
+        for module, cls in self._classes:
+            if type(module) is not cls:
+                module.__class__ = cls
+        for state in self._states:
+            state.restore()
+        for generator, saved in self._generators:
+            generator.set_state(saved)
+
+
+class _TensorState(NamedTuple):
+    tensor: Tensor
+    alias: Tensor
+    grad: Tensor | None
+    requires_grad: bool
+    version: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> _TensorState:
+        grad = tensor.grad if tensor.is_leaf else None
+        version = 0 if tensor.is_inference() else tensor._version
+        return _TensorState(tensor, tensor.detach(), grad, tensor.requires_grad, version)
+
+    def restore(self) -> None:
+        tensor, alias = self.tensor, self.alias
+        moved = storage_id(tensor) != storage_id(alias) or tensor.shape != alias.shape
+        if moved and tensor.layout == torch.strided:
+            point_at(tensor, alias)
+            if not tensor.is_inference():  # so that a loss from before can still go backward
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+        if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+            tensor.requires_grad = self.requires_grad
+        if tensor.is_leaf and tensor.grad is not self.grad:
+            tensor.grad = self.grad
+
+
+def contents_of(container: Iterable[Any]) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def refill(container: Any, contents: list[Any]) -> None:
+    # Base-class methods, because frozen configs forbid their own.
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)
+        for key, value in contents:
+            base.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        container.clear()
+        container.update(contents)
+    elif isinstance(container, deque):
+        container.clear()
+        container.extend(contents)
+    else:
+        list.__setitem__(container, slice(None), contents)

@@ -1,0 +1,138 @@
+"""What the passes over the data share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunus.base.errors import PrunusError
+from prunus.base.ranks import ALONE, Ranks
+from prunus.calibration.consumers import Consumers
+from prunus.calibration.data import Batch, Progress, silent, spread
+from prunus.calibration.gradients import Loss, NoGradient, backpropagate
+from prunus.calibration.layers import Layer
+from prunus.calibration.lockstep import Visitor, lockstep
+from prunus.calibration.memory import (
+    GRADIENT_SHARE,
+    MAX_MEMORY,
+    batches_that_fit,
+    beside_solver,
+    widest_solvable,
+)
+from prunus.calibration.sensitivity import Sensitivity, Tap
+from prunus.coupling.findings import Findings
+
+MAX_THREADS = 8192  # each paused batch has a pool of its own
+
+
+@dataclass
+class Calibration:
+    model: nn.Module
+    findings: Findings
+    batches: list[Batch]  # this rank's
+    loss: Loss | None = None
+    progress: Progress = silent
+    notes: list[str] = field(default_factory=list)
+    max_memory: int = MAX_MEMORY
+    ranks: Ranks = ALONE
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)  # empty until it is measured
+
+    def __post_init__(self) -> None:
+        if not self.findings.proven:
+            raise PrunusError("A model on the meta device cannot run data. Load its weights.")
+
+    @cached_property
+    def consumers(self) -> Consumers:
+        return Consumers(self.findings)
+
+    @property
+    def widest(self) -> int:
+        return widest_solvable(self.max_memory)
+
+    @property
+    def spare_bytes(self) -> int:
+        return beside_solver(self.consumers.layers.values(), self.max_memory)
+
+    @cached_property
+    def room(self) -> int:
+        """How many batches can be paused at once."""
+        if len(self.batches) < 2:
+            return 2
+        fit = batches_that_fit(self.model, self.batches, self.spare_bytes)
+        return min(fit, MAX_THREADS // torch.get_num_threads())
+
+    def fitting(self, share: float = 1) -> list[Batch]:
+        """As many of the batches as fit in this share of the memory."""
+        batches = spread(self.batches, int(self.room * share))
+        if len(batches) < len(self.batches):
+            self.note(
+                f"There was room for {len(batches)} of the {len(self.batches)} batches. "
+                "A larger max_memory may admit more."
+            )
+        return batches
+
+    def lockstep(
+        self,
+        stage: str,
+        layers: Mapping[str, Layer],
+        visit: Visitor,
+        full: bool = True,
+    ) -> dict[str, Tensor]:
+        if not layers:
+            return {}
+        if full and (wide := [name for name, each in layers.items() if each.width > self.widest]):
+            self.note(
+                f"To stay under max_memory, layers with more than {self.widest} inputs, such as "
+                f"{wide[0]}, had only their bias corrected."
+            )
+        return lockstep(
+            self.model,
+            self.fitting(1 - GRADIENT_SHARE * bool(self.sensitivity.gradients)),
+            layers,
+            visit,
+            full=full,
+            sensitivity=self.sensitivity,
+            widest=self.widest,
+            ranks=self.ranks,
+            stage=stage,
+            progress=self.progress,
+        )
+
+    def gradients(self, names: Iterable[str], visit: Callable[[str, Tensor], None]) -> None:
+        """Hand ``visit`` each batch's gradient of each named tensor."""
+        self._backpropagate(self.fitting(), names=names, visit=visit)
+
+    def sense(self, layers: Mapping[str, Layer], keep: bool = False) -> Sensitivity:
+        """With ``keep``, the result holds the gradients of every fourth batch."""
+        batches = self.fitting(1 - GRADIENT_SHARE * keep)
+        # Chosen among all the ranks' batches, so that the number of ranks makes no difference.
+        numbers = enumerate(self.ranks.gather([batch.number for batch in batches]))
+        every = sorted((number, rank) for rank, own in numbers for number in own if keep)
+        kept = frozenset(n for n, rank in every[3::4] or every[-1:] if rank == self.ranks.rank)
+        tap = Tap(kept, int(self.spare_bytes * GRADIENT_SHARE))
+        try:
+            self._backpropagate(batches, layers=layers, tap=tap)
+        except NoGradient as error:
+            self.note(f"Layers were compared by their relative errors. {error}")
+            return Sensitivity()
+        outputs = self.ranks.add_up(tap.found.outputs)
+        return replace(tap.found, outputs=outputs, holds_out=bool(every[3::4]))
+
+    def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
+        """If any rank has no gradient, all raise."""
+        problem = None
+        try:
+            backpropagate(self.model, batches, loss=self.loss, progress=self.progress, **options)
+        except NoGradient as error:
+            problem = str(error)
+        for each in filter(None, self.ranks.gather(problem)):
+            raise NoGradient(each)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

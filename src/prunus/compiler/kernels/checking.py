@@ -1,0 +1,104 @@
+"""Tries a native kernel before a model depends on it, as each user's own compiler builds it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from prunus.compiler.kernels import native, sequences, tuning
+from prunus.compiler.kernels.backends import Kernel, Native, Plain
+from prunus.compiler.kernels.layers import ACTIVATIONS, Geometry, Layer
+from prunus.compiler.kernels.tuning import noise
+
+TOLERANCE = 1e-3  # of the largest output: far above rounding, and far below any real fault
+OUTPUTS = 256  # whole panels beyond these run the same code again
+
+
+def checked(kernel: Kernel, layer: Layer) -> Kernel:
+    """The kernel, or torch's own operator if the two disagree on a layer like this."""
+    if not isinstance(kernel, Native):
+        return kernel
+    shape = tuple(tuning.cropped(layer.geometry, layer.example_shape()))
+    after = layer.activation, layer.residual is not None
+    return kernel if layer_works(kernel, layer.geometry, shape, *after) else Plain()
+
+
+@functools.lru_cache(maxsize=4096)
+def layer_works(
+    kernel: Native, geometry: Geometry, shape: tuple[int, ...], activation: str, residual: bool
+) -> bool:
+    case = f"a weight of shape {list(geometry.weight)}"
+    outputs, *rest = geometry.weight
+    if geometry.groups == 1:
+        geometry = replace(geometry, weight=(min(outputs, OUTPUTS + outputs % OUTPUTS), *rest))
+    layer = tuning.example(geometry, shape, activation, residual)
+    got, wanted = tuning.result(kernel, layer), tuning.result(Plain(), layer)
+    return _agree(got, wanted, kernel.algorithm, case)
+
+
+@functools.cache
+def attention_works(depth: int, width: int, causal: bool, masked: bool) -> bool:
+    """The lengths make several blocks of queries and panels of keys, each with a remainder."""
+    operands = noise(2, 4, 53, depth), noise(2, 2, 75, depth), noise(2, 2, 75, width).flip(2)
+    mask = functional.threshold(noise(53, 75), -1, -math.inf) if masked else None
+    got = native.attend(*operands, mask, causal, depth**-0.5).transpose(1, 2)
+    wanted = functional.scaled_dot_product_attention(
+        *operands, mask, is_causal=causal, enable_gqa=True
+    )
+    return _agree(got, wanted, "attention", f"heads of size {depth}")
+
+
+@functools.cache
+def group_norm_works(channels: int, groups: int, activation: str) -> bool:
+    x, (weight, bias) = noise(2, 13, 11, channels) + 1, noise(2, channels)
+    got = native.group_norm(x, weight, bias, groups, 1e-5, native.ACTIVATIONS.index(activation))
+    wanted = functional.group_norm(x.permute(0, 3, 1, 2), groups, weight, bias, 1e-5)
+    if activation != "none":
+        target, settings = ACTIVATIONS[activation]
+        wanted = target(wanted, **settings)
+    return _agree(got.permute(0, 3, 1, 2), wanted, "group norm", f"{channels} channels")
+
+
+@functools.cache
+def sequences_work() -> bool:
+    """Every kind of step in one call, on an image that is large enough to run in bands."""
+    wide, cpu = 131, (torch.float32, torch.device("cpu"))
+    geometries = {
+        "direct": Geometry((wide, 3, 1, 1), *cpu, (1, 1), (0, 0), (1, 1)),
+        "depthwise": Geometry((wide, 1, 3, 3), *cpu, (1, 1), (1, 1), (1, 1), wide),
+    }
+    graph = fx.Graph()
+
+    def emit(target: Any, *args: Any) -> fx.Node:
+        return graph.call_function(target, args)
+
+    node, *weights = map(graph.placeholder, ["x", *geometries])
+    operands = [wanted := noise(2, 3, 37, 29)]
+    for (algorithm, geometry), weight in zip(geometries.items(), weights, strict=True):
+        layer = Layer(geometry, wanted, noise(*geometry.weight), activation="relu")
+        operands.append(Native(algorithm).pack(tuning.run, layer))
+        node = Native(algorithm).apply(emit, replace(layer, x=node), weight)
+        wanted = tuning.result(Plain(), layer)
+    graph.output(emit(native.gate, node.args[0], emit(native.average, node.args[0])))
+    sequences.join(graph)
+    got = fx.GraphModule(nn.Module(), graph).forward(*operands).permute(0, 3, 1, 2)
+    wanted = wanted * wanted.mean((2, 3), keepdim=True)
+    return _agree(got, wanted, "sequence", "a run of convolutions")
+
+
+def _agree(got: Tensor, wanted: Tensor, kernel: str, case: str) -> bool:
+    if (got - wanted).abs().max() <= TOLERANCE * wanted.abs().max().clamp(min=1):
+        return True
+    warnings.warn(
+        f"prunus's {kernel} kernel, as this machine's C++ compiler built it, gives wrong results "
+        f"for {case}, and is left out there.",
+        stacklevel=2,
+    )
+    return False

@@ -1,0 +1,141 @@
+"""Chooses each layer's kernel by timing them all on this machine, and remembers the choice."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunus.compiler import private
+from prunus.compiler.kernels import backends, native
+from prunus.compiler.kernels.backends import Kernel
+from prunus.compiler.kernels.layers import Geometry, Layer
+
+FIRST_ROUNDS, ROUNDS = 3, 12
+"""All candidates run the first rounds, and only those that are still near the best run the rest."""
+NEAR = 1.25
+MARGIN = 1.05
+"""How much faster a kernel must be to displace one that needs less memory or less set-up."""
+FOREIGN_MARGIN = 1.12
+"""The same for oneDNN, which takes a call of its own from Python."""
+MIN_MACS = 200_000
+"""Below this, the cost of a call decides, and the first candidate has the lowest."""
+MAX_PIXELS = 8192
+EVICTION_BYTES = 64 << 20
+
+
+def choose(layer: Layer, *, use_native: bool) -> Kernel:
+    geometry, shape = layer.geometry, layer.example_shape()
+    options = backends.candidates(geometry, shape, use_native=use_native)
+    shape = cropped(geometry, shape)
+    pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
+    if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
+        return options[0]
+    after = layer.activation, layer.residual is not None
+    with _undisturbed_threads():
+        described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
+        note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+        with suppress(OSError, ValueError):
+            return options[int(note.read_text())]
+        with torch.device("cpu"):
+            times = _measure(options, geometry, shape, *after)
+    best = 0
+    for index, seconds in enumerate(times):
+        margin = MARGIN if isinstance(options[index], backends.Native) else FOREIGN_MARGIN
+        best = index if seconds * margin < times[best] else best
+    with suppress(OSError):  # with a read-only cache, the next process measures again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(str(best))
+    return options[best]
+
+
+def run(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `Emit` that computes at once."""
+    return target(*args, **kwargs)
+
+
+def result(kernel: Kernel, layer: Layer) -> Tensor:
+    return kernel.apply(run, layer, kernel.pack(run, layer))  # type: ignore[no-any-return]
+
+
+def noise(*shape: int) -> Tensor:
+    """Random values that leave the user's generator alone. Each shape has its own."""
+    generator = torch.Generator().manual_seed(hash(shape))
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(
+        -2, 2, generator=generator
+    )
+
+
+def example(geometry: Geometry, shape: Sequence[int], activation: str, residual: bool) -> Layer:
+    """A layer of random values, laid out as in a model."""
+    outputs, *rest = geometry.weight
+    x, weight = noise(*shape), noise(outputs, *rest).div_(math.prod(rest) ** 0.5)
+    x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
+    x, weight, bias = (part.to(geometry.dtype) for part in (x, weight, noise(outputs)))
+    layer = Layer(geometry, x, weight, bias)
+    layer.residual = result(backends.Plain(), layer).cos() if residual else None
+    layer.activation = activation
+    return layer
+
+
+@contextmanager
+def _undisturbed_threads() -> Iterator[None]:
+    """On a busy machine threads wait for each other at random, so only one gives true times."""
+    threads = torch.get_num_threads()
+    if threads == 1 or os.getloadavg()[0] <= (os.cpu_count() or 1):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@functools.cache
+def _machine() -> str:
+    source = hashlib.sha256(native.source().encode()).hexdigest()
+    return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {source}"
+
+
+def cropped(geometry: Geometry, shape: list[int]) -> list[int]:
+    """Beyond some size the ranking stays the same, and only the measuring takes longer."""
+    if geometry.is_linear:
+        return [min(math.prod(shape[:-1]), 256), shape[-1]]
+    batch, channels, *sizes = shape
+    if len(sizes) != 2:
+        return shape
+    reach = geometry.dilation[0] * geometry.weight[2]
+    height = min(sizes[0], max(MAX_PIXELS // sizes[1], 16, reach))
+    return [min(batch, max(MAX_PIXELS // (height * sizes[1]), 1)), channels, height, sizes[1]]
+
+
+def _measure(
+    options: list[Kernel], geometry: Geometry, shape: list[int], activation: str, residual: bool
+) -> list[float]:
+    """The best time of each, with a fresh input and weights out of the cache, as in a model."""
+    layer = example(geometry, shape, activation, residual)
+    packed = [option.pack(run, layer) for option in options]
+    filler = torch.ones(EVICTION_BYTES // 4)
+    best = [math.inf] * len(options)
+    running = dict(enumerate(options))
+    for done in range(ROUNDS):
+        if done >= FIRST_ROUNDS:
+            running = {i: option for i, option in running.items() if best[i] < NEAR * min(best)}
+        if len(running) < 2 or (done >= FIRST_ROUNDS and best[0] == min(best)):
+            break
+        for index, option in running.items():
+            filler.sum()
+            layer.x.fill_(1)
+            start = time.perf_counter()
+            option.apply(run, layer, packed[index])
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best

@@ -1,0 +1,1 @@
+"""What users hold, and how each of their calls finds its program."""

@@ -1,0 +1,163 @@
+"""What users hold: a compiled module, or a pipeline whose models have compiled methods."""
+
+from __future__ import annotations
+
+import types
+import warnings
+from typing import Any, Self
+
+from torch import nn
+
+from prunus.base.compiled import Compiled
+from prunus.base.errors import PrunusError
+from prunus.compiler.capture.structure import SLOTS, Transparent
+from prunus.compiler.options import Options
+from prunus.compiler.runtime.engine import Engine, require_eval
+
+_PIPELINE_PARTS = (
+    "unet",
+    "transformer",
+    "prior",
+    "controlnet",
+    "text_encoder",
+    "vae",
+    "vqvae",
+    "movq",
+)
+
+
+class CompiledModule(Compiled, Transparent):
+    """Is called as the model is. Its weights, children and other attributes are the model's."""
+
+    _engine: Engine
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        if isinstance(model, CompiledModule):
+            model = model.original()
+        state = vars(self)
+        state.update(vars(nn.Module()), _engine=Engine(model, "__call__", model, options))
+        state.update({name: vars(model)[name] for name in (*SLOTS, "_non_persistent_buffers_set")})
+        del state["training"]
+
+    @property
+    def _modules(self) -> dict[str, nn.Module | None]:  # type: ignore[override]
+        return self.original()._modules  # containers replace this dict when an item is deleted
+
+    @property
+    def compilations(self) -> int:
+        """How many graphs have been built so far."""
+        return self._engine.compilations
+
+    def refresh(self) -> None:
+        """Read every weight again, after a write that went around torch."""
+        self._engine.refresh()
+
+    def original(self) -> nn.Module:
+        return self._engine.model
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # the model's __deepcopy__ would give a copy that is not compiled
+            raise AttributeError(name)
+        return getattr(vars(self)["_engine"].model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.original(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.original(), name)
+
+    def train(self, mode: bool = True) -> Self:
+        self.original().train(mode)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.original()._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original().load_state_dict(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Compiled({self.original()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModule, (self.original(), self._engine.options)
+
+
+class CompiledMethod(Transparent):
+    """Stands on a module in place of one of its methods."""
+
+    def __init__(self, model: nn.Module, name: str, options: Options, pipeline: Any = None) -> None:
+        self.__wrapped__ = types.MethodType(getattr(type(model), name), model)
+        self.__name__ = name
+        self._settings, self._pipeline = (model, name, options), pipeline
+        self._engine = Engine(model, name, self.__wrapped__, options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        before = self._engine.compilations
+        result = self._engine(args, kwargs)
+        if self._engine.compilations != before and self._pipeline is not None:
+            self._pipeline.compilations = sum(
+                m._engine.compilations for m in _methods(self._pipeline)
+            )
+        return result
+
+    def original(self) -> None:
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledMethod, self._settings
+
+
+class _Refresh:
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+
+    def __call__(self) -> None:
+        for method in _methods(self._pipeline):
+            method._engine.refresh()
+
+
+def compile_pipeline(pipeline: Any, options: Options) -> Any:
+    """Replace methods, not modules: pipelines check their components' classes."""
+    models = _models(pipeline)
+    if not models:
+        raise PrunusError(
+            f"This {type(pipeline).__name__} has no denoiser, VAE, text encoder or ControlNet. "
+            "Pass the module that you want to prunus.compile."
+        )
+    for model in models:
+        require_eval(model)
+    for model in models:
+        coder = [name for name in ("encode", "decode") if hasattr(type(model), name)]
+        for name in coder or ["forward"]:
+            # A method that something else has replaced, for offloading say, has to stay.
+            if isinstance(vars(model).get(name), CompiledMethod | None):
+                vars(model)[name] = CompiledMethod(model, name, options, pipeline)
+            else:
+                warnings.warn(
+                    f"prunus leaves {type(model).__name__}.{name} as it is, because a hook has "
+                    "replaced it.",
+                    stacklevel=3,
+                )
+    pipeline.compilations, pipeline.refresh = 0, _Refresh(pipeline)
+    return pipeline
+
+
+def _models(pipeline: Any) -> list[nn.Module]:
+    found: list[nn.Module] = []
+    for name, part in pipeline.components.items():
+        if isinstance(part, nn.Module) and any(kind in name for kind in _PIPELINE_PARTS):
+            found += getattr(part, "nets", [part])  # several ControlNets come in one module
+    return found
+
+
+def _methods(pipeline: Any) -> list[CompiledMethod]:
+    values = (value for model in _models(pipeline) for value in vars(model).values())
+    return [value for value in values if isinstance(value, CompiledMethod)]

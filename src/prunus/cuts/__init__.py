@@ -1,0 +1,1 @@
+"""What to remove: widths, blocks and the plan that holds them."""

@@ -1,0 +1,47 @@
+"""Prove from the graph that a value is zero. A comparison would miss a bias that is zero today."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from prunus.cuts.depth.graph import Graph
+from prunus.tracing.tape import Node, Role, Scope, Value
+
+_KEEP_ZERO = {
+    *("dropout", "feature_dropout", "neg", "relu", "gelu", "silu", "tanh", "leaky_relu"),
+    *("hardswish", "nan_to_num", "div", "masked_fill"),
+}
+
+
+class Zeros:
+    """Within one module call, given that the modules in ``stubs`` return zeros."""
+
+    def __init__(self, graph: Graph, scope: Scope, stubs: Collection[str]) -> None:
+        self.graph, self.scope, self.stubs = graph, scope, stubs
+        self._known: dict[Node, Node | None] = {}
+
+    def is_stubbed(self, node: Node) -> bool:
+        return any(scope.name in self.stubs for scope in node.scope.outward())
+
+    def spoiler(self, value: Value, user: Node) -> Node | None:
+        """The operator that keeps ``user``'s input from being zero, if any does."""
+        node = value.source
+        if node is None or not self.graph.holds(self.scope, node):
+            return user
+        if node not in self._known:
+            self._known[node] = self._judge(node)
+        return self._known[node]
+
+    def _judge(self, node: Node) -> Node | None:
+        if self.is_stubbed(node) or node.name == "new_zeros":
+            return None
+        floats = [value for value in node.inputs if value.dtype.is_floating_point]
+        if node.name == "mul":
+            return node if all(self.spoiler(value, node) for value in floats) else None
+        if node.name in _KEEP_ZERO or node.role is Role.WINDOW:
+            return self.spoiler(node.inputs[0], node)
+        is_sum = node.name in ("add", "sub") and len(node.inputs) == 2
+        if floats and (is_sum or node.role is Role.MOVEMENT or node.name in ("sum", "mean")):
+            # Last first: a stream is usually the first term, and leads a long way back.
+            return next(filter(None, (self.spoiler(v, node) for v in reversed(floats))), None)
+        return node

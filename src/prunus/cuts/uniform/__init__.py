@@ -1,0 +1,1 @@
+"""``uniform=True``: only widths that the model's own config can state."""

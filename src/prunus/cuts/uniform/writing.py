@@ -1,0 +1,97 @@
+"""Write the new config into a model that was cut, and prove that it builds the same model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from prunus.base import attributes
+from prunus.base.attributes import Attribute
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call
+from prunus.base.running import dry_run
+from prunus.base.state import named_tensors
+from prunus.coupling.structure import Counts
+from prunus.cuts.uniform.fields import leaves
+from prunus.cuts.uniform.widths import Widths
+from prunus.libraries.empty import Blueprint, build_empty, transient_tensors
+from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
+from prunus.surgery.edits import ADD_SETTING
+from prunus.tracing.variants import outputs_of
+
+
+def write_config(surgery: Surgery, widths: Widths, counts: Counts, calls: Sequence[Call]) -> None:
+    model = surgery.model
+    wanted = [_outputs(model, call) for call in calls]
+    try:
+        surgery.apply(_config_edits(widths, model, counts))
+        rebuilt = _rebuild(widths, model)
+        surgery.apply(_stale_numbers(widths.dense, Blueprint.of(rebuilt), model))
+        for call, want in zip(calls, wanted, strict=True):
+            _require_close(_outputs(rebuilt, call), want)
+            _require_close(_outputs(model, call), want)
+    except Exception as error:
+        raise PrunusError(
+            f"A model built from the new config is not the pruned one: {error}\n"
+            "Nothing was changed. Select fewer kinds, or leave uniform out."
+        ) from error
+
+
+def _config_edits(widths: Widths, model: nn.Module, counts: Counts) -> Iterator[Edit]:
+    recipes = widths.builder.recipe, widths.builder.library.recipe(model) or {}
+    before, now = (dict(leaves(recipe["config"], ())) for recipe in recipes)
+    rewritten = {path: old for path, old in before.items() if now.get(path, old) != old}
+    dense = {field.path: field.value for field in widths.fields}
+    values = widths.values(counts)
+    # An implied setting is written only if the model would otherwise derive another value.
+    implied = widths.builder.implied
+    if widths.builder.build(values) != widths.builder.build(values, implied=False):
+        dense, values = implied | dense, implied | values
+    # The cut rewrites the fields that it can tell by name. What was built here overrules that.
+    for path, value in (rewritten | values).items():
+        path_in_model = (widths.builder.library.config_attribute, *path)
+        holder = attributes.read(model, path_in_model[:-1])
+        if (old := dict(attributes.entries(holder)).get(path[-1])) is None:
+            old = dense[path]
+            yield Restructure("", ADD_SETTING, {"path": list(path_in_model), "value": old})
+        if old != value:
+            yield SetAttribute(Attribute("", path_in_model), old, value)
+
+
+def _stale_numbers(dense: Blueprint, rebuilt: Blueprint, model: nn.Module) -> Iterator[Edit]:
+    """Attributes that follow the config, and that the cut left because no run read them."""
+    for (module, key), old in Blueprint.of(model).numbers.items():
+        new = rebuilt.numbers.get((module, key), old)
+        if new not in (old, dense.numbers.get((module, key))):
+            yield SetAttribute(Attribute(module, (key,)), old, new)
+
+
+def _rebuild(widths: Widths, model: nn.Module) -> nn.Module:
+    """A model from the config alone, which then borrows the weights, as in stock loading."""
+    library = widths.builder.library
+    rebuilt = build_empty(library, library.recipe(model) or {})
+    rebuilt.load_state_dict(model.state_dict(), assign=True)
+    ours, theirs = named_tensors(model), named_tensors(rebuilt)
+    for name in transient_tensors(rebuilt).intersection(ours, theirs):
+        owner, _, key = name.rpartition(".")
+        value = ours[name] if theirs[name].is_meta else theirs[name].to(ours[name])
+        setattr(rebuilt.get_submodule(owner), key, value)
+    return rebuilt
+
+
+def _outputs(model: nn.Module, call: Call) -> list[Tensor]:
+    with dry_run(model):
+        return outputs_of(call(model))
+
+
+def _require_close(got: list[Tensor], want: list[Tensor]) -> None:
+    if [x.shape for x in got] != [x.shape for x in want]:
+        raise ValueError("its outputs have other shapes")
+    for a, b in zip(got, want, strict=True):
+        if b.is_floating_point() and b.numel() and not b.is_meta:
+            scale = float(b.nan_to_num(0, 0, 0).abs().max())
+            tolerance = scale * max(1e-5, torch.finfo(b.dtype).eps)
+            if not torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True):
+                raise ValueError("its outputs differ")

@@ -1,0 +1,1 @@
+"""Which units stay: goals, rankings, and the counts that a budget allows."""

@@ -1,0 +1,136 @@
+"""One step of pruning: rank the units, refit what consumes them, and cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from torch import Tensor
+
+from prunus.base.errors import PrunusError
+from prunus.base.ranks import Ranks
+from prunus.base.twin import twin
+from prunus.calibration.batchnorm import reestimate
+from prunus.calibration.imitation import imitate
+from prunus.calibration.passes import Calibration
+from prunus.calibration.refit import refit
+from prunus.calibration.scores import Scores
+from prunus.coupling.magnitude import best_units
+from prunus.coupling.structure import Counts, Group
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.plan.report import Report
+from prunus.cuts.width.importance import (
+    DAMAGES,
+    Importance,
+    as_damage,
+    per_channel,
+    rank,
+    resolve,
+    steepened,
+)
+from prunus.surgery import SetValue, Surgery
+
+Refit = bool | Literal["bias"]
+
+
+@dataclass(frozen=True)
+class Method:
+    importance: Importance
+    refit: Refit
+    reestimate_bn: bool
+
+    @staticmethod
+    def of(
+        importance: Importance | None, refit: Refit | None, reestimate_bn: bool, has_data: bool
+    ) -> Method:
+        if refit not in (None, True, False, "bias"):
+            raise PrunusError(f"refit is True, False or 'bias', not {refit!r}.")
+        for name, value in (("refit", refit), ("reestimate_bn", reestimate_bn)):
+            if value and not has_data:
+                raise PrunusError(f"{name} needs data. Pass some batches of inputs.")
+        importance = resolve(importance, has_data)
+        if refit is None:
+            refit = "bias" if importance == "activation" else has_data
+        return Method(importance, refit, reestimate_bn)
+
+
+@dataclass
+class Step:
+    method: Method
+    analysis: Analysis
+    calibration: Calibration | None
+    ranks: Ranks
+    scores: Scores = field(default_factory=dict)
+
+    def _ranked(self, groups: Sequence[Group]) -> Scores:
+        missing = [group for group in groups if group.name not in self.scores]
+        found = rank(self.method.importance, missing, self.analysis.model, self.calibration)
+        self.scores |= self.ranks.agree(found)
+        return {group.name: self.scores[group.name] for group in groups}
+
+    def damage(self, groups: Sequence[Group]) -> Scores:
+        """What each unit is worth to the model's output, for a budget."""
+        if self.calibration:
+            by = "obs" if self.method.refit is True else "activation"
+            if self.method.importance in DAMAGES:
+                return steepened(self._ranked(groups), groups)
+            return steepened(rank(by, groups, self.analysis.model, self.calibration), groups)
+        if self.method.importance == "lamp":
+            return self._ranked(groups)
+        return as_damage(self._ranked(groups))
+
+    def comparable(self, groups: Sequence[Group]) -> Scores:
+        return per_channel(self.method.importance, self._ranked(groups), groups)
+
+    def cut(self, counts: Counts, selected: Iterable[str], surgery: Surgery) -> Report:
+        groups = [g for g in self.analysis.groups if counts[g.atom] < g.section_size]
+        keep, values = self.choose(groups, counts)
+        plan = self.analysis.plan_for(keep, selected)
+        plan.scores = {name: scores for name, scores in self.scores.items() if name in keep}
+        calibration, model = self.calibration, self.analysis.model
+        is_inexact = self.method.refit is True and not all(group.exact for group in groups)
+        dense = None
+        if calibration and is_inexact:
+            try:
+                dense = twin(model)
+            except PrunusError as error:
+                calibration.note(f"The cut model was not fitted to the dense one: {error}")
+        report = plan.apply_with(model, values)
+        surgery.edits += report.edits
+        del values
+        if not calibration:
+            return report
+        if dense is not None:
+            surgery.apply(SetValue(*item) for item in imitate(calibration, dense, keep).items())
+        if self.method.reestimate_bn:
+            surgery.apply(SetValue(*item) for item in reestimate(calibration).items())
+        for check in plan.checks if dense is not None or self.method.reestimate_bn else ():
+            check.run(model)
+        return replace(report, notes=(*calibration.notes, *report.notes))
+
+    def choose(
+        self, groups: list[Group], counts: Counts
+    ) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
+        """The units that stay, and the refitted values."""
+        calibration, method = self.calibration, self.method
+        # These two can choose during the refit, from what the pruned layers before them produce.
+        on_the_way = method.refit and method.importance == (
+            "obs" if method.refit is True else "activation"
+        )
+        undecided = {
+            group.name: counts[group.atom]
+            for group in groups
+            if on_the_way and calibration and calibration.consumers.is_local(group)
+        }
+        decided = [group for group in groups if group.name not in undecided]
+        scores = self._ranked(decided)
+        keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in decided}
+        values = {}
+        if calibration and method.refit:
+            values = refit(calibration, keep, undecided, full=method.refit is True)
+        for group in (group for group in groups if group.name not in keep):  # never reached
+            scores = rank("l2", [group], self.analysis.model)
+            keep[group.name] = best_units(group, scores[group.name], counts[group.atom])
+        keep = {group.name: keep[group.name] for group in groups}
+        return self.ranks.agree(keep), self.ranks.broadcast(values)

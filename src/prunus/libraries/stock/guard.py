@@ -1,0 +1,80 @@
+"""``save_pretrained`` on a model that has lost blocks.
+
+Where the config no longer describes the model, ``from_pretrained`` would build the missing blocks
+again with random weights, or put the remaining ones into layers of another form, and only log it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from prunus.base.errors import PrunusError
+from prunus.base.support import live_modules
+from prunus.libraries.registry import library_of
+from prunus.libraries.stock.recipes import recipes
+from prunus.surgery import history
+from prunus.surgery.edits import KEEP_LAYERS, STUB
+from prunus.surgery.stub import Stub
+
+PROBLEM = "This model has lost blocks that its config cannot state, so from_pretrained"
+ADVICE = "Save it with prunus.save, and load it with prunus.load."
+# transformers looks for the weights under the name that a config gives, and its error shows it.
+NO_SUCH_FILE = "this-model-lost-blocks--use-prunus.save-and-prunus.load.safetensors"
+
+
+def guard_saving(model: nn.Module) -> None:
+    """Guard the model, its parts, and the models of which it is a part, where they lost blocks."""
+    if not _has_lost_blocks(model):
+        return
+    parts = {id(module): module for module in model.modules()}
+    for module in ({id(module): module for module in live_modules()} | parts).values():
+        if not hasattr(type(module), "save_pretrained") or "save_pretrained" in vars(module):
+            continue
+        is_related = id(module) in parts or any(each is model for each in module.modules())
+        if is_related and _has_lost_blocks(module):
+            vars(module)["save_pretrained"] = _Guarded(module)
+
+
+class _Guarded:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @property
+    def __wrapped__(self) -> Any:  # a pipeline reads the signature to decide what to pass
+        return MethodType(type(self.model).save_pretrained, self.model)
+
+    def __call__(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        if _loads_right(self.model):
+            return self.__wrapped__(save_directory, *args, **kwargs)
+        if library_of(self.model).name != "transformers" or kwargs.get("push_to_hub"):
+            raise PrunusError(f"{PROBLEM} would give a wrong model. Nothing was saved. {ADVICE}")
+        # A Trainer saves its checkpoints this way, and resumes without from_pretrained.
+        warnings.warn(f"{PROBLEM} will refuse the folder. {ADVICE}", stacklevel=2)
+        self.__wrapped__(save_directory, *args, **kwargs)
+        file = Path(save_directory, "config.json")
+        if kwargs.get("is_main_process", True) and file.is_file():
+            config = json.loads(file.read_bytes()) | {"transformers_weights": NO_SUCH_FILE}
+            file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        return None
+
+
+def _loads_right(model: nn.Module) -> bool:
+    library = library_of(model)
+    if not library.owns(model):  # an adapter's wrapper saves only the adapter
+        return True
+    if any(isinstance(module, Stub) for module in model.modules()):
+        return False
+    with warnings.catch_warnings(action="ignore"):
+        dense, plain = recipes(model, library, history(model))
+    return dense is None or plain is not None
+
+
+def _has_lost_blocks(model: nn.Module) -> bool:
+    return any(edit.how in (KEEP_LAYERS, STUB) for edit in history(model).restructurings)

@@ -1,1 +1,0 @@
-"""Choose which units stay."""

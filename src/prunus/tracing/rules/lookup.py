@@ -1,0 +1,35 @@
+"""Find an operator's rule. Importing the modules of rules fills the table."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch._ops import OpOverload
+
+from prunus.tracing.rules import (  # noqa: F401
+    contraction,
+    elementwise,
+    indexing,
+    movement,
+    recurrence,
+    reduction,
+    routing,
+)
+from prunus.tracing.rules.table import RULES, Rule
+from prunus.tracing.tape import operator_name
+
+
+def rule_for(func: OpOverload) -> Rule | None:
+    keys, is_pointwise = _keys(func)
+    found = next((RULES[key] for key in keys if key in RULES), None)
+    return found or (RULES["add"] if is_pointwise else None)
+
+
+@cache
+def _keys(func: OpOverload) -> tuple[tuple[str, str], bool]:
+    name = operator_name(func)
+    # In-place forms often lack the tag that their functional form has.
+    functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
+    is_pointwise = torch.Tag.pointwise in (*func.tags, *functional.tags)
+    return (f"{name}.{func._overloadname}", name), is_pointwise
