@@ -17,7 +17,7 @@ from prunus.base.extras import require
 from prunus.checkpoint import tensors
 from prunus.libraries.stock.recipes import dense_settings
 from prunus.surgery import history
-from prunus.training.callbacks import Recipe, advance, figures
+from prunus.training.callbacks import PrunerArguments, advance, figures
 from prunus.training.optimizers import DEEPSPEED
 from prunus.training.pruner import GradualPruner
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
@@ -45,7 +45,7 @@ class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[
     """
 
     def __init__(self, example: Any = None, *, interval: str = "step", **options: Any) -> None:
-        self._recipe = Recipe(example, interval, options)
+        self._recipe = PrunerArguments(example, interval, options)
         self.pruner: GradualPruner | None = None
         self._waiting: dict[str, Tensor] = {}
         self._hook: Any = None

@@ -19,7 +19,7 @@ import prunus
 from prunus.api.distill import Recovery
 from prunus.cli import app, main
 from prunus.cuts.plan.report import Speedup
-from prunus.training.options import Options
+from prunus.training.options import PrunerOptions
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 
@@ -209,7 +209,7 @@ def test_names_and_signatures(module):
 
 
 def test_the_options_of_pruning_during_training():
-    assert asdict(Options()) == OPTIONS
+    assert asdict(PrunerOptions()) == OPTIONS
 
 
 def test_the_page_lists_the_pinned_attributes():
@@ -245,7 +245,7 @@ def test_the_attributes_of_callbacks():
     assert_has_only_what_is_listed("PruningCallback", PruningCallback(ratio=0.5), hooks)
 
 
-@pytest.mark.parametrize("function", [prunus.sparsify, prunus.drop_blocks, Options])
+@pytest.mark.parametrize("function", [prunus.sparsify, prunus.drop_blocks, PrunerOptions])
 def test_an_option_that_prune_has_too_has_its_default(function):
     ours, theirs = (inspect.signature(each).parameters for each in (function, prunus.prune))
     shared = ours.keys() & theirs.keys() - {"example"}

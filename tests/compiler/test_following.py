@@ -15,7 +15,7 @@ from torch import nn
 
 import prunus
 from prunus.compiler.kernels import native
-from prunus.compiler.passes.prepare import Recipe
+from prunus.compiler.passes.prepare import Derivation
 
 
 def step(model, **settings):
@@ -242,9 +242,9 @@ def test_only_what_an_edit_touches_is_prepared_again(monkeypatch):
     model, x = Net(), images()
     fast = prunus.compile(model)
     fast(x)
-    redone, evaluate = [], Recipe.evaluate
+    redone, evaluate = [], Derivation.evaluate
     monkeypatch.setattr(
-        Recipe, "evaluate", lambda self, *a: redone.append(self.weights) or evaluate(self, *a)
+        Derivation, "evaluate", lambda self, *a: redone.append(self.weights) or evaluate(self, *a)
     )
     model(x), fast(x), fast(x)
     assert redone == []

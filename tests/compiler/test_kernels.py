@@ -11,7 +11,7 @@ from torch import fx
 
 from prunus.compiler import private
 from prunus.compiler.kernels import backends, native, sequences, tuning
-from prunus.compiler.kernels.layers import ACTIVATIONS, Geometry, Layer
+from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 
 pytestmark = pytest.mark.skipif(
     not (native.is_x86() and private.has_cpp_compiler()), reason="needs x86 and a C++ compiler"
@@ -54,7 +54,7 @@ def check_layer(geometry, x, reference, bias, residual, activation):
     sums = reference(x.double(), weight.double(), None if bias is None else bias.double())
     residual = torch.randn(sums.shape) if residual else None
     want = activate(activation, sums if residual is None else sums + residual)
-    layer = Layer(geometry, x, weight, bias, residual, activation)
+    layer = FusedLayer(geometry, x, weight, bias, residual, activation)
     options = backends.candidates(geometry, list(x.shape), use_native=True)
     for kernel in [*options, backends.Plain()]:
         assert_near(kernel.apply(tuning.run, layer, kernel.pack(tuning.run, layer)), want)
@@ -133,9 +133,9 @@ def test_a_sequence_of_an_inverted_block_with_a_gate(shape, wide, window, count)
     first = Geometry(weights[0].shape, *cpu, (1, 1), (0, 0), (1, 1))
     second = Geometry(weights[1].shape, *cpu, *window[1:], wide)
     node = backends.Native("direct").apply(
-        emit, Layer(first, node, 0, activation="relu"), packed[0]
+        emit, FusedLayer(first, node, 0, activation="relu"), packed[0]
     )
-    node = backends.Native("depthwise").apply(emit, Layer(second, node, 0), packed[1]).args[0]
+    node = backends.Native("depthwise").apply(emit, FusedLayer(second, node, 0), packed[1]).args[0]
     graph.output(emit(native.gate, node, emit(native.average, node)))
     sequences.join(graph)
     assert [node.target for node in graph.nodes][-2] == native.sequence

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import prunus
-from prunus.masks.removable import Useless
+from prunus.masks.removable import RemovableUnits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -317,7 +317,7 @@ def test_a_mask_file_is_never_unpickled(tmp_path):
 def test_a_wrong_result_is_caught_and_rolled_back(monkeypatch):
     model = mlp(8)
     before = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(Useless, "new_values", lambda self, keep: {})
+    monkeypatch.setattr(RemovableUnits, "new_values", lambda self, keep: {})
     with pytest.raises(prunus.PrunusError, match="differs from the masked"):
         prunus.shrink(model, VECTORS, masks={"0": rows(model[0], [0, 1])})
     assert unchanged(model, before)

@@ -20,7 +20,7 @@ from prunus.base.extras import require
 from prunus.base.ranks import is_shared_out
 from prunus.base.support import require_supported, unwrap
 from prunus.calibration.data import Progress, require_batches, silent
-from prunus.cuts.plan.selection import Selectors
+from prunus.coupling.selection import Selectors
 from prunus.masks.formats import MaskSource
 from prunus.training.distillation import Distillation, modes
 from prunus.training.pruner import GradualPruner

@@ -14,6 +14,7 @@ from prunus.base.inputs import as_call
 from prunus.base.ranks import Ranks
 from prunus.base.support import require_supported, unwrap
 from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.coupling.selection import Selectors, check_ratio
 from prunus.coupling.structure import BLOCK_KINDS
 from prunus.cuts.analysis import Analysis, analyze
 from prunus.cuts.depth.naming import resolve, touching
@@ -21,7 +22,6 @@ from prunus.cuts.depth.ranking import least_useful
 from prunus.cuts.depth.stubbing import Refusal, Replacement
 from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.report import Report
-from prunus.cuts.plan.selection import Selectors, check_ratio
 from prunus.surgery import Surgery
 
 NO_DATA = (

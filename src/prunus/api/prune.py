@@ -8,23 +8,23 @@ from typing import Any
 
 from torch import nn
 
+from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.ranks import Ranks
 from prunus.base.support import as_served, require_supported, unwrap
-from prunus.base.twin import twin
 from prunus.calibration.data import Progress, read_batches, silent
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
+from prunus.coupling.selection import Ratio, Selectors
 from prunus.cuts.analysis import Analysis, analyze
 from prunus.cuts.plan.report import Report
-from prunus.cuts.plan.selection import Ratio, Selectors
 from prunus.cuts.uniform.planning import UniformAnalysis
 from prunus.cuts.width.goals import Goal, Target
 from prunus.cuts.width.importance import Importance
 from prunus.cuts.width.lineage import Lineage
-from prunus.cuts.width.method import Method, Refit, Step
+from prunus.cuts.width.method import Method, PruningStep, Refit
 from prunus.cuts.width.speed import checked, measure_speedup
 from prunus.surgery import Surgery
 
@@ -83,12 +83,12 @@ def prune(
         tell("Analysing", 1, 1)
         return UniformAnalysis(found) if uniform else found
 
-    def prepare(analysis: Analysis) -> Step:
+    def prepare(analysis: Analysis) -> PruningStep:
         calibration = None
         if batches is not None:
             calibration = Calibration(analysis.model, analysis.findings, batches, loss, tell)
             calibration.max_memory, calibration.ranks = int(max_memory), ranks
-        return Step(method, analysis, calibration, ranks)
+        return PruningStep(method, analysis, calibration, ranks)
 
     require_supported(unwrap(model))
     with Surgery(model) as surgery, ranks.together():
@@ -105,12 +105,12 @@ def _in_steps(
     target: Target,
     steps: int,
     look: Callable[[], Analysis],
-    prepare: Callable[[Analysis], Step],
+    prepare: Callable[[Analysis], PruningStep],
     surgery: Surgery,
     tell: Progress,
 ) -> Report:
     analysis, goal, lineage = target.dense, target.goal, Lineage(target.dense.structure)
-    dense = twin(served) if goal.option == "speedup" else None
+    dense = shared_copy(served) if goal.option == "speedup" else None
     reports, speed = list[Report](), None
     for done in range(steps):
         analysis = look() if reports and reports[-1].plan.keep else analysis
@@ -122,7 +122,7 @@ def _in_steps(
         reports.append(step.cut(step.ranks.agree(counts), target.floors, surgery))
         lineage.record(analysis.structure, reports[-1].plan.keep)
         if dense is not None:
-            speed = step.ranks.agree(measure_speedup(dense, twin(served), analysis.findings))
+            speed = step.ranks.agree(measure_speedup(dense, shared_copy(served), analysis.findings))
     tell("Pruning", steps, steps)
     report = reports[0] if steps == 1 else _joined(reports, lineage, target)
     return checked(report, speed, goal.value) if speed else report

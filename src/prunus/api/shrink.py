@@ -14,9 +14,9 @@ from prunus.base.support import require_supported, unwrap
 from prunus.cuts.analysis import Analysis, analyze
 from prunus.cuts.plan.report import Report
 from prunus.masks.comparing import Reference
-from prunus.masks.explaining import Zeros, explain_groups, summarise
+from prunus.masks.explaining import ZeroWeights, explain_groups, summarise
 from prunus.masks.formats import MaskSource, read_masks, require_something_left, take_torch_masks
-from prunus.masks.removable import Useless
+from prunus.masks.removable import RemovableUnits
 from prunus.masks.units import Flags
 from prunus.masks.weights import require_values
 from prunus.surgery import Surgery
@@ -72,26 +72,28 @@ def _cut(
     analysis: Analysis, masked: Collection[str], exact: bool, round_to: int | None
 ) -> tuple[Report, list[str]]:
     reference = Reference(analysis.model, analysis.findings.tape)
-    useless = Useless(analysis.findings, reference.steady, exact)
-    zeros = Zeros(analysis.model)
-    keep = useless.keep(_short_of_empty(useless, zeros, masked), round_to)
-    reasons = explain_groups(useless, zeros, keep)
+    removable = RemovableUnits(analysis.findings, reference.steady, exact)
+    zeros = ZeroWeights(analysis.model)
+    keep = removable.keep(_short_of_empty(removable, zeros, masked), round_to)
+    reasons = explain_groups(removable, zeros, keep)
     plan = analysis.plan_for(keep, ())
     plan.checks = reference.checks(plan.checks, exact)
-    report = plan.apply_with(analysis.model, useless.new_values(keep))
+    report = plan.apply_with(analysis.model, removable.new_values(keep))
     plan.checks = analysis.plan_for(keep, ()).checks  # another model has other outputs
     if keep:
-        zeros = Zeros(analysis.model)
+        zeros = ZeroWeights(analysis.model)
     advice = summarise(reasons, zeros, analysis.frozen, bool(keep))
     moved = f"The output moved by {reference.change:.2g} of its largest value."
     notes = (*report.notes, *advice, moved)
     return replace(report, left_alone=reasons, notes=notes, output_change=reference.change), advice
 
 
-def _short_of_empty(useless: Useless, zeros: Zeros, masked: Collection[str]) -> Flags:
+def _short_of_empty(
+    removable: RemovableUnits, zeros: ZeroWeights, masked: Collection[str]
+) -> Flags:
     """A branch that ends in zeros, as a fresh one may, loses only the units that look masked."""
-    free = dict(useless.free)
-    for group in (group for group in useless.structure.groups if free[group.name].all()):
+    free = dict(removable.free)
+    for group in (group for group in removable.structure.groups if free[group.name].all()):
         free[group.name] = zeros.anywhere(group)
         if free[group.name].all():
             if names := [name for name in zeros.units(group) if name in masked]:

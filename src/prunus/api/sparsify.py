@@ -19,18 +19,18 @@ from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
 from prunus.coupling.magnitude import require_finite_weights
+from prunus.coupling.selection import Ratio, Selectors, check_ratio
 from prunus.cuts.analysis import Analysis, analyze
-from prunus.cuts.plan.selection import Ratio, Selectors, check_ratio
 from prunus.cuts.width.goals import Goal, Target
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, Importance
-from prunus.cuts.width.method import Method, Step
+from prunus.cuts.width.method import Method, PruningStep
 from prunus.masks.channels import FOR_UNITS, by_group, choose_channels, unit_masks
 from prunus.masks.config import Align, ConfigList
 from prunus.masks.config_file import Config
 from prunus.masks.elements import WITH_DATA, WITHOUT_DATA, mask_elements
 from prunus.masks.formats import Masks, as_nni
 from prunus.masks.patterns import Pattern
-from prunus.masks.requests import Requests, Weights
+from prunus.masks.requests import MaskableWeights, Requests
 from prunus.masks.weights import Weight, require_values
 from prunus.surgery import SetValue, Surgery
 
@@ -106,7 +106,7 @@ class _Job:
         self._found = (
             None if example is None else analyze(model, example, more_examples=more_examples)
         )
-        self.weights = Weights(model, self._found.findings if self._found else None)
+        self.weights = MaskableWeights(model, self._found.findings if self._found else None)
         if self._found and data is not None:
             own = self.ranks.share(data, batches)
             self.calibration = Calibration(
@@ -155,10 +155,10 @@ class _Job:
             if align.source in self.masks:
                 self._apply({target: align.mask(target, self.masks[align.source])}, {})
 
-    def _step(self) -> Step:
+    def _step(self) -> PruningStep:
         importance = FOR_UNITS.get(self.importance, self.importance)
         method = Method(importance, refit=importance == "obs", reestimate_bn=False)
-        return Step(method, self.analysis, self.calibration, self.ranks)
+        return PruningStep(method, self.analysis, self.calibration, self.ranks)
 
     def _apply_units(self, keep: Mapping[str, list[int]], values: dict[str, Tensor]) -> None:
         weights = self.weights.all

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from prunus.base.running import dry_run
 from prunus.base.state import join
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics, wide
+from prunus.calibration.statistics import Statistics, upcast
 
 STAGE = "Measuring BatchNorm statistics"
 
@@ -27,7 +27,7 @@ def reestimate(calibration: Calibration) -> dict[str, Tensor]:
         found[module] = Statistics(len(module.running_mean), module.running_mean, full=False)
 
     def enter(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        rows = wide(args[0]).movedim(1, -1).flatten(0, -2)
+        rows = upcast(args[0]).movedim(1, -1).flatten(0, -2)
         found[module].add(rows)
         if len(rows) > 1:
             variance, mean = (

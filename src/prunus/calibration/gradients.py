@@ -13,8 +13,8 @@ from prunus.base.errors import PrunusError
 from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
-from prunus.calibration.sensitivity import Tap
-from prunus.calibration.statistics import wide
+from prunus.calibration.sensitivity import GradientRecorder
+from prunus.calibration.statistics import upcast
 from prunus.calibration.watching import LayerWatcher, opened
 from prunus.tracing.variants import outputs_of
 
@@ -35,16 +35,21 @@ def backpropagate(
     *,
     loss: Loss | None = None,
     layers: Mapping[str, Layer] | None = None,
-    tap: Tap | None = None,
+    recorder: GradientRecorder | None = None,
     progress: Progress = silent,
 ) -> None:
     """For each batch, hand ``visit`` the gradient of each named tensor that the batch reaches.
 
     Without a ``loss``, the gradient is that of a random projection of the output, whose expected
-    square is the curvature of the distance from that output. ``tap`` hears that of ``layers``.
+    square is the curvature of the distance from that output. ``recorder`` hears that of ``layers``.
     The model keeps its mode, its ``.grad`` and its ``requires_grad``.
     """
-    guard, tap, names, masks = Watcher(), tap or Tap(), list(names), list[Tensor]()
+    guard, recorder, names, masks = (
+        Watcher(),
+        recorder or GradientRecorder(),
+        list(names),
+        list[Tensor](),
+    )
     with (
         opened(model, guard) as weights,
         reporting_padding(model, masks.extend),
@@ -59,26 +64,28 @@ def backpropagate(
                 tensor.requires_grad_(name in wanted)
         for done, batch in enumerate(batches):
             progress(STAGE, done, len(batches))
-            tap.start(batch.number)
+            recorder.start(batch.number)
             masks.clear()
             with torch.enable_grad(), guard:
                 try:
-                    with LayerWatcher(weights, layers or {}, tap.on_layer):
+                    with LayerWatcher(weights, layers or {}, recorder.on_layer):
                         output = batch.call(model)
                 except Exception as error:
                     raise NoGradient(str(batch.rejected(error))) from error
                 value = _loss(loss, output, batch) if loss else _projection(output, batch, masks)
-            repeats = loss is None and batch.number in tap.kept
-            *gradients, _ = _differentiate(value, [*wanted.values(), tap.anchor], repeats)
+            repeats = loss is None and batch.number in recorder.kept
+            *gradients, _ = _differentiate(value, [*wanted.values(), recorder.anchor], repeats)
             for name, gradient in zip(wanted, gradients, strict=True):
                 if gradient is not None:
                     visit(name, _finite(gradient.to_dense()))
-            while repeats and (probe := tap.next_probe()):
+            while repeats and (probe := recorder.next_probe()):
                 with torch.enable_grad():
-                    _differentiate(_projection(output, batch, masks, probe), [tap.anchor], True)
+                    _differentiate(
+                        _projection(output, batch, masks, probe), [recorder.anchor], True
+                    )
             del output, value
         progress(STAGE, len(batches), len(batches))
-    for total in tap.found.outputs.values():
+    for total in recorder.found.outputs.values():
         _finite(total)
 
 
@@ -122,7 +129,7 @@ def _projection(output: Any, batch: Batch, masks: list[Tensor], number: int = 0)
     total = torch.zeros((), device="cpu")
     for tensor in tensors:
         generator = torch.Generator(tensor.device).manual_seed(batch.number + (number << 16))
-        probe = _probe(wide(tensor), logits is not None, generator)
+        probe = _probe(upcast(tensor), logits is not None, generator)
         real = real_positions(masks, tuple(tensor.shape[:2])) if tensor.dim() > 2 else None
         if real is not None:
             probe *= real.view(*tensor.shape[:2], *[1] * (tensor.dim() - 2)).to(probe.device)
@@ -147,6 +154,6 @@ def _logits(output: Any) -> Tensor | None:
     if not isinstance(found, Tensor) or not found.requires_grad or found.dim() not in (2, 3):
         return None
     if named is None:
-        top = wide(found).softmax(-1).amax(-1).mean()
+        top = upcast(found).softmax(-1).amax(-1).mean()
         return found if found.dim() == 2 and found.shape[1] >= 5 and 0.4 < top < 0.999 else None
     return found if found.shape[-1] > 1 else None

@@ -21,9 +21,9 @@ from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import Statistics, wide
-from prunus.calibration.threads import Fields, Lane
-from prunus.calibration.watching import View, Weights, opened
+from prunus.calibration.statistics import Statistics, upcast
+from prunus.calibration.threads import BatchThread, ThreadFields
+from prunus.calibration.watching import View, WeightOverlay, opened
 
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
 # Neighbouring patches of an image say much the same, so a convolution sees a sample of them.
@@ -40,7 +40,7 @@ class Visit:
     part: int
     weight: Tensor  # (outputs, inputs), in fp32 or better; not to be written into
     statistics: Statistics
-    held_out: Sequence[Lane] = ()  # the batches whose gradients at this layer were kept
+    held_out: Sequence[BatchThread] = ()  # the batches whose gradients at this layer were kept
 
 
 @dataclass(frozen=True)
@@ -73,40 +73,40 @@ def lockstep(
     stay out of the statistics.
     """
     known = sensitivity or Sensitivity()
-    with Convoy.of(model, batches, layers, ranks) as convoy:
-        while view := convoy.next():
+    with Lockstep.of(model, batches, layers, ranks) as paused:
+        while view := paused.next():
             layer = layers[view.name]
-            progress(stage, convoy.order[view.name], len(layers))
-            here = [lane for lane in convoy.lanes if lane.is_at(view)]
-            spare = [lane for lane in here if (lane.batch.number, view) in known.gradients]
-            used = [lane for lane in here if not (known.holds_out and lane in spare)]
-            for part in range(len(layer.parts(view.of(convoy.weights.current(view.name))))):
-                weight = convoy.matrix(layer, view, part)
+            progress(stage, paused.order[view.name], len(layers))
+            here = [thread for thread in paused.threads if thread.is_at(view)]
+            spare = [thread for thread in here if (thread.batch.number, view) in known.gradients]
+            used = [thread for thread in here if not (known.holds_out and thread in spare)]
+            for part in range(len(layer.parts(view.of(paused.weights.current(view.name))))):
+                weight = paused.matrix(layer, view, part)
                 statistics = Statistics(layer.width, weight, full and layer.width <= widest)
-                for lane in used:
-                    sizes = known.positions.get((lane.batch.number, view))
-                    _measure(lane, part, len(convoy.lanes), sizes, statistics)
-                convoy.finish(statistics, layer)
+                for thread in used:
+                    sizes = known.positions.get((thread.batch.number, view))
+                    _measure(thread, part, len(paused.threads), sizes, statistics)
+                paused.finish(statistics, layer)
                 at = Visit(layer, view, part, weight, statistics, spare)
                 if statistics.count and (update := visit(at)):
-                    convoy.store(layer, view, part, update)
-            convoy.release(view)
+                    paused.store(layer, view, part, update)
+            paused.release(view)
     if layers:
         progress(stage, len(layers), len(layers))
-    return convoy.weights.values
+    return paused.weights.values
 
 
-class Convoy:
+class Lockstep:
     """All the batches' calls of one model."""
 
     def __init__(
-        self, model: nn.Module, weights: Weights, layers: Mapping[str, Layer], ranks: Ranks
+        self, model: nn.Module, weights: WeightOverlay, layers: Mapping[str, Layer], ranks: Ranks
     ) -> None:
         self.weights, self.layers, self.ranks = weights, layers, ranks
         self.order = {name: index for index, name in enumerate(layers)}
-        self.lanes: list[Lane] = []
+        self.threads: list[BatchThread] = []
         self.done: set[View] = set()
-        self._fields = Fields(model)
+        self._fields = ThreadFields(model)
 
     @staticmethod
     @contextmanager
@@ -115,19 +115,21 @@ class Convoy:
         batches: Sequence[Batch],
         layers: Mapping[str, Layer],
         ranks: Ranks,
-    ) -> Iterator[Convoy]:
+    ) -> Iterator[Lockstep]:
         guard = Watcher()
         with opened(model, guard) as weights, reporting_padding(model, _note), ExitStack() as stack:
-            convoy = Convoy(model, weights, layers, ranks)
+            paused = Lockstep(model, weights, layers, ranks)
             for batch in batches if layers else ():
-                convoy.lanes.append(Lane(model, batch, weights, layers, convoy.done, guard))
-                stack.callback(convoy.lanes[-1].cancel)
-            convoy._advance(convoy.lanes)
-            yield convoy
+                paused.threads.append(
+                    BatchThread(model, batch, weights, layers, paused.done, guard)
+                )
+                stack.callback(paused.threads[-1].cancel)
+            paused._advance(paused.threads)
+            yield paused
 
     def next(self) -> View | None:
         """The earliest layer at which any batch waits. The others wait for it to catch up."""
-        mine = {lane.at.view for lane in self.lanes if lane.at}
+        mine = {thread.at.view for thread in self.threads if thread.at}
         waiting = set[View]().union(*self.ranks.gather(mine)) - self.done
         return min(waiting, key=lambda view: (self.order[view.name], view), default=None)
 
@@ -135,12 +137,12 @@ class Convoy:
         self.done.add(view)
         # After the last layer, the rest of the model need not run.
         if self.order[view.name] < len(self.layers) - 1 or self.layers[view.name].uses > 1:
-            self._advance([lane for lane in self.lanes if lane.is_at(view)])
+            self._advance([thread for thread in self.threads if thread.is_at(view)])
 
-    def _advance(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            with self._fields.of(lane, search=lane is lanes[0]):
-                lane.advance()
+    def _advance(self, threads: list[BatchThread]) -> None:
+        for thread in threads:
+            with self._fields.of(thread, search=thread is threads[0]):
+                thread.advance()
 
     def finish(self, statistics: Statistics, layer: Layer) -> None:
         statistics.merge(self.ranks)
@@ -148,7 +150,7 @@ class Convoy:
 
     def matrix(self, layer: Layer, view: View, part: int) -> Tensor:
         weight = view.of(self.weights.current(view.name))
-        return wide(layer.parts(weight)[part]).reshape(-1, layer.width)
+        return upcast(layer.parts(weight)[part]).reshape(-1, layer.width)
 
     def store(self, layer: Layer, view: View, part: int, update: Update) -> None:
         target = layer.parts(view.of(self.weights.writable(view.name)))[part]
@@ -159,14 +161,16 @@ class Convoy:
 
 
 def _note(masks: list[Tensor]) -> None:
-    if isinstance(lane := threading.current_thread(), Lane):
-        lane.masks = masks
+    if isinstance(thread := threading.current_thread(), BatchThread):
+        thread.masks = masks
 
 
-def _measure(lane: Lane, part: int, lanes: int, sizes: Tensor | None, into: Statistics) -> None:
+def _measure(
+    thread: BatchThread, part: int, threads: int, sizes: Tensor | None, into: Statistics
+) -> None:
     """Add the inputs of one part of a layer, without padding. ``sizes`` are of their gradients."""
-    x, shape = lane.inputs(part)
-    for index in sample(lane, shape, lanes):
+    x, shape = thread.inputs(part)
+    for index in sample(thread, shape, threads):
         weights = None
         # Not by the squared gradient, as in the loss: a few tokens would be all that is fitted.
         if sizes is not None and sizes.shape == shape and (own := sizes.flatten()[index]).any():
@@ -174,16 +178,16 @@ def _measure(lane: Lane, part: int, lanes: int, sizes: Tensor | None, into: Stat
         into.add(gather(x, shape, index), weights)
 
 
-def sample(lane: Lane, shape: tuple[int, ...], lanes: int) -> Sequence[Tensor]:
+def sample(thread: BatchThread, shape: tuple[int, ...], threads: int) -> Sequence[Tensor]:
     """The flat positions that count in the statistics, in chunks."""
-    assert lane.at
-    layer, real = lane.at.layer, real_positions(lane.masks, shape)
+    assert thread.at
+    layer, real = thread.at.layer, real_positions(thread.masks, shape)
     index = torch.arange(math.prod(shape), device="cpu")
-    if real is not None and lane.at.ends is None:
+    if real is not None and thread.at.ends is None:
         index = index[real.cpu()]
-    quota = -(-max(MIN_PATCHES, PATCHES_PER_COLUMN * layer.width) // lanes)
+    quota = -(-max(MIN_PATCHES, PATCHES_PER_COLUMN * layer.width) // threads)
     if layer.window and len(index) > quota:
-        generator = torch.Generator().manual_seed(lane.batch.number)
+        generator = torch.Generator().manual_seed(thread.batch.number)
         shuffled = torch.randperm(len(index), generator=generator, device="cpu")
         index = index[shuffled[:quota].sort()[0]]
     return index.split(max(1, CHUNK // layer.width)) if len(index) else []

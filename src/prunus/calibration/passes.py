@@ -24,7 +24,7 @@ from prunus.calibration.memory import (
     beside_solver,
     widest_solvable,
 )
-from prunus.calibration.sensitivity import Sensitivity, Tap
+from prunus.calibration.sensitivity import GradientRecorder, Sensitivity
 from prunus.coupling.findings import Findings
 
 MAX_THREADS = 8192  # each paused batch has a pool of its own
@@ -114,14 +114,14 @@ class Calibration:
         numbers = enumerate(self.ranks.gather([batch.number for batch in batches]))
         every = sorted((number, rank) for rank, own in numbers for number in own if keep)
         kept = frozenset(n for n, rank in every[3::4] or every[-1:] if rank == self.ranks.rank)
-        tap = Tap(kept, int(self.spare_bytes * GRADIENT_SHARE))
+        recorder = GradientRecorder(kept, int(self.spare_bytes * GRADIENT_SHARE))
         try:
-            self._backpropagate(batches, layers=layers, tap=tap)
+            self._backpropagate(batches, layers=layers, recorder=recorder)
         except NoGradient as error:
             self.note(f"Layers were compared by their relative errors. {error}")
             return Sensitivity()
-        outputs = self.ranks.add_up(tap.found.outputs)
-        return replace(tap.found, outputs=outputs, holds_out=bool(every[3::4]))
+        outputs = self.ranks.add_up(recorder.found.outputs)
+        return replace(recorder.found, outputs=outputs, holds_out=bool(every[3::4]))
 
     def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
         """If any rank has no gradient, all raise."""

@@ -15,7 +15,7 @@ from prunus.calibration import solver
 from prunus.calibration.lockstep import Visit
 from prunus.calibration.passes import Calibration
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.calibration.trials import corrected
 from prunus.coupling.structure import Group, Member
 
@@ -90,7 +90,7 @@ def from_gradients(calibration: Calibration, groups: Sequence[Group], method: st
                 members[member.tensor].append((group, member))
 
     def visit(name: str, gradient: Tensor) -> None:
-        change = wide(tensors[name]) * wide(gradient)
+        change = upcast(tensors[name]) * upcast(gradient)
         change = change.abs() if method == "taylor" else change
         change = change.square() if method == "hessian" else change
         for group, member in members[name]:

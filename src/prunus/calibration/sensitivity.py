@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from prunus.calibration.layers import Layer
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.calibration.watching import Use, View
 
 PROBES = 4  # for each batch whose gradients are kept
@@ -36,7 +36,7 @@ class Sensitivity:
         self.holds_out = other.holds_out
 
 
-class Tap:
+class GradientRecorder:
     """Listens at the layers' outputs. It keeps ``room`` bytes of the gradients of some batches."""
 
     def __init__(self, kept: frozenset[int] = frozenset(), room: int = 0) -> None:
@@ -63,7 +63,7 @@ class Tap:
         return output
 
     def _add(self, layer: Layer, view: View, ends: Tensor | None, gradient: Tensor) -> None:
-        parts, shape = layer.outputs(wide(gradient), ends)
+        parts, shape = layer.outputs(upcast(gradient), ends)
         for part, rows in enumerate(parts if self._probe == 0 else ()):
             total = rows[None].square().sum(tuple(range(len(shape) + 1))).flatten()
             self.found.outputs[view, part] = total + self.found.outputs.get((view, part), 0)

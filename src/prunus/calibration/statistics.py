@@ -11,7 +11,7 @@ from prunus.base.ranks import Ranks
 BLOCK = 512
 
 
-def wide(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -22,7 +22,7 @@ class Statistics:
     """
 
     def __init__(self, width: int, like: Tensor, full: bool = True) -> None:
-        like, self.count, self.full = wide(like.new_empty(0)), 0, full
+        like, self.count, self.full = upcast(like.new_empty(0)), 0, full
         self.mean = like.new_zeros(width)
         # Only the blocks on and below the diagonal are filled.
         self.scatter = like.new_zeros((width, width) if full else width)

@@ -20,21 +20,21 @@ from prunus.base.running import Watcher
 from prunus.base.state import contents_of, refill
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
-from prunus.calibration.watching import LayerWatcher, Use, View, Weights
+from prunus.calibration.watching import LayerWatcher, Use, View, WeightOverlay
 
 
 class _Stop(BaseException):
     """Unwinds a paused call, past any ``except Exception`` in the model."""
 
 
-class Lane(threading.Thread):
+class BatchThread(threading.Thread):
     """One batch's call of the model, which pauses before each layer that is not ``done``."""
 
     def __init__(
         self,
         model: nn.Module,
         batch: Batch,
-        weights: Weights,
+        weights: WeightOverlay,
         layers: Mapping[str, Layer],
         done: set[View],
         guard: Watcher,
@@ -105,20 +105,20 @@ class Lane(threading.Thread):
             raise _Stop
 
 
-class Fields:
-    """Gives each lane its own view of what ``forward`` stores on the modules."""
+class ThreadFields:
+    """Gives each thread its own view of what ``forward`` stores on the modules."""
 
     def __init__(self, model: nn.Module) -> None:
         holders: list[Any] = [vars(module) for module in model.modules()]
         holders += [each for d in holders for each in d.values() if isinstance(each, dict | list)]
         self._clean = [(holder, contents_of(holder)) for holder in holders]
         self._written: list[tuple[Any, list[Any]]] = []
-        self._saved: dict[Lane, list[list[Any]]] = {}
+        self._saved: dict[BatchThread, list[list[Any]]] = {}
 
     @contextmanager
-    def of(self, lane: Lane, search: bool) -> Iterator[None]:
-        """The first lane to run a stretch of the model shows what that stretch writes."""
-        saved = self._saved.get(lane, [])
+    def of(self, thread: BatchThread, search: bool) -> Iterator[None]:
+        """The first thread to run a stretch of the model shows what that stretch writes."""
+        saved = self._saved.get(thread, [])
         for index, (holder, first) in enumerate(self._written):
             refill(holder, saved[index] if index < len(saved) else first)
         yield
@@ -128,7 +128,7 @@ class Fields:
                 pair for pair, kept in zip(self._clean, same, strict=True) if not kept
             ]
             self._clean = list(itertools.compress(self._clean, same))
-        self._saved[lane] = [contents_of(holder) for holder, _ in self._written]
+        self._saved[thread] = [contents_of(holder) for holder, _ in self._written]
 
 
 def _is_same(holder: Any, contents: list[Any]) -> bool:

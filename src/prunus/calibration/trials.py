@@ -15,7 +15,7 @@ from torch import Tensor
 from prunus.calibration import solver
 from prunus.calibration.lockstep import CHUNK, Visit, gather
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 
 SHARES = (0.25, 0.6)  # of the units
 POWERS = 2 ** torch.linspace(-1, 1, 21, dtype=torch.float64, device="cpu")
@@ -51,9 +51,9 @@ def _damage(calibration: Calibration, at: Visit, changes: list[Tensor]) -> Tenso
     """For each change of the weight, the damage over all the data. Every rank must call this."""
     sensitivity, totals = calibration.sensitivity, dict[str, Tensor]()
     centre = at.statistics.mean * (at.layer.intercept is not None)
-    for lane in at.held_out:
-        x, shape = lane.inputs(at.part)
-        gradients = sensitivity.gradients[lane.batch.number, at.view]
+    for thread in at.held_out:
+        x, shape = thread.inputs(at.part)
+        gradients = sensitivity.gradients[thread.batch.number, at.view]
         if gradients[0].shape != (*shape, len(at.weight)):  # as for a transposed convolution
             continue
         effects = _effects(x, shape, centre, torch.stack(changes), gradients).cpu().double()
@@ -62,7 +62,7 @@ def _damage(calibration: Calibration, at: Visit, changes: list[Tensor]) -> Tenso
             "apart": effects.square().sum((1, 2)),
             "together": by_sample.square().sum((1, 2)),
             "draws": effects.new_tensor(by_sample[0].numel()),
-            "energy": torch.stack([wide(each).norm() for each in gradients]).square().sum(),
+            "energy": torch.stack([upcast(each).norm() for each in gradients]).square().sum(),
         }
         totals = {key: value + totals.get(key, 0) for key, value in found.items()}
     totals = calibration.ranks.add_up(totals)

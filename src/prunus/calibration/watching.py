@@ -54,7 +54,7 @@ class Use(NamedTuple):
         return features * layer.taps == columns * (layer.groups if layer.window else 1)
 
 
-class Weights:
+class WeightOverlay:
     """A model's tensors, and new values for some of them, which the model itself never sees."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -77,7 +77,7 @@ class LayerWatcher(TorchFunctionMode):
 
     def __init__(
         self,
-        weights: Weights,
+        weights: WeightOverlay,
         layers: Mapping[str, Layer],
         on_layer: Callable[[Use, Callable[[], Tensor]], Tensor],
     ) -> None:
@@ -129,10 +129,10 @@ class LayerWatcher(TorchFunctionMode):
 
 
 @contextmanager
-def opened(model: nn.Module, watcher: Watcher) -> Iterator[Weights]:
+def opened(model: nn.Module, watcher: Watcher) -> Iterator[WeightOverlay]:
     """Borrow the model in eval mode, with attention's projections as calls of their own."""
     with torch.inference_mode(False), borrowed(model, watcher) as snapshot:
         for module in model.modules():
             if type(module) is nn.MultiheadAttention:
                 module.__class__ = MultiheadAttention
-        yield Weights(snapshot.tensors)
+        yield WeightOverlay(snapshot.tensors)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from prunus.base.errors import PrunusError
-from prunus.cuts.plan.selection import check_ratio
+from prunus.coupling.selection import check_ratio
 from prunus.cuts.width.goals import Goal
 
 

@@ -19,7 +19,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, tensors_in
 from prunus.base.timing import Timing
 from prunus.cli import output
-from prunus.cli.data.batches import Batch, FolderClass
+from prunus.cli.data.batches import FolderClass, LabelledBatch
 from prunus.cli.models import Opened
 from prunus.libraries.transformers_inputs import is_causal
 
@@ -73,7 +73,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 @torch.no_grad()
 def quality(
-    dense: Opened, pruned: Opened, batches: Sequence[Batch], progress: output.OnProgress
+    dense: Opened, pruned: Opened, batches: Sequence[LabelledBatch], progress: output.OnProgress
 ) -> dict[str, dict[str, float]]:
     """Figures under ``dense``, ``pruned`` and ``agreement``, as far as the data allows them."""
     sums: dict[str, float] = defaultdict(float)
@@ -140,7 +140,7 @@ def _add_losses(sums: dict[str, float], logits: dict[str, Tensor], arguments: An
         )
 
 
-def _class_indices(opened: Opened, batches: Sequence[Batch], count: int) -> Tensor | None:
+def _class_indices(opened: Opened, batches: Sequence[LabelledBatch], count: int) -> Tensor | None:
     """Each sample's class, or -1 where it has no label."""
     indices = []
     for label in (label for batch in batches for label in batch.labels or ()):

@@ -81,7 +81,7 @@ class DataOptions:
 
 
 @dataclass(frozen=True)
-class Selectors:
+class SelectorOptions:
     kinds: Annotated[
         list[str] | None, Option(help="Kinds of group. Default: hidden,heads,kv_heads.")
     ] = None

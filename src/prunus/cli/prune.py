@@ -43,7 +43,7 @@ def prune(
     no_calibration: Annotated[
         bool, Option("--no-calibration", help="Use no data, not even text that the model writes.")
     ] = False,
-    selectors: options.Selectors,
+    selectors: options.SelectorOptions,
     round_to: options.RoundTo = None,
     importance: Annotated[
         str | None,

@@ -51,7 +51,7 @@ def sparsify(
     ] = None,
     config: Annotated[Path | None, Option(help="An NNI config_list in JSON or YAML.")] = None,
     data: options.DataOptions,
-    selectors: options.Selectors,
+    selectors: options.SelectorOptions,
     round_to: options.RoundTo = None,
     loading: options.ModelOptions,
     as_json: options.Json = False,

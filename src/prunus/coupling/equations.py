@@ -10,7 +10,7 @@ from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.axes import Reason
 from prunus.tracing.algebra.layout import Atoms
 from prunus.tracing.algebra.polynomial import WHOLE, Condition, Polynomial, settle
-from prunus.tracing.sizes import Ledger
+from prunus.tracing.sizes import ShapeEnv
 
 _TIED = "the code ties it"
 
@@ -26,15 +26,18 @@ class Equations:
     scales: set[int]
 
 
-def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equations:
-    widths = [atoms.width(s) if not isinstance(s, Attribute) else s for s in ledger.symbols]
+def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equations:
+    widths = [atoms.width(s) if not isinstance(s, Attribute) else s for s in shape_env.symbols]
     # Attributes and followers are the unknowns, and are numbered below zero.
     unknowns: list[Attribute | int] = [
-        *ledger.values,
+        *shape_env.values,
         *(a for a in atoms.sizes if a not in in_weights),
     ]
     numbers = {unknown: -1 - index for index, unknown in enumerate(unknowns)}
-    sizes = [*ledger.values.values(), *(n for a, n in atoms.sizes.items() if a not in in_weights)]
+    sizes = [
+        *shape_env.values.values(),
+        *(n for a, n in atoms.sizes.items() if a not in in_weights),
+    ]
     solver = _Solver(dict(zip(numbers.values(), sizes, strict=True)))
     meanings = [
         Polynomial.variable(numbers[width])
@@ -46,7 +49,7 @@ def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equation
         condition.without_fractions().map(
             lambda f: f.substitute(lambda symbol, _: meanings[symbol])
         )
-        for condition in dict.fromkeys(ledger.conditions)
+        for condition in dict.fromkeys(shape_env.conditions)
     ]
     solver.bind([condition.value for condition in conditions if condition.relation == "=="])
 
@@ -60,10 +63,10 @@ def solve(ledger: Ledger, atoms: Atoms, in_weights: Collection[int]) -> Equation
         if formula.variables:
             relations = [WHOLE] + [">"] * (min(formula.terms.values()) < 0)
             solved.conditions += [Condition(formula, each, str(unknown)) for each in relations]
-    for symbol, reason in ledger.pinned.items():
+    for symbol, reason in shape_env.pinned.items():
         for atom in solver.resolve(meanings[symbol]).variables:
             solved.pinned.setdefault(atom, reason)
-    for symbol in ledger.scales:
+    for symbol in shape_env.scales:
         solved.scales.update(solver.resolve(meanings[symbol]).variables)
     return solved
 

@@ -11,7 +11,7 @@ _KEEPS_ZERO = frozenset(
     "relu relu6 gelu silu mish hardswish leaky_relu elu tanh sin neg abs square dropout".split()  # noqa: SIM905
 )
 
-Zeros = dict[Value, set[int]]  # the atoms whose zeroed units are zero in each value
+ZeroAtoms = dict[Value, set[int]]  # the atoms whose zeroed units are zero in each value
 
 
 def find_inexact(tape: Tape, atoms: Atoms, parameters: Collection[str]) -> set[int]:
@@ -31,7 +31,7 @@ def find_inexact(tape: Tape, atoms: Atoms, parameters: Collection[str]) -> set[i
     return inexact
 
 
-def _zeros_after(node: Node, zeros: Zeros, atoms: Atoms) -> set[int]:
+def _zeros_after(node: Node, zeros: ZeroAtoms, atoms: Atoms) -> set[int]:
     given = [zeros.get(value, set()) for value in node.inputs]
     if node.role is Role.MOVEMENT:
         pairs = zip(node.inputs, given, strict=True)

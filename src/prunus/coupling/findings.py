@@ -48,7 +48,7 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
     atoms, parameters = Atoms(), dict(model.named_parameters())
     in_weights = atoms.of(axis for weight in tape.weights.values() for axis in weight.axes)
     atoms.of(axis for node in tape.nodes for value in node.outputs for axis in value.axes)
-    solved = equations.solve(tape.ledger, atoms, in_weights)
+    solved = equations.solve(tape.shape_env, atoms, in_weights)
     producers, additions = groups.find_producers(tape, atoms), find_additions(tape, atoms)
     outer = find_sections(tape, atoms)
     kinds = dict.fromkeys(producers, "hidden") | find_kinds(tape, atoms, additions, outer)
@@ -69,7 +69,10 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
     inexact = find_inexact(tape, atoms, parameters) | solved.scales
     found = groups.describe_groups(tape, atoms, producers, live, outer, conditions, inexact)
     bindings = [
-        *(Binding(key, tape.ledger.values[key], (f,), "read") for key, f in solved.bound.items()),
+        *(
+            Binding(key, tape.shape_env.values[key], (f,), "read")
+            for key, f in solved.bound.items()
+        ),
         *guess_bindings(model, tape, atoms, kinds, solved.bound),
     ]
     bindings = [replace(b, formulas=tuple(f.given(fixed) for f in b.formulas)) for b in bindings]

@@ -36,7 +36,7 @@ def disprove(
         moved = [atom for atom in present if atom in live]
         if not moved:
             continue
-        trial = _Trial(node, atoms, moved, outer, noise)
+        trial = _Replay(node, atoms, moved, outer, noise)
         if trial.signature not in verdicts:
             verdicts[trial.signature] = trial.holds()
         if not verdicts[trial.signature]:
@@ -63,7 +63,7 @@ class _Noise:
         return self.buffer[self.offset : self.offset + count].view(shape)
 
 
-class _Trial:
+class _Replay:
     def __init__(
         self,
         node: Node,

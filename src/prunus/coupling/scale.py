@@ -22,8 +22,8 @@ from prunus.tracing.tape import Node, Role, Tape, Value
 
 _PIECES = ("split", "split_with_sizes", "chunk", "unbind", "slice", "select", "narrow")
 
-Path = tuple[tuple[Node, Value], ...]  # operators in order, each with the output that goes on
-Rows = frozenset[tuple[str, int, int]]  # tensor, dimension and position
+Route = tuple[tuple[Node, Value], ...]  # operators in order, each with the output that goes on
+WeightRows = frozenset[tuple[str, int, int]]  # tensor, dimension and position
 
 
 def find_rescales(
@@ -56,19 +56,19 @@ def find_rescales(
     return rescales, stuck
 
 
-def _as_rescales(rows: Rows, width: Polynomial) -> list[Rescale]:
+def _as_rescales(rows: WeightRows, width: Polynomial) -> list[Rescale]:
     by_dim = itertools.groupby(sorted(rows), key=lambda row: row[:2])
     return [Rescale(width, name, dim, tuple(row[2] for row in at)) for (name, dim), at in by_dim]
 
 
-def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> Rows:
+def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
     """The weights that an operand is proportional to, or none.
 
     Walks back through what is linear in it, such as rotary positions.
     """
     rows: set[tuple[str, int, int]] = set()
     seen: set[tuple[Value, tuple[Value, ...]]] = set()
-    pending: list[tuple[Value, Path]] = [(operand, ())]
+    pending: list[tuple[Value, Route]] = [(operand, ())]
     while pending:
         value, path = pending.pop()
         node, pieces = value.source, tuple(out for step, out in path if step.name in _PIECES)
@@ -113,7 +113,7 @@ def _dims_of(value: Value, axis: Axis) -> list[int]:
     return [dim for dim, each in enumerate(value.axes) if find(each) is find(axis)]
 
 
-def _used(value: Value, axis: Axis, path: Path) -> list[int]:
+def _used(value: Value, axis: Axis, path: Route) -> list[int]:
     """Which of a layer's outputs become the operand: a fused layer makes keys and values too."""
     last = max((index for index, (node, _) in enumerate(path) if node.name in _PIECES), default=-1)
     if last < 0:
@@ -123,10 +123,10 @@ def _used(value: Value, axis: Axis, path: Path) -> list[int]:
     )
 
 
-def _rows_of(weight: Value, axis: Axis, used: list[int]) -> Rows:
+def _rows_of(weight: Value, axis: Axis, used: list[int]) -> WeightRows:
     """The same positions in the model's own tensor, of which the layer may see only a piece."""
     tensor = weight
-    path: Path = ()
+    path: Route = ()
     while (node := tensor.source) and tensor.weight:
         tensor, path = node.inputs[0], ((node, tensor), *path)
     dims = _dims_of(tensor, axis)
@@ -139,7 +139,7 @@ def _rows_of(weight: Value, axis: Axis, used: list[int]) -> Rows:
     return frozenset((tensor.weight, dims[0], position) for position in used)
 
 
-def _follow(start: Value, dim: int, path: Path) -> list[int]:
+def _follow(start: Value, dim: int, path: Route) -> list[int]:
     """The indices along ``dim`` that are left after a path of movements."""
     indices = torch.arange(start.shape[dim], dtype=torch.int32, device="cpu")
     tensor = indices.view(-1, *[1] * (len(start.shape) - dim - 1)).expand(start.shape)

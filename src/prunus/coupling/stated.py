@@ -38,8 +38,8 @@ _STATED: dict[type[nn.Module], dict[str, int]] = {
 
 
 def bind_torch_layers(model: nn.Module, tape: Tape) -> None:
-    """Add the equations that torch's layers imply to the ledger."""
-    ledger = tape.ledger
+    """Add the equations that torch's layers imply to the traced ones."""
+    shape_env = tape.shape_env
     layers: dict[str, Node] = {}
     for node in tape.nodes:
         if node.weight or node.role is Role.NORM:
@@ -47,14 +47,14 @@ def bind_torch_layers(model: nn.Module, tape: Tape) -> None:
 
     def tracked(name: str, key: str) -> int:
         attribute = Attribute(name, (key,))
-        value = ledger.values.get(attribute)
-        return ledger.attribute(attribute, value) if value else 1
+        value = shape_env.values.get(attribute)
+        return shape_env.attribute(attribute, value) if value else 1
 
     def state(name: str, key: str, axis: Axis, times: int = 1) -> None:
         stated = tracked(name, key)
         if stated == axis.size * times:
-            formula = ledger.formula(ledger.size_of(axis)) * ledger.formula(times)
-            ledger.note(ledger.formula(stated) - formula, "==")
+            formula = shape_env.formula(shape_env.size_of(axis)) * shape_env.formula(times)
+            shape_env.note(shape_env.formula(stated) - formula, "==")
 
     names = {id(module): name for name, module in model.named_modules()}
     parameters = {id(tensor): name for name, tensor in model.named_parameters()}
@@ -63,7 +63,7 @@ def bind_torch_layers(model: nn.Module, tape: Tape) -> None:
             names[id(module)],
             {k: parameters.get(id(p)) for k, p in module._parameters.items()},
         )
-        ledger.locate = lambda name=name: name  # type: ignore[misc]
+        shape_env.locate = lambda name=name: name  # type: ignore[misc]
         if isinstance(module, nn.MultiheadAttention):
             for key, part in (("embed_dim", "q"), ("kdim", "k"), ("vdim", "v")):
                 if found := tape.weights.get(
@@ -134,11 +134,11 @@ def guess_bindings(
     kinds: Mapping[int, str],
     bound: Mapping[Attribute, Polynomial],
 ) -> Iterator[Binding]:
-    ledger = tape.ledger
-    read = {ledger.symbols[variable] for variable in ledger.read}
+    shape_env = tape.shape_env
+    read = {shape_env.symbols[variable] for variable in shape_env.read}
     unread = {
         attribute: value
-        for attribute, value in ledger.values.items()
+        for attribute, value in shape_env.values.items()
         if attribute not in read and not _NOT_WIDTHS.search(attribute.label.lower())
     }
     widths = _widths_by_module(tape, atoms, kinds, {attribute.module for attribute in unread})

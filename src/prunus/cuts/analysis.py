@@ -14,17 +14,17 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
+from prunus.coupling.counts import choose_counts
 from prunus.coupling.findings import Findings, examine
 from prunus.coupling.magnitude import best_units, magnitude, require_finite_weights
+from prunus.coupling.selection import DEFAULT_KINDS, Ratio, Selection, Selectors
 from prunus.coupling.structure import Block, Counts, Frozen, Group
 from prunus.cuts.depth.finding import Blocks
 from prunus.cuts.depth.naming import resolve
 from prunus.cuts.depth.removal import plan_removal
 from prunus.cuts.plan.curves import find_curves
 from prunus.cuts.plan.plan import Plan
-from prunus.cuts.plan.selection import DEFAULT_KINDS, Ratio, Selection, Selectors
-from prunus.cuts.width.counts import choose_counts
-from prunus.display import Shown, overview, rows
+from prunus.display import Displayable, overview, rows
 from prunus.surgery.checks import Check
 from prunus.surgery.cutting import require_same_model
 from prunus.tracing.algebra.polynomial import settle
@@ -41,7 +41,7 @@ def analyze(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     return Analysis(model, examine(model, tape))
 
 
-class Analysis(Shown):
+class Analysis(Displayable):
     def __init__(self, model: nn.Module, findings: Findings) -> None:
         self.model, self.findings, self.structure = model, findings, findings.structure
         self.groups: tuple[Group, ...] = self.structure.groups

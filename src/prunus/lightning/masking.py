@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
-from prunus.lightning.methods import Method
+from prunus.lightning.methods import TorchPruneMethod
 from prunus.masks.formats import take_torch_masks, tensor_names
 from prunus.training.parallel import Ranks, full, placed_like, reshard
 from prunus.training.pruner import GradualPruner
@@ -72,7 +72,9 @@ class ModelPruning(PrunerCallback):
         prune_on_train_epoch_end: bool = True,
     ) -> None:
         with configuring():
-            self._method = Method.of(pruning_fn, use_global_unstructured, pruning_dim, pruning_norm)
+            self._method = TorchPruneMethod.of(
+                pruning_fn, use_global_unstructured, pruning_dim, pruning_norm
+            )
         self._parameter_names = parameter_names or self.PARAMETER_NAMES
         if not set(self._parameter_names) <= set(self.PARAMETER_NAMES):
             raise Misconfiguration(

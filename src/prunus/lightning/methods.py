@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 
 METHODS = {
     "l1_unstructured": prune.L1Unstructured,
@@ -23,13 +23,13 @@ METHODS = {
 
 
 @dataclass(frozen=True)
-class Method:
+class TorchPruneMethod:
     kind: Any  # a subclass of BasePruningMethod
     is_global: bool
     settings: dict[str, Any]
 
     @staticmethod
-    def of(given: Any, is_global: bool, dim: int | None, norm: Any) -> Method:
+    def of(given: Any, is_global: bool, dim: int | None, norm: Any) -> TorchPruneMethod:
         if isinstance(given, type) and issubclass(given, prune.BasePruningMethod):
             kind: Any = given
         elif isinstance(given, str) or getattr(given, "__module__", None) == prune.__name__:
@@ -47,7 +47,7 @@ class Method:
                 settings[key] = value
             elif key in accepted and kind in METHODS.values():
                 raise PrunusError(f"{kind.__name__} needs {option}.")
-        return Method(kind, is_global, settings)
+        return TorchPruneMethod(kind, is_global, settings)
 
     def fits(self, tensor: Tensor) -> bool:
         """A structured method needs channels, which a bias does not have."""
@@ -60,7 +60,7 @@ class Method:
         """Remove ``amount`` of what the earlier masks have left."""
         holders = {name: nn.Module() for name in weights}
         for name, holder in holders.items():
-            holder.weight = nn.Parameter(wide(weights[name]), requires_grad=False)
+            holder.weight = nn.Parameter(upcast(weights[name]), requires_grad=False)
             if name in earlier:
                 prune.custom_from_mask(holder, "weight", earlier[name])
         settings = dict(self.settings)

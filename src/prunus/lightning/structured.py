@@ -6,7 +6,7 @@ from typing import Any
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
 from prunus.lightning.checkpoints import follow_checkpoints
-from prunus.training.callbacks import Recipe, advance
+from prunus.training.callbacks import PrunerArguments, advance
 
 
 class StructuredPruning(PrunerCallback):
@@ -18,7 +18,7 @@ class StructuredPruning(PrunerCallback):
 
     def __init__(self, example: Any = None, *, interval: str = "step", **options: Any) -> None:
         with configuring():
-            self._recipe = Recipe(example, interval, options)
+            self._recipe = PrunerArguments(example, interval, options)
         self._loaded: dict[str, Any] | None = None
         self._module: Any = None
 

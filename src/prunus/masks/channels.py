@@ -15,7 +15,7 @@ from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Group, Structure
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.width.importance import Importance, rank
-from prunus.cuts.width.method import Step
+from prunus.cuts.width.method import PruningStep
 from prunus.masks.choosing import choose, comparable
 from prunus.masks.requests import Request, Requests
 from prunus.masks.weights import Weight, some
@@ -40,7 +40,7 @@ def unit_masks(
 
 
 def choose_channels(
-    step: Step, requests: Mapping[str, Request], round_to: int | None
+    step: PruningStep, requests: Mapping[str, Request], round_to: int | None
 ) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
     """The units that a config's ``requests``, by group, leave, and the refitted values."""
     analysis, calibration = step.analysis, step.calibration

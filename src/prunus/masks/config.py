@@ -15,7 +15,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.state import join
 from prunus.masks.config_file import Config, integers, number, read_entries, settings, words
 from prunus.masks.patterns import Pattern
-from prunus.masks.requests import Request, Requests, Weights
+from prunus.masks.requests import MaskableWeights, Request, Requests
 from prunus.masks.weights import Weight
 
 _NAMES = ("op_names", "op_names_re", "op_partial_names")
@@ -45,7 +45,7 @@ class Align(NamedTuple):
 class ConfigList:
     """Later entries win. ``pattern`` is the granularity of those that give none."""
 
-    def __init__(self, config: Config, weights: Weights, pattern: Pattern) -> None:
+    def __init__(self, config: Config, weights: MaskableWeights, pattern: Pattern) -> None:
         self.weights, self.pattern = weights, pattern
         self.modules = dict(weights.model.named_modules())
         self.owned: dict[str, dict[str, Weight]] = {name: {} for name in self.modules}

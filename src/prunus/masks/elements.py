@@ -14,7 +14,7 @@ from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.cuts.width.importance import Importance
 from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m
@@ -62,7 +62,7 @@ def _without_data(
     requests: Requests, weights: Collection[Weight], importance: str
 ) -> dict[Weight, Tensor]:
     def score(weight: Weight) -> Tensor:
-        values = wide(weight.tensor)
+        values = upcast(weight.tensor)
         return torch.rand_like(values) if importance == "random" else values.abs()
 
     # Only weights that share a ranking need their scores in memory together.
@@ -79,7 +79,9 @@ def _from_gradients(
     by_name, scores = {weight.name: weight for weight in requests}, dict[str, Tensor]()
 
     def visit(name: str, gradient: Tensor) -> None:
-        scores[name] = (wide(by_name[name].tensor) * gradient).abs() ** power + scores.get(name, 0)
+        scores[name] = (upcast(by_name[name].tensor) * gradient).abs() ** power + scores.get(
+            name, 0
+        )
 
     calibration.gradients(by_name, visit)
     totals = calibration.ranks.add_up(scores)

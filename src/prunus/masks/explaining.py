@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prunus import display
 from prunus.coupling.groups import layer_name
 from prunus.coupling.structure import Frozen, Group
-from prunus.masks.removable import Useless
+from prunus.masks.removable import RemovableUnits
 from prunus.masks.units import every
 from prunus.masks.usage import Cause
 from prunus.masks.weights import all_weights, is_looked_up, some
@@ -20,7 +20,7 @@ from prunus.masks.weights import all_weights, is_looked_up, some
 SCATTERED = 0.01
 
 
-class Zeros:
+class ZeroWeights:
     """Where the parameters look masked. Biases and fresh tensors are often zero without a mask."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -56,32 +56,34 @@ class Zeros:
         return torch.stack([every(group, False), *self.units(group).values()]).any(0)
 
 
-def explain_groups(useless: Useless, zeros: Zeros, keep: Mapping[str, list[int]]) -> dict[str, str]:
+def explain_groups(
+    removable: RemovableUnits, zeros: ZeroWeights, keep: Mapping[str, list[int]]
+) -> dict[str, str]:
     """For each group that keeps units which look masked, the reason."""
-    staying = useless.structure.kept_positions(keep)
+    staying = removable.structure.kept_positions(keep)
     reasons = {}
-    for group in useless.structure.groups:
+    for group in removable.structure.groups:
         # A unit also goes with the larger one that holds it, as a query with its key-value head.
-        stays, suspect = every(group, True), useless.free[group.name].clone()
+        stays, suspect = every(group, True), removable.free[group.name].clone()
         for member in group.members:
             key, at = (member.tensor, member.dim), member.positions
             left = torch.isin(at, staying[key]) if key in staying else at >= 0
             stays &= left.any(1)
             if key in zeros.slices:
                 suspect |= (zeros.slices[key][at] & left).any(1)
-        if (stuck := stays & suspect).any() and (reason := _why(useless, zeros, group, stuck)):
+        if (stuck := stays & suspect).any() and (reason := _why(removable, zeros, group, stuck)):
             reasons[group.name] = reason
     return reasons
 
 
-def _why(useless: Useless, zeros: Zeros, group: Group, stuck: Tensor) -> str | None:
-    free = useless.free[group.name]
+def _why(removable: RemovableUnits, zeros: ZeroWeights, group: Group, stuck: Tensor) -> str | None:
+    free = removable.free[group.name]
     if free.all():
         return "nothing in it reaches the output. Remove its whole block with prunus.drop_blocks"
     if (stuck & free).any():
         return _about_counts(group)
-    if (masked := stuck & useless.masked(group)).any():
-        found = [each for each in useless.obstacles[group.name] if (each.units & masked).any()]
+    if (masked := stuck & removable.masked(group)).any():
+        found = [each for each in removable.obstacles[group.name] if (each.units & masked).any()]
         first = min(found, key=lambda each: list(Cause).index(each.cause))
         return f"its masked units cannot go exactly: {first}. exact=False removes them"
     holders = {n: units for n, units in zeros.units(group).items() if (units & stuck).any()}
@@ -93,11 +95,11 @@ def _why(useless: Useless, zeros: Zeros, group: Group, stuck: Tensor) -> str | N
     name, units = next(iter(holders.items()))
     others = [
         layer_name(node)
-        for node in useless.producers(group)
-        if (units & stuck & ~useless.unfed(group, node)).any()
+        for node in removable.producers(group)
+        if (units & stuck & ~removable.unfed(group, node)).any()
     ]
-    reads = useless.obstacles[group.name]
-    if len(others) == len(useless.producers(group)):
+    reads = removable.obstacles[group.name]
+    if len(others) == len(removable.producers(group)):
         others = [layer_name(o.node) for o in reads if o.node and (o.units & units & stuck).any()]
     other = next((each for each in others if not name.startswith(f"{each}.")), "another layer")
     return f"coupled layers disagree: {name} masks units that {other} keeps. {advice}"
@@ -112,7 +114,7 @@ def _about_counts(group: Group) -> str:
 
 
 def summarise(
-    reasons: Mapping[str, str], zeros: Zeros, frozen: Sequence[Frozen], freed: bool
+    reasons: Mapping[str, str], zeros: ZeroWeights, frozen: Sequence[Frozen], freed: bool
 ) -> list[str]:
     """A sentence for each kind of zero that stays."""
     notes = [*_about_groups(reasons), *_about_frozen(zeros, frozen)]
@@ -139,7 +141,7 @@ def _about_groups(reasons: Mapping[str, str]) -> Iterator[str]:
         yield f"{first}: {reasons[first]}.{more}"
 
 
-def _about_frozen(zeros: Zeros, frozen: Sequence[Frozen]) -> Iterator[str]:
+def _about_frozen(zeros: ZeroWeights, frozen: Sequence[Frozen]) -> Iterator[str]:
     found = {f.tensor: f for f in frozen if (f.tensor, f.dim) in zeros.slices}
     if found:
         first = next(iter(found.values()))

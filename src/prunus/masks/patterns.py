@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from prunus.base.errors import PrunusError
-from prunus.cuts.plan.selection import check_ratio
+from prunus.coupling.selection import check_ratio
 from prunus.masks.weights import Weight
 
 

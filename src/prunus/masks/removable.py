@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from prunus.coupling.counts import choose_counts
 from prunus.coupling.findings import Findings
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.shifts import Shifts
 from prunus.coupling.structure import Group
-from prunus.cuts.width.counts import choose_counts
 from prunus.masks.constants import Constants
 from prunus.masks.folding import find_folds, folded
 from prunus.masks.units import Flags, Units, every
@@ -19,7 +19,7 @@ from prunus.masks.usage import Cause, Obstacle, Usage, blocked
 from prunus.tracing.tape import Node, Role, Run, Tape
 
 
-class Useless:
+class RemovableUnits:
     """Two passes over the tape. ``tensors`` are the model's, less those that it changes."""
 
     def __init__(self, findings: Findings, tensors: Mapping[str, Tensor], exact: bool) -> None:

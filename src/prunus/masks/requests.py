@@ -11,7 +11,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.state import join
 from prunus.calibration.layers import find_layers
 from prunus.coupling.findings import Findings
-from prunus.cuts.plan.selection import Ratio, Selector, Selectors, as_list, matching
+from prunus.coupling.selection import Ratio, Selector, Selectors, as_list, matching
 from prunus.masks.patterns import Pattern
 from prunus.masks.weights import Weight, all_weights, is_looked_up, maskable
 from prunus.tracing.algebra.axes import find
@@ -41,7 +41,7 @@ class Request:
 Requests = dict[Weight, Request]
 
 
-class Weights:
+class MaskableWeights:
     """A model's parameters. An analysis corrects what their classes and names suggest."""
 
     def __init__(self, model: nn.Module, findings: Findings | None) -> None:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from prunus.tracing.algebra.axes import Reason, find
 from prunus.tracing.recorder import Recorder
-from prunus.tracing.sizes import Spelling
+from prunus.tracing.sizes import SizeArguments
 from prunus.tracing.tape import Role
 
 _SHAPE, _DATA, _SET_DATA = Tensor.shape.__get__, Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -35,11 +35,11 @@ _OPENED = {F.multi_head_attention_forward: _opened(F.multi_head_attention_forwar
 class CallWatcher(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, self.ledger = recorder, recorder.tape.ledger
+        self.recorder, self.shape_env = recorder, recorder.tape.shape_env
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.ledger.listening:
+        if not self.shape_env.listening:
             return func(*args, **kwargs)
         if func in _OPENED:
             with self:
@@ -52,7 +52,7 @@ class CallWatcher(TorchFunctionMode):
         if func == _DATA:
             func = Tensor.detach
         elif func in _EXITS or func == _SET_DATA:
-            reason = Reason("the code takes its values out of torch", self.ledger.locate())
+            reason = Reason("the code takes its values out of torch", self.shape_env.locate())
             self.recorder.run.left_torch = True
             for tensor in args[: 2 if func == _SET_DATA else 1]:
                 self.recorder.escape(tensor, reason)
@@ -67,27 +67,27 @@ class CallWatcher(TorchFunctionMode):
             axes = (axes[args[1] if len(args) > 1 else kwargs["dim"]],)
         for axis in axes:
             find(axis).was_read = True
-        sizes = [self.ledger.size_of(axis) for axis in axes]
+        sizes = [self.shape_env.size_of(axis) for axis in axes]
         return sizes[0] if isinstance(result, int) else torch.Size(sizes)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        recorder, ledger = self.recorder, self.ledger
-        spelling = recorder.spelling = Spelling(args, kwargs)
+        recorder, shape_env = self.recorder, self.shape_env
+        size_arguments = recorder.size_arguments = SizeArguments(args, kwargs)
         if func in _INDEXING and isinstance(args[1], Tensor) and args[1].dim() == 0:
-            spelling.index = recorder.value(args[1])
+            size_arguments.index = recorder.value(args[1])
         start = len(recorder.run.nodes)
-        ledger.listening = False
+        shape_env.listening = False
         try:
             result = func(*args, **kwargs)
         finally:
-            ledger.listening, recorder.spelling = True, Spelling()
-        if unused := spelling.unused():
+            shape_env.listening, recorder.size_arguments = True, SizeArguments()
+        if unused := size_arguments.unused():
             roles = {node.role for node in recorder.run.nodes[start:]}
             as_number = Role.POINTWISE in roles and roles <= {Role.POINTWISE, Role.MOVEMENT}
             for size in unused:
                 if as_number or func in (torch.tensor, torch.as_tensor, torch.scalar_tensor):
-                    ledger.scale(size)
+                    shape_env.scale(size)
                 else:
                     name = getattr(func, "__name__", "a function")
-                    ledger.pin(size, f"the code passes this size to {name}")
+                    shape_env.pin(size, f"the code passes this size to {name}")
         return result

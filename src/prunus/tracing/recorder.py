@@ -16,11 +16,11 @@ from prunus.base.errors import PrunusError
 from prunus.base.running import Watcher, written
 from prunus.base.state import storage_id
 from prunus.tracing.algebra.axes import Axis, Reason, freeze
+from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
-from prunus.tracing.sizes import Spelling
-from prunus.tracing.step import Step
+from prunus.tracing.sizes import SizeArguments
 from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Value, map_leaves
 
 MAX_SAMPLE_BYTES = 1 << 18
@@ -39,7 +39,7 @@ class Recorder(Watcher):
         self.tape, self.run = tape, run
         self.names: dict[int, str] = {}  # of the model's tensors, by id
         self.scope = Scope("", None)
-        self.spelling = Spelling()
+        self.size_arguments = SizeArguments()
         self.values = WeakIdKeyDictionary()
         self._writes: dict[int, Value] = {}  # the last write into each storage
         self._order: dict[Value, int] = {}
@@ -96,11 +96,11 @@ class Recorder(Watcher):
         return result
 
     def _record(self, node: Node, rule: Rule, target: Tensor | None) -> None:
-        listening, self.tape.ledger.listening = self.tape.ledger.listening, False
+        listening, self.tape.shape_env.listening = self.tape.shape_env.listening, False
         node.role = rule.role
-        step = Step(node, self.tape.ledger, self.spelling, self.run.training)
+        op = OperatorCall(node, self.tape.shape_env, self.size_arguments, self.run.training)
         try:
-            rule.apply(step)
+            rule.apply(op)
             for value in node.outputs:
                 if tuple(axis.size for axis in value.axes) != value.shape:
                     raise ValueError("the rule gave the wrong shape")
@@ -109,14 +109,14 @@ class Recorder(Watcher):
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             # A form of the operator that its rule does not cover.
             node.role = Role.OPAQUE
-            freeze_all(step, f"prunus has no rule for this use of {node.name}")
+            freeze_all(op, f"prunus has no rule for this use of {node.name}")
         if node.role is Role.SOURCE or node.name in _LIKE_ANOTHER:
             node.inputs = [] if node.role is Role.SOURCE else node.inputs[:1]
-        follow_indices(step)
+        follow_indices(op)
         if target is not None:
-            for pair in zip(self.value(target).axes, step.out.axes, strict=False):
-                step.unify(*pair)
-        self.tape.ledger.listening = listening
+            for pair in zip(self.value(target).axes, op.out.axes, strict=False):
+                op.unify(*pair)
+        self.tape.shape_env.listening = listening
         origin = _origin(node)
         is_view = node.role is Role.MOVEMENT and len(node.inputs) == 1
         for value in node.outputs:

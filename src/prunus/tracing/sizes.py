@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from prunus.tracing.tape import Value
 
 
-class Ledger:
+class ShapeEnv:
     """What the model's Python code does with sizes. Variables number its ``symbols``."""
 
     def __init__(self, locate: Callable[[], str]) -> None:
@@ -42,7 +42,7 @@ class Ledger:
         return Size(value, self.variable(attribute), self)
 
     def formula(self, number: int) -> Polynomial:
-        if isinstance(number, Size) and number.ledger is self:
+        if isinstance(number, Size) and number.shape_env is self:
             self.read.update(number.formula.variables)
             return number.formula
         return Polynomial.constant(plain(number))
@@ -67,59 +67,59 @@ def plain(number: int) -> int:
     return int.__add__(number, 0)
 
 
-def _arithmetic(name: str, combine: Callable[[Ledger, int, int], Polynomial | None]) -> Any:
+def _arithmetic(name: str, combine: Callable[[ShapeEnv, int, int], Polynomial | None]) -> Any:
     """The method ``__name__`` and its reflection, given what they do to formulas."""
 
     def method(reflected: bool) -> Callable[[Size, Any], Any]:
         compute = getattr(int, f"__r{name}__" if reflected else f"__{name}__")
 
         def apply(self: Size, other: Any) -> Any:
-            result, ledger = compute(self, other), self.ledger
-            if not ledger.listening:
+            result, shape_env = compute(self, other), self.shape_env
+            if not shape_env.listening:
                 return result
             if isinstance(other, float):
-                ledger.scale(self)
+                shape_env.scale(self)
             if result is NotImplemented:
                 return result
-            formula = combine(ledger, *((other, self) if reflected else (self, other)))
-            return Size(result, formula, ledger) if formula and formula.variables else result
+            formula = combine(shape_env, *((other, self) if reflected else (self, other)))
+            return Size(result, formula, shape_env) if formula and formula.variables else result
 
         return apply
 
     return method(False), method(True)
 
 
-def _quotient(ledger: Ledger, left: int, right: int) -> Polynomial | None:
+def _quotient(shape_env: ShapeEnv, left: int, right: int) -> Polynomial | None:
     if plain(left) % plain(right):
-        return _opaque(ledger, left, right)
-    divisor = ledger.formula(right)
+        return _opaque(shape_env, left, right)
+    divisor = shape_env.formula(right)
     if len(divisor.terms) > 1:
-        ledger.pin(right, "the code divides by a sum of sizes")
+        shape_env.pin(right, "the code divides by a sum of sizes")
         divisor = Polynomial.constant(plain(right))
-    quotient = ledger.formula(left) * divisor.inverse()
-    ledger.note(quotient, WHOLE)
+    quotient = shape_env.formula(left) * divisor.inverse()
+    shape_env.note(quotient, WHOLE)
     return quotient
 
 
-def _remainder(ledger: Ledger, left: int, right: int) -> None:
-    _quotient(ledger, left, right)
+def _remainder(shape_env: ShapeEnv, left: int, right: int) -> None:
+    _quotient(shape_env, left, right)
 
 
-def _opaque(ledger: Ledger, *numbers: int) -> Polynomial | None:
+def _opaque(shape_env: ShapeEnv, *numbers: int) -> Polynomial | None:
     for number in numbers:
-        ledger.pin(number, "the code rounds a size or takes it apart")
+        shape_env.pin(number, "the code rounds a size or takes it apart")
     return None
 
 
-def _scaled(ledger: Ledger, *numbers: int) -> None:
+def _scaled(shape_env: ShapeEnv, *numbers: int) -> None:
     for number in numbers:
-        ledger.scale(number)
+        shape_env.scale(number)
 
 
-def _power(ledger: Ledger, base: int, exponent: int) -> Polynomial | None:
+def _power(shape_env: ShapeEnv, base: int, exponent: int) -> Polynomial | None:
     if type(exponent) is int and 0 <= exponent <= 4:
-        return Polynomial.product([ledger.formula(base)] * exponent)
-    return _opaque(ledger, base, exponent)
+        return Polynomial.product([shape_env.formula(base)] * exponent)
+    return _opaque(shape_env, base, exponent)
 
 
 def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any], Any]:
@@ -127,31 +127,31 @@ def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any],
 
     def apply(self: Size, other: Any) -> Any:
         result = compare(self, other)
-        if self.ledger.listening and result is not NotImplemented:
+        if self.shape_env.listening and result is not NotImplemented:
             relation = if_true if result else if_false
             # A test against 1 guards a shortcut for the trivial case, which pruning may reach.
             if relation == "==" or type(other) is not int or other > 1:
                 left, right = (other, self) if relation[0] == "<" else (self, other)
-                self.ledger.require(left, relation.replace("<", ">"), right)
+                self.shape_env.require(left, relation.replace("<", ">"), right)
         return result
 
     return apply
 
 
 class Size(int):
-    """Acts as a plain integer, and is nothing more once its ledger stops listening."""
+    """Acts as a plain integer, and is nothing more once its ``shape_env`` stops listening."""
 
     formula: Polynomial
-    ledger: Ledger
+    shape_env: ShapeEnv
 
-    def __new__(cls, value: int, formula: Polynomial, ledger: Ledger) -> Size:
+    def __new__(cls, value: int, formula: Polynomial, shape_env: ShapeEnv) -> Size:
         size = super().__new__(cls, value)
-        size.formula, size.ledger = formula, ledger
+        size.formula, size.shape_env = formula, shape_env
         return size
 
-    __add__, __radd__ = _arithmetic("add", lambda book, a, b: book.formula(a) + book.formula(b))
-    __sub__, __rsub__ = _arithmetic("sub", lambda book, a, b: book.formula(a) - book.formula(b))
-    __mul__, __rmul__ = _arithmetic("mul", lambda book, a, b: book.formula(a) * book.formula(b))
+    __add__, __radd__ = _arithmetic("add", lambda env, a, b: env.formula(a) + env.formula(b))
+    __sub__, __rsub__ = _arithmetic("sub", lambda env, a, b: env.formula(a) - env.formula(b))
+    __mul__, __rmul__ = _arithmetic("mul", lambda env, a, b: env.formula(a) * env.formula(b))
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _quotient)
     __mod__, __rmod__ = _arithmetic("mod", _remainder)
     __truediv__, __rtruediv__ = _arithmetic("truediv", _scaled)
@@ -168,26 +168,26 @@ class Size(int):
         return cast(int, 0 - self)
 
     def __float__(self) -> float:
-        if self.ledger.listening:
-            self.ledger.scale(self)
+        if self.shape_env.listening:
+            self.shape_env.scale(self)
         return float(plain(self))
 
     def __int__(self) -> int:
-        if self.ledger.listening:
-            self.ledger.pin(self, "the code turns this size into a literal with int()")
+        if self.shape_env.listening:
+            self.shape_env.pin(self, "the code turns this size into a literal with int()")
         return plain(self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         numbers = [each for each in inputs if isinstance(each, Size)]
-        if self.ledger.listening:
-            _scaled(self.ledger, *numbers)
+        if self.shape_env.listening:
+            _scaled(self.shape_env, *numbers)
         inputs = tuple(plain(each) if isinstance(each, Size) else each for each in inputs)
         return getattr(ufunc, method)(*inputs, **kwargs)
 
     def __hash__(self) -> int:
         # einops caches on sizes, which would hand back another call's formulas. It skips its
         # cache for sizes that cannot be hashed. Other caches compare keys, which ties them.
-        if self.ledger.listening and sys._getframe(1).f_globals.get("__package__") == "einops":
+        if self.shape_env.listening and sys._getframe(1).f_globals.get("__package__") == "einops":
             raise TypeError("a traced size is not hashable")
         return int.__hash__(self)
 
@@ -198,7 +198,7 @@ class Size(int):
         return int, (plain(self),)
 
 
-class Spelling:
+class SizeArguments:
     """The integers that Python passed to one torch function, to be matched to its operators'.
 
     By the time an operator runs its arguments are plain, so they are found again by value. One

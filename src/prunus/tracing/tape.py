@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from prunus.base.inputs import Call
 from prunus.tracing.algebra.axes import Axis
-from prunus.tracing.sizes import Ledger
+from prunus.tracing.sizes import ShapeEnv
 
 
 class Role(Enum):
@@ -143,7 +143,7 @@ class Run:
 class Tape:
     """The first run is the user's example in eval mode. All runs share the weights' values."""
 
-    ledger: Ledger
+    shape_env: ShapeEnv
     runs: list[Run] = field(default_factory=list)
     weights: dict[str, Value] = field(default_factory=dict)  # the tensors that were reached
 

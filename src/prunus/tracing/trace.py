@@ -17,7 +17,7 @@ from prunus.base.state import Snapshot, named_tensors
 from prunus.tracing.algebra.axes import Reason, freeze, unify
 from prunus.tracing.calls import CallWatcher
 from prunus.tracing.recorder import Recorder, source_line
-from prunus.tracing.sizes import Ledger
+from prunus.tracing.sizes import ShapeEnv
 from prunus.tracing.tape import Run, Scope, Tape, Value, describe_place
 from prunus.tracing.variants import outputs_of, variants
 
@@ -25,7 +25,7 @@ _OUTPUT = Reason("it is part of the model's output")
 
 
 def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
-    tape = Tape(Ledger(lambda: ""))
+    tape = Tape(ShapeEnv(lambda: ""))
     for number, example in enumerate(examples):
         try:
             _record(model, tape, Run(example))
@@ -55,7 +55,7 @@ def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
 def _record(model: nn.Module, tape: Tape, run: Run) -> None:
     tape.runs.append(run)
     recorder = Recorder(tape, run)
-    tape.ledger.locate = lambda: describe_place(recorder.scope.name, source_line())
+    tape.shape_env.locate = lambda: describe_place(recorder.scope.name, source_line())
     with borrowed(model, recorder, run.training) as snapshot:
         recorder.names = {id(tensor): name for name, tensor in snapshot.tensors.items()}
         _instrument(model, recorder, snapshot)
@@ -63,10 +63,10 @@ def _record(model: nn.Module, tape: Tape, run: Run) -> None:
         try:
             mha.set_fastpath_enabled(False)  # its tests on sizes are no demands of the model's
             with watching(recorder), CallWatcher(recorder):
-                tape.ledger.listening = True
+                tape.shape_env.listening = True
                 result = _run_traced(model, run)
         finally:
-            tape.ledger.listening = False
+            tape.shape_env.listening = False
             mha.set_fastpath_enabled(fused)
             run.scopes[0].stop = len(run.nodes)
         tensors = outputs_of(result)
@@ -87,7 +87,7 @@ def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> Non
     modules = dict(model.named_modules())
     for attribute, value in snapshot.attributes:
         if attributes.is_integer(value) and value > 1:
-            size = recorder.tape.ledger.attribute(attribute, int(value))
+            size = recorder.tape.shape_env.attribute(attribute, int(value))
             attributes.write(modules[attribute.module], attribute.path, size)
     for name, module in modules.items():
         if type(module) is nn.MultiheadAttention:
@@ -96,20 +96,20 @@ def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> Non
 
 
 def _watch_calls(name: str, module: nn.Module, recorder: Recorder) -> None:
-    run, ledger = recorder.run, recorder.tape.ledger
+    run, shape_env = recorder.run, recorder.tape.shape_env
 
     def values(item: Any) -> list[Value]:
-        listening, ledger.listening = ledger.listening, False
+        listening, shape_env.listening = shape_env.listening, False
         found = [recorder.value(t) for t in tensors_in(item, _is_object) if t in recorder.values]
-        ledger.listening = listening
+        shape_env.listening = listening
         return found
 
     def bare(item: Any) -> Value | None:
         if not isinstance(item, Tensor) or id(item) in recorder.names:
             return None
-        listening, ledger.listening = ledger.listening, False
+        listening, shape_env.listening = shape_env.listening, False
         value = recorder.value(item)
-        ledger.listening = listening
+        shape_env.listening = listening
         return value
 
     def enter(_: nn.Module, args: Any, kwargs: Any) -> None:

@@ -12,15 +12,15 @@ from torch import nn
 from prunus.base.arguments import choice
 from prunus.base.inputs import Inputs, as_call
 from prunus.cuts.analysis import Analysis
-from prunus.training.options import INTERVALS, Options
+from prunus.training.options import INTERVALS, PrunerOptions
 from prunus.training.pruner import GradualPruner
 
 
-class Recipe:
+class PrunerArguments:
     """A pruner's arguments, checked at once and used when training starts."""
 
     def __init__(self, example: Any, interval: str, options: Mapping[str, Any]) -> None:
-        self.options = Options.read(options, shares=True)
+        self.options = PrunerOptions.read(options, shares=True)
         self.by_epoch = choice("interval", interval, INTERVALS) == "epoch"
         self.example = example
         if example is not None and not isinstance(example, Analysis):

@@ -17,7 +17,7 @@ from prunus.base.inputs import Call, Inputs, as_call, as_calls
 from prunus.base.support import unwrap
 from prunus.calibration.data import reporting_padding
 from prunus.calibration.distances import are_logits, compared, divergence, relative_error
-from prunus.cuts.plan.selection import Selectors, as_list, matching
+from prunus.coupling.selection import Selectors, as_list, matching
 from prunus.tracing.variants import outputs_of
 from prunus.training.matching import Matcher, repeated_layers
 

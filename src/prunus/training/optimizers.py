@@ -107,9 +107,9 @@ def _probe(optimizer: Optimizer) -> tuple[Tensor, Mapping[str, Any]]:
     weight.grad = torch.ones_like(weight)
     accepted = inspect.signature(type(optimizer)).parameters
     settings = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    twin = type(optimizer)([{**optimizer.param_groups[0], "params": [weight]}], **settings)
-    twin.step(lambda: 1.0)
-    return weight, twin.state[weight]
+    probe = type(optimizer)([{**optimizer.param_groups[0], "params": [weight]}], **settings)
+    probe.step(lambda: 1.0)
+    return weight, probe.state[weight]
 
 
 def _unsliceable(weight: Tensor, state: Mapping[str, Any]) -> str | None:

@@ -11,8 +11,8 @@ from typing import Any
 
 from prunus.base.arguments import choice, whole
 from prunus.base.errors import PrunusError
+from prunus.coupling.selection import Ratio, Selectors, check_ratio
 from prunus.coupling.structure import KINDS
-from prunus.cuts.plan.selection import Ratio, Selectors, check_ratio
 from prunus.cuts.width.goals import Goal
 from prunus.masks.formats import MaskSource
 from prunus.masks.patterns import Pattern
@@ -29,7 +29,7 @@ DEFAULT_SPAN = 0.1, 0.6
 
 
 @dataclass
-class Options:
+class PrunerOptions:
     ratio: Ratio | None = None
     keep_macs: float | None = None
     keep_params: float | None = None
@@ -57,11 +57,11 @@ class Options:
     rewind_to: int | None = None
 
     @staticmethod
-    def read(given: Mapping[str, Any], shares: bool = False) -> Options:
+    def read(given: Mapping[str, Any], shares: bool = False) -> PrunerOptions:
         """With ``shares``, ``start`` and ``end`` may be shares of a run of yet unknown length."""
         for name in given:
-            choice("The option", name, [field.name for field in fields(Options)], exact=True)
-        options = Options(**given)
+            choice("The option", name, [field.name for field in fields(PrunerOptions)], exact=True)
+        options = PrunerOptions(**given)
         options._read_goal()
         options._read_method()
         options._read_schedule(shares)

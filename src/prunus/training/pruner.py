@@ -20,7 +20,7 @@ from prunus.masks.formats import Masks, read_masks
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
 from prunus.training.holding import HeldMasks
-from prunus.training.options import FROM_GRADIENTS, Options
+from prunus.training.options import FROM_GRADIENTS, PrunerOptions
 from prunus.training.rewinding import Ticket
 from prunus.training.schedule import Schedule
 from prunus.training.structured import UnitPruning
@@ -53,7 +53,7 @@ class GradualPruner:
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._options = read = Options.read(options)
+        self._options = read = PrunerOptions.read(options)
         self._model = unwrap(model)
         parallel.require_unflattened(self._model)
         parallel.reshard(self._model)

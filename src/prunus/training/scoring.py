@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.coupling.structure import Group
 from prunus.training.units import UnitMap
 
@@ -91,4 +91,4 @@ class UnitScores:
         return self._weight(name).abs() if name in self.scales else None
 
     def _weight(self, name: str) -> Tensor:
-        return wide(self._parameters[name].detach())
+        return upcast(self._parameters[name].detach())

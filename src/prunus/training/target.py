@@ -10,26 +10,26 @@ from typing import Any
 
 from torch import Tensor
 
+from prunus.coupling.counts import choose_counts
 from prunus.coupling.structure import Counts, Group, Structure
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.width import goals
 from prunus.cuts.width.allocation import allocate, damages
 from prunus.cuts.width.budgets import Choices, channels, require_reachable
-from prunus.cuts.width.counts import choose_counts
 from prunus.tracing.algebra.polynomial import Polynomial
-from prunus.training.options import Options
+from prunus.training.options import PrunerOptions
 
 
 @dataclass(frozen=True)
 class Target:
     """``floors`` are the selected groups' last counts for a ratio, and their least for a budget."""
 
-    options: Options
+    options: PrunerOptions
     structure: Structure
     floors: Mapping[str, int]
 
     @staticmethod
-    def of(analysis: Analysis, options: Options) -> Target:
+    def of(analysis: Analysis, options: PrunerOptions) -> Target:
         selectors = {"kinds": options.kinds, "only": options.only, "ignore": options.ignore}
         goal = options.for_units()
         floors = goals.Target(goal, analysis, selectors, options.max_ratio, options.round_to).floors
@@ -101,6 +101,6 @@ class Target:
         return json.dumps({"structure": self.structure.to_json(), "floors": self.floors})
 
     @staticmethod
-    def from_json(text: str, options: Options) -> Target:
+    def from_json(text: str, options: PrunerOptions) -> Target:
         data: dict[str, Any] = json.loads(text)
         return Target(options, Structure.from_json(data["structure"]), data["floors"])

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.coupling.findings import Findings
 from prunus.masks.choosing import mask_weights
 from prunus.masks.elements import fitting
 from prunus.masks.patterns import Pattern
-from prunus.masks.requests import Request, Weights
+from prunus.masks.requests import MaskableWeights, Request
 from prunus.training.holding import HeldMasks
-from prunus.training.options import Options
+from prunus.training.options import PrunerOptions
 from prunus.training.parallel import Ranks, full, local, placed_like
 from prunus.training.rewinding import Ticket
 from prunus.training.scoring import NO_GRADIENTS, require_finite
@@ -28,11 +28,13 @@ class WeightPruning:
     """A masked weight stays masked, except under movement pruning, where it may come back."""
 
     def __init__(
-        self, model: nn.Module, findings: Findings | None, options: Options, held: HeldMasks
+        self, model: nn.Module, findings: Findings | None, options: PrunerOptions, held: HeldMasks
     ) -> None:
         self._options, self._held, notes = options, held, list[str]()
         selection = options.sparsity, options.global_ranking, options.only, options.ignore
-        selected = Weights(model, findings).requests(Pattern.parse(options.pattern), *selection)
+        selected = MaskableWeights(model, findings).requests(
+            Pattern.parse(options.pattern), *selection
+        )
         self._requests = fitting(selected, notes)
         self._weights = list(self._requests)
         for note in notes:
@@ -46,8 +48,8 @@ class WeightPruning:
                 continue
             values = weight.tensor.detach()
             if weight.name not in self._scores:
-                self._scores[weight.name] = torch.zeros_like(wide(values))
-            score, gradient = self._scores[weight.name], wide(gradient)
+                self._scores[weight.name] = torch.zeros_like(upcast(values))
+            score, gradient = self._scores[weight.name], upcast(gradient)
             if self._options.importance == "taylor":
                 score.add_((gradient * values).abs(), alpha=1 / scale)
             elif self._options.importance == "fisher":
@@ -85,7 +87,7 @@ class WeightPruning:
         scores = {}
         for weight in self._weights:
             score = self._scores.get(weight.name)
-            score = wide(full(weight.tensor)).abs() if score is None else full(score)
+            score = upcast(full(weight.tensor)).abs() if score is None else full(score)
             require_finite(weight.name, score)
             if weight.name in earlier and importance != "movement":
                 score = score.masked_fill(~earlier[weight.name], -torch.inf)

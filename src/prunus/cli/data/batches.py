@@ -30,7 +30,7 @@ USE_A_FACTORY = "Pass --data file.py:function, where the function returns the mo
 
 
 @dataclass
-class Batch:
+class LabelledBatch:
     call: Call
     labels: list[Any] | None = None
     """One for each sample, as the data spells it."""
@@ -52,7 +52,9 @@ def media(opened: Opened, example: Call) -> Medium:
     raise PrunusError(f"{opened.name} does not say how its data is prepared. {USE_A_FACTORY}")
 
 
-def prepare(opened: Opened, example: Call, samples: Samples, options: DataOptions) -> list[Batch]:
+def prepare(
+    opened: Opened, example: Call, samples: Samples, options: DataOptions
+) -> list[LabelledBatch]:
     medium, tools = media(opened, example), opened.preprocessing
     if medium == "text":
         samples = replace(samples, items=[_as_text(opened, item) for item in samples.items])
@@ -76,7 +78,7 @@ def prepare(opened: Opened, example: Call, samples: Samples, options: DataOption
         inputs = opened.place(collate([read(samples.items[index]) for index in part]))
         if hf.has_decoder(opened.model):
             inputs = hf.with_own_answers(opened.model, inputs)
-        batches.append(Batch(inputs, labels and [labels[index] for index in part]))
+        batches.append(LabelledBatch(inputs, labels and [labels[index] for index in part]))
     return batches
 
 
@@ -131,7 +133,7 @@ class FolderClass:
     folders: int
 
 
-def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[Batch]:
+def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[LabelledBatch]:
     count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
     text = ("\n" if samples.running_text else "\n\n").join(samples.items).strip()
     # Of a long text, tokenize only some stretches that are far longer than a window.
@@ -144,7 +146,9 @@ def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[Bat
     return _token_batches(opened, torch.stack(spread(list(ids), count)), options)
 
 
-def sampled_text(opened: Opened, options: DataOptions, progress: output.OnProgress) -> list[Batch]:
+def sampled_text(
+    opened: Opened, options: DataOptions, progress: output.OnProgress
+) -> list[LabelledBatch]:
     count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
     rounds, parts = math.ceil(count / SAMPLING_BATCH), []
     torch.manual_seed(0)
@@ -158,11 +162,16 @@ def sampled_text(opened: Opened, options: DataOptions, progress: output.OnProgre
     return _token_batches(opened, torch.cat(parts), options)
 
 
-def _token_batches(opened: Opened, ids: Tensor, options: DataOptions) -> list[Batch]:
-    return [Batch(opened.place(Inputs(input_ids=part))) for part in ids.split(options.batch_size)]
+def _token_batches(opened: Opened, ids: Tensor, options: DataOptions) -> list[LabelledBatch]:
+    return [
+        LabelledBatch(opened.place(Inputs(input_ids=part)))
+        for part in ids.split(options.batch_size)
+    ]
 
 
-def from_factory(opened: Opened, made: Any, example: Call, options: DataOptions) -> list[Batch]:
+def from_factory(
+    opened: Opened, made: Any, example: Call, options: DataOptions
+) -> list[LabelledBatch]:
     """Batches as the user's function made them. An item past the model's arguments is the label."""
     if not isinstance(made, Iterable) or isinstance(made, Tensor | Mapping | str):
         raise PrunusError(f"{options.path} must return batches, such as a list or a DataLoader.")
@@ -177,7 +186,7 @@ def from_factory(opened: Opened, made: Any, example: Call, options: DataOptions)
                 last = raw[-1]
                 labels = last.tolist() if isinstance(last, Tensor) and last.dim() == 1 else None
             call = opened.place(call)
-        batches.append(Batch(call, labels))
+        batches.append(LabelledBatch(call, labels))
     if not batches:
         raise PrunusError(f"{options.path} is empty: it returned no batches.")
     return batches

@@ -9,7 +9,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.cli import output
 from prunus.cli.data import batches, sources
-from prunus.cli.data.batches import Batch
+from prunus.cli.data.batches import LabelledBatch
 from prunus.cli.factories import call_factory, is_factory
 from prunus.cli.models import Opened
 from prunus.cli.options import DataOptions
@@ -18,7 +18,7 @@ from prunus.libraries.transformers_inputs import is_causal
 
 def read_data(
     opened: Opened, example: Call, options: DataOptions, label_column: str | None = None
-) -> list[Batch]:
+) -> list[LabelledBatch]:
     """The batches that ``options.path`` holds, ready for the model."""
     assert options.path is not None
     with _explaining(f"Could not prepare {options.path} for {opened.name}"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from prunus.compiler.capture.weights import Update
+from prunus.compiler.capture.weights import LowRankUpdate
 
 _LAYERS = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)}
 _WRAPPERS = {"Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding"}
@@ -61,7 +61,7 @@ def can_fold(wrapper: Any) -> bool:
     )
 
 
-def updates_of(wrapper: Any) -> dict[str, tuple[Update, ...]]:
+def updates_of(wrapper: Any) -> dict[str, tuple[LowRankUpdate, ...]]:
     """What the active LoRAs add to the wrapped layer's weight and bias."""
     if wrapper.disable_adapters and wrapper.merged:
         wrapper.unmerge()  # as the wrapper's own forward does
@@ -70,13 +70,13 @@ def updates_of(wrapper: Any) -> dict[str, tuple[Update, ...]]:
         scale = float(wrapper.scaling[name])
         if name in wrapper.lora_embedding_A:
             factors = wrapper.lora_embedding_B[name], wrapper.lora_embedding_A[name]
-            weight.append(Update(scale, *factors, transposed=True))
+            weight.append(LowRankUpdate(scale, *factors, transposed=True))
             continue
         up, down = wrapper.lora_B[name], wrapper.lora_A[name]
         transposed = not isinstance(wrapper.base_layer, nn.Linear | nn.modules.conv._ConvNd)
-        weight.append(Update(scale, up.weight, down.weight, transposed))
+        weight.append(LowRankUpdate(scale, up.weight, down.weight, transposed))
         if up.bias is not None:
-            bias.append(Update(scale, up.bias))
+            bias.append(LowRankUpdate(scale, up.bias))
     return {"weight": tuple(weight), "bias": tuple(bias)}
 
 

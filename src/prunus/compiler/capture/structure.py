@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from prunus.compiler import private
 from prunus.compiler.capture import adapters
-from prunus.compiler.capture.weights import Update, Weight
+from prunus.compiler.capture.weights import AdaptedWeight, LowRankUpdate
 
 MAX_DEPTH = 6
 """Levels of containers below a module that are followed. An object counts as three."""
@@ -39,7 +39,7 @@ class Transparent:
         raise NotImplementedError
 
 
-class Fields:
+class ObjectFields:
     """The attributes of an object that has ``__slots__``, to read and assign as a list's items."""
 
     def __init__(self, owner: Any) -> None:
@@ -58,13 +58,13 @@ class Fields:
         self._slots[index].__set__(self._owner, value)
 
 
-class Structure:
+class ModelWalk:
     """Equal signatures mean that the same graph serves. LoRAs that can be folded leave no trace."""
 
     def __init__(self, model: nn.Module) -> None:
         self.signature: list[Any] = []
         self.kinds: list[tuple[type, bool]] = []
-        self.weights: dict[str, Weight] = {}
+        self.weights: dict[str, AdaptedWeight] = {}
         self.dicts: list[dict[Any, Any]] = [*private.GLOBAL_HOOKS]
         self.collections: list[Any] = []
         self.obstacle: str | None = None
@@ -86,7 +86,7 @@ class Structure:
         if id(module) in self._paths:
             self.signature.append(self._paths[id(module)])
             return
-        updates: dict[str, tuple[Update, ...]] = {}
+        updates: dict[str, tuple[LowRankUpdate, ...]] = {}
         if adapters.can_fold(module):
             updates = adapters.updates_of(module)
             self._watch_wrapper(module)
@@ -103,7 +103,7 @@ class Structure:
         if adapters.is_layer(module):
             # A LoRA changes what its layer computes, but not what others read from `.weight`.
             for name in layer_slots(module):
-                weight = Weight(getattr(module, name), updates.get(name, ()))
+                weight = AdaptedWeight(getattr(module, name), updates.get(name, ()))
                 self.weights[f"{path}:{name}"] = weight
             del self._paths[id(module)]
 
@@ -157,7 +157,7 @@ class Structure:
             self.signature.append(id(value))
 
     def _tensor(self, tensor: Tensor, path: str) -> None:
-        self.weights[path] = Weight(tensor)
+        self.weights[path] = AdaptedWeight(tensor)
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             self.obstacle = f"{path[1:]!r} is not a plain dense tensor"
             return
@@ -201,7 +201,7 @@ def parts_of(value: Any, depth: int) -> tuple[Any, int] | None:
         return None
     if type(getattr(value, "__dict__", None)) is dict:
         return vars(value), depth + 3
-    return (fields, depth + 3) if (fields := Fields(value)) else None
+    return (fields, depth + 3) if (fields := ObjectFields(value)) else None
 
 
 def items_of(parts: Any) -> list[tuple[Any, Any]]:

@@ -15,13 +15,13 @@ from prunus import compiler
 from prunus.compiler import graphs
 from prunus.compiler.capture import trees
 from prunus.compiler.capture.shadow import Shadow
-from prunus.compiler.capture.structure import Structure
+from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedCall:
     """A call of one of a model's methods."""
 
     method: str
@@ -39,7 +39,7 @@ class Captured:
 
 
 class _Traced(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str], call: Call) -> None:
+    def __init__(self, model: nn.Module, names: list[str], call: TracedCall) -> None:
         super().__init__()
         # Export undoes assignments to a module, so what the trace learns stays in this closure.
         self.found: Any = lambda: found
@@ -63,7 +63,7 @@ class _Traced(nn.Module):
         return self.run(weights, inputs)
 
 
-def capture(model: nn.Module, structure: Structure, call: Call, options: Options) -> Captured:
+def capture(model: nn.Module, structure: ModelWalk, call: TracedCall, options: Options) -> Captured:
     names = list(structure.weights)
     traced = _Traced(model, names, call)
     tensors = [weight.tensor for weight in structure.weights.values()]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from prunus.compiler import private
-from prunus.compiler.capture.structure import Structure
+from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.errors import Uncapturable
 from prunus.compiler.kernels import native
 
@@ -87,7 +87,7 @@ class TensorWatch:
 class StructureWatch:
     """Tells whether any attribute, child, hook or adapter setting has been assigned."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: ModelWalk) -> None:
         self._dicts, self._collections = structure.dicts, structure.collections
         self._version = self._sum_versions()
         self._lengths = list(map(len, self._collections))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Update:
+class LowRankUpdate:
     """Adds ``scale * left @ right``, or ``scale * left`` for a bias."""
 
     scale: float
@@ -19,9 +19,9 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Weight:
+class AdaptedWeight:
     tensor: Tensor
-    updates: tuple[Update, ...] = ()
+    updates: tuple[LowRankUpdate, ...] = ()
 
     def tensors(self) -> list[Tensor]:
         factors = [part for update in self.updates for part in (update.left, update.right)]

@@ -11,7 +11,7 @@ import torch
 from prunus.compiler import private
 from prunus.compiler.graphs import Emit
 from prunus.compiler.kernels import native
-from prunus.compiler.kernels.layers import ACTIVATIONS, Geometry, Layer
+from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 
 aten = torch.ops.aten
 
@@ -29,9 +29,9 @@ _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
 
 
 class Kernel(Protocol):
-    def pack(self, emit: Emit, layer: Layer) -> Any: ...
+    def pack(self, emit: Emit, layer: FusedLayer) -> Any: ...
 
-    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any: ...
+    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Native:
 
     algorithm: str
 
-    def pack(self, emit: Emit, layer: Layer) -> Any:
+    def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         code = native.ALGORITHMS.index(self.algorithm)
         return emit(native.pack, layer.weight, code)
 
-    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry, activation = layer.geometry, native.ACTIVATIONS.index(layer.activation)
         channels, _, *window = geometry.weight
         bias = layer.bias if layer.bias is None else emit(aten.contiguous.default, layer.bias)
@@ -66,14 +66,14 @@ class OneDnn:
 
     shape: tuple[int, ...]
 
-    def pack(self, emit: Emit, layer: Layer) -> Any:
+    def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         weight = emit(aten.contiguous.default, layer.weight)
         pack, _ = self._operators(layer.geometry)
         if layer.geometry.is_linear:
             return emit(pack, weight, math.prod(self.shape[:-1]))
         return emit(pack, weight, *self._window(layer.geometry), list(self.shape))
 
-    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry = layer.geometry
         _, apply = self._operators(geometry)
         fuses = layer.residual is None and layer.activation in _ONEDNN_ACTIVATIONS
@@ -98,12 +98,12 @@ class OneDnn:
 class Plain:
     """torch's own operators, channels-last for images, on any device and in any dtype."""
 
-    def pack(self, emit: Emit, layer: Layer) -> Any:
+    def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         if len(layer.geometry.weight) == 4:
             return _channels_last(emit, layer.weight)
         return layer.weight
 
-    def apply(self, emit: Emit, layer: Layer, packed: Any) -> Any:
+    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry = layer.geometry
         if geometry.is_linear:
             return _finish(emit, layer, emit(aten.linear.default, layer.x, packed, layer.bias))
@@ -147,7 +147,7 @@ def _channels_last(emit: Emit, tensor: Any) -> Any:
     return emit(aten.contiguous.default, tensor, memory_format=torch.channels_last)
 
 
-def _finish(emit: Emit, layer: Layer, result: Any) -> Any:
+def _finish(emit: Emit, layer: FusedLayer, result: Any) -> Any:
     if layer.residual is not None:
         result = emit(aten.add.Tensor, result, layer.residual)
     if layer.activation == "none":

@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from prunus.compiler.kernels import native, sequences, tuning
 from prunus.compiler.kernels.backends import Kernel, Native, Plain
-from prunus.compiler.kernels.layers import ACTIVATIONS, Geometry, Layer
+from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 from prunus.compiler.kernels.tuning import noise
 
 TOLERANCE = 1e-3  # of the largest output: far above rounding, and far below any real fault
 OUTPUTS = 256  # whole panels beyond these run the same code again
 
 
-def checked(kernel: Kernel, layer: Layer) -> Kernel:
+def checked(kernel: Kernel, layer: FusedLayer) -> Kernel:
     """The kernel, or torch's own operator if the two disagree on a layer like this."""
     if not isinstance(kernel, Native):
         return kernel
@@ -82,7 +82,7 @@ def sequences_work() -> bool:
     node, *weights = map(graph.placeholder, ["x", *geometries])
     operands = [wanted := noise(2, 3, 37, 29)]
     for (algorithm, geometry), weight in zip(geometries.items(), weights, strict=True):
-        layer = Layer(geometry, wanted, noise(*geometry.weight), activation="relu")
+        layer = FusedLayer(geometry, wanted, noise(*geometry.weight), activation="relu")
         operands.append(Native(algorithm).pack(tuning.run, layer))
         node = Native(algorithm).apply(emit, replace(layer, x=node), weight)
         wanted = tuning.result(Plain(), layer)

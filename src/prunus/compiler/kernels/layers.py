@@ -49,7 +49,7 @@ class Geometry:
 
 
 @dataclass
-class Layer:
+class FusedLayer:
     """``activation(x * weight + bias + residual)``, whose operands are nodes or real tensors."""
 
     geometry: Geometry
@@ -64,7 +64,7 @@ class Layer:
         return [private.example_size(size) or 1 for size in value(self.x).shape]
 
 
-def match(node: fx.Node) -> Layer | None:
+def match(node: fx.Node) -> FusedLayer | None:
     """The layer that starts at this node, if its weights do not depend on the inputs."""
     layer = _start(node)
     if layer is None:
@@ -79,7 +79,7 @@ def match(node: fx.Node) -> Layer | None:
     return layer
 
 
-def _start(node: fx.Node) -> Layer | None:
+def _start(node: fx.Node) -> FusedLayer | None:
     if node.target not in (*_CONVOLUTIONS, *_PRODUCTS, aten.linear.default, aten.addmm.default):
         return None
     given = graphs.arguments(node)
@@ -110,19 +110,19 @@ def _start(node: fx.Node) -> Layer | None:
     if transposed:
         with graphs.emitting_before(node) as emit:
             weight = emit(aten.t.default, weight)
-    return Layer(geometry, x, weight, bias, nodes=[node]) if math.prod(shape) else None
+    return FusedLayer(geometry, x, weight, bias, nodes=[node]) if math.prod(shape) else None
 
 
 def _fits(bias: fx.Node, channels: int) -> bool:
     return "val" not in bias.meta or tuple(value(bias).shape) == (channels,)
 
 
-def _sole_user(layer: Layer) -> fx.Node | None:
+def _sole_user(layer: FusedLayer) -> fx.Node | None:
     users = list(layer.nodes[-1].users)
     return users[0] if len(users) == 1 else None
 
 
-def _other_operand(layer: Layer, user: fx.Node) -> Any:
+def _other_operand(layer: FusedLayer, user: fx.Node) -> Any:
     """What a binary operator combines with the layer's result, where their order allows it."""
     result = layer.nodes[-1]
     if len(user.args) != 2 or user.kwargs.get("alpha", 1) != 1 or user.args[0] is user.args[1]:
@@ -132,7 +132,7 @@ def _other_operand(layer: Layer, user: fx.Node) -> Any:
     return user.args[0] if user.target in (aten.mul.Tensor, aten.add.Tensor) else None
 
 
-def _fold(layer: Layer, user: fx.Node) -> bool:
+def _fold(layer: FusedLayer, user: fx.Node) -> bool:
     """Move a scale or shift of each channel, or of all, into the weight and the bias."""
     geometry = layer.geometry
     if user.target == aten._to_copy.default:
@@ -160,7 +160,7 @@ def _combine(emit: Emit, user: fx.Node, left: fx.Node, right: Any, geometry: Geo
     return emit(aten.to.dtype, emit(user.target, left, right), geometry.dtype)
 
 
-def _is_per_channel(layer: Layer, operand: Any) -> bool:
+def _is_per_channel(layer: FusedLayer, operand: Any) -> bool:
     if isinstance(operand, int | float):
         return math.isfinite(operand)
     if not identity(operand) or value(operand).device != layer.geometry.device:
@@ -173,7 +173,7 @@ def _is_per_channel(layer: Layer, operand: Any) -> bool:
     )
 
 
-def _take_residual(layer: Layer, user: fx.Node) -> bool:
+def _take_residual(layer: FusedLayer, user: fx.Node) -> bool:
     other = _other_operand(layer, user) if user.target == aten.add.Tensor else None
     if not isinstance(other, fx.Node) or not isinstance(other.meta.get("val"), torch.Tensor):
         return False

@@ -17,7 +17,7 @@ from torch import Tensor
 from prunus.compiler import private
 from prunus.compiler.kernels import backends, native
 from prunus.compiler.kernels.backends import Kernel
-from prunus.compiler.kernels.layers import Geometry, Layer
+from prunus.compiler.kernels.layers import FusedLayer, Geometry
 
 FIRST_ROUNDS, ROUNDS = 3, 12
 """All candidates run the first rounds, and only those that are still near the best run the rest."""
@@ -32,7 +32,7 @@ MAX_PIXELS = 8192
 EVICTION_BYTES = 64 << 20
 
 
-def choose(layer: Layer, *, use_native: bool) -> Kernel:
+def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
     geometry, shape = layer.geometry, layer.example_shape()
     options = backends.candidates(geometry, shape, use_native=use_native)
     shape = cropped(geometry, shape)
@@ -62,7 +62,7 @@ def run(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
-def result(kernel: Kernel, layer: Layer) -> Tensor:
+def result(kernel: Kernel, layer: FusedLayer) -> Tensor:
     return kernel.apply(run, layer, kernel.pack(run, layer))  # type: ignore[no-any-return]
 
 
@@ -74,13 +74,15 @@ def noise(*shape: int) -> Tensor:
     )
 
 
-def example(geometry: Geometry, shape: Sequence[int], activation: str, residual: bool) -> Layer:
+def example(
+    geometry: Geometry, shape: Sequence[int], activation: str, residual: bool
+) -> FusedLayer:
     """A layer of random values, laid out as in a model."""
     outputs, *rest = geometry.weight
     x, weight = noise(*shape), noise(outputs, *rest).div_(math.prod(rest) ** 0.5)
     x = x if geometry.is_linear else x.contiguous(memory_format=torch.channels_last)
     x, weight, bias = (part.to(geometry.dtype) for part in (x, weight, noise(outputs)))
-    layer = Layer(geometry, x, weight, bias)
+    layer = FusedLayer(geometry, x, weight, bias)
     layer.residual = result(backends.Plain(), layer).cos() if residual else None
     layer.activation = activation
     return layer

@@ -42,7 +42,7 @@ def join_steps(graph: fx.Graph) -> None:
         sequences.join(graph)
 
 
-def _lower_layer(layer: layers.Layer, chosen: dict[object, Kernel], use_native: bool) -> None:
+def _lower_layer(layer: layers.FusedLayer, chosen: dict[object, Kernel], use_native: bool) -> None:
     key = graphs.identity(layer.weight), layer.geometry, value(layer.x).ndim
     if key not in chosen:
         chosen[key] = tuning.choose(layer, use_native=use_native)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from prunus.compiler import graphs
 from prunus.compiler.capture.watch import Stamp, TensorWatch
-from prunus.compiler.capture.weights import Weight
+from prunus.compiler.capture.weights import AdaptedWeight
 
 aten = torch.ops.aten
 
@@ -19,16 +19,16 @@ _BROADCASTS = aten.expand.default, aten.repeat.default
 
 
 @dataclass(frozen=True)
-class _Result:
+class _Derived:
     step: int
 
 
-class Recipe:
+class Derivation:
     """Computes one derived weight from the model's weights."""
 
     def __init__(self, node: fx.Node) -> None:
         nodes = graphs.ancestors(node)
-        results: dict[fx.Node, Any] = {step: _Result(index) for index, step in enumerate(nodes)}
+        results: dict[fx.Node, Any] = {step: _Derived(index) for index, step in enumerate(nodes)}
         self.key = str(graphs.identity(node))
         self.weights: list[str] = [step.meta["weight"] for step in nodes if "weight" in step.meta]
         self.constants: list[Tensor] = [s.meta["constant"] for s in nodes if "constant" in s.meta]
@@ -38,13 +38,13 @@ class Recipe:
             for operands in [fx.map_arg((step.args, step.kwargs), results.__getitem__)]
         ]
 
-    def evaluate(self, weights: Mapping[str, Weight], scale: float = 1.0) -> Tensor:
+    def evaluate(self, weights: Mapping[str, AdaptedWeight], scale: float = 1.0) -> Tensor:
         """The result never shares memory with the model, whose mark a kernel would clear."""
         values: list[Any] = []
         borrowed = {constant.untyped_storage() for constant in self.constants}
 
         def look_up(item: Any) -> Any:
-            return values[item.step] if isinstance(item, _Result) else item
+            return values[item.step] if isinstance(item, _Derived) else item
 
         for step, operands in self._steps:
             if isinstance(step, str):
@@ -62,7 +62,7 @@ class Recipe:
         return result.clone() if storage in borrowed or storage.nbytes() > result.nbytes else result
 
 
-def split(graph: fx.Graph) -> tuple[fx.Graph, list[Recipe]]:
+def split(graph: fx.Graph) -> tuple[fx.Graph, list[Derivation]]:
     """The graph to run for each call, which takes the inputs and then the recipes' results."""
     derived = _derived_nodes(graph)
     run = fx.Graph()
@@ -70,11 +70,11 @@ def split(graph: fx.Graph) -> tuple[fx.Graph, list[Recipe]]:
     for node in filter(graphs.is_input, graph.nodes):
         copies[node] = run.placeholder(f"input_{len(copies)}")
         copies[node].meta["val"] = graphs.value(node)
-    recipes: dict[str | None, tuple[Recipe, fx.Node]] = {}
+    recipes: dict[str | None, tuple[Derivation, fx.Node]] = {}
     for node in graph.nodes:
         if node in derived and any(user not in derived for user in node.users):
             if (key := graphs.identity(node)) not in recipes:
-                recipes[key] = Recipe(node), run.placeholder(f"weight_{len(recipes)}")
+                recipes[key] = Derivation(node), run.placeholder(f"weight_{len(recipes)}")
             copies[node] = recipes[key][1]
     for node in graph.nodes:
         if node not in derived and node.op != "placeholder":
@@ -100,7 +100,7 @@ def _derived_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 @dataclass
 class _Entry:
-    recipe: Recipe
+    recipe: Derivation
     stamp: Stamp | None = None
 
 
@@ -112,7 +112,7 @@ class Store:
         self.kernels: dict[object, Any] = {}
         self._entries: dict[str, _Entry] = {}
 
-    def keep(self, recipes: Iterable[Recipe]) -> None:
+    def keep(self, recipes: Iterable[Derivation]) -> None:
         """Hold exactly these from the next update on."""
         known = self._entries
         self._entries = {recipe.key: known.get(recipe.key, _Entry(recipe)) for recipe in recipes}
@@ -122,7 +122,7 @@ class Store:
         for entry in self._entries.values():
             entry.stamp = None
 
-    def update(self, weights: Mapping[str, Weight], scale: float) -> TensorWatch:
+    def update(self, weights: Mapping[str, AdaptedWeight], scale: float) -> TensorWatch:
         """Redo whatever was made from a weight that has changed since."""
         used = {name: weights[name] for e in self._entries.values() for name in e.recipe.weights}
         tensors = [tensor for weight in used.values() for tensor in weight.tensors()]

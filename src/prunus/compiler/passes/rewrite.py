@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from prunus.compiler import graphs, private
 from prunus.compiler.errors import Uncapturable
 from prunus.compiler.graphs import identity, value
-from prunus.compiler.passes.prepare import Recipe
+from prunus.compiler.passes.prepare import Derivation
 
 aten = torch.ops.aten
 
@@ -156,7 +156,7 @@ def _split_batch_norm(node: fx.Node) -> None:
 def _drop_open_mask(node: fx.Node) -> None:
     """While tracing, libraries build the mask that hides nothing, which they otherwise skip."""
     mask = graphs.arguments(node)["attn_mask"]
-    if not identity(mask) or (recipe := Recipe(mask)).weights:
+    if not identity(mask) or (recipe := Derivation(mask)).weights:
         return
     if any(constant.ndim for constant in recipe.constants):  # a global, which may be edited
         return

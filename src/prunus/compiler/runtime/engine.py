@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.compiler import private
 from prunus.compiler.capture import adapters, trees
-from prunus.compiler.capture.structure import Structure
-from prunus.compiler.capture.tracing import Call, capture
+from prunus.compiler.capture.structure import ModelWalk
+from prunus.compiler.capture.tracing import TracedCall, capture
 from prunus.compiler.capture.watch import StructureWatch, TensorWatch
 from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
@@ -47,7 +47,7 @@ class Engine:
         self._refusals: dict[Hashable, str] = {}
         self._said: set[str] = set()
         self._scale = 1.0
-        self._structure = Structure(nn.Identity())  # the first call reads the model
+        self._structure = ModelWalk(nn.Identity())  # the first call reads the model
         self._signature = self._structure.signature
         self._structure_watch: StructureWatch | None = None
         self._tensor_watch: TensorWatch | None = None
@@ -80,7 +80,7 @@ class Engine:
             tensors: list[Tensor] = []
             form = trees.flatten((args, kwargs), tensors), torch.get_num_threads()
             self._check(tensors, kwargs)
-            call = Call(self.method, args, kwargs, [x.detach().contiguous() for x in tensors])
+            call = TracedCall(self.method, args, kwargs, [x.detach().contiguous() for x in tensors])
             gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
             if gpu is not None:
                 with self._turns.take(gpu), _plain_tensors():
@@ -122,14 +122,16 @@ class Engine:
                 self._tensor_watch = None
                 return
         self._structure_watch = self._tensor_watch = None
-        structure = Structure(self.model)
+        structure = ModelWalk(self.model)
         if structure.kinds != self._structure.kinds:
             self._refusals.clear()
         if not structure.obstacle and structure.signature != self._signature:
             self._programs, self._store, self._signature = [], Store(), structure.signature
         self._structure, self._structure_watch = structure, StructureWatch(structure)
 
-    def _select(self, call: Call, form: Hashable, scale: float) -> tuple[Program, list[Tensor]]:
+    def _select(
+        self, call: TracedCall, form: Hashable, scale: float
+    ) -> tuple[Program, list[Tensor]]:
         for program in self._programs:
             if program.form == form and program.accepts(call.tensors):
                 break
@@ -148,7 +150,7 @@ class Engine:
             self._scale = scale
         return list(map(self._store.values.__getitem__, program.keys))
 
-    def _compile(self, call: Call, form: Hashable, scale: float) -> Program:
+    def _compile(self, call: TracedCall, form: Hashable, scale: float) -> Program:
         if form in self._refusals:
             raise Uncapturable(self._refusals[form])
         with _COMPILING, _plain_tensors():
@@ -167,7 +169,7 @@ class Engine:
         self.compilations += 1
         return program
 
-    def _build(self, call: Call, form: Hashable, scale: float) -> Program:
+    def _build(self, call: TracedCall, form: Hashable, scale: float) -> Program:
         captured = capture(self.model, self._structure, call, self.options)
         program = Program(captured, form, self._store, self.options)
         self._keep_recipes(program)

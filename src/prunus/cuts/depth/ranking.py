@@ -53,7 +53,7 @@ def least_useful(
         part, gone = batches[turn % parts :: parts], [s for n in chosen for s in candidates[n]]
         sums = dict.fromkeys(shortlist, 0.0)
         for number, batch in enumerate(part):
-            trial = _Trial(blocks, batch, gone)
+            trial = _DropTrial(blocks, batch, gone)
             for index, name in enumerate(shortlist, 1):
                 sums[name] += trial.harm(candidates[name])
                 step = (number * len(shortlist) + index) // len(part)
@@ -71,7 +71,7 @@ def least_useful(
     return chosen, {name: value for name, value in harm.items() if math.isfinite(value)}
 
 
-class _Trial:
+class _DropTrial:
     """One batch. Layers that finish before a candidate starts are replayed rather than run."""
 
     def __init__(self, blocks: Blocks, batch: Batch, gone: list[Replacement]) -> None:

@@ -101,7 +101,7 @@ class _Attempts:
     def _try(
         self, replacements: list[Replacement], removed: list[str], wanted: dict[Run, list[Tensor]]
     ) -> Removal:
-        with _rehearsal(self.model) as surgery, _refusing("the code around it fails without it"):
+        with _undone(self.model) as surgery, _refusing("the code around it fails without it"):
             self._operate(surgery, replacements, removed)
             for run, want in wanted.items():
                 reference.require_equal(reference.plain_outputs(self.model, run), want)
@@ -152,15 +152,15 @@ class _Attempts:
         ]
 
 
-class _Rehearsed(Exception):
+class _Undo(Exception):
     """Makes a surgery roll back although nothing went wrong."""
 
 
 @contextmanager
-def _rehearsal(model: nn.Module) -> Iterator[Surgery]:
-    with suppress(_Rehearsed), Surgery(model) as surgery:
+def _undone(model: nn.Module) -> Iterator[Surgery]:
+    with suppress(_Undo), Surgery(model) as surgery:
         yield surgery
-        raise _Rehearsed
+        raise _Undo
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def main_input(node: Node) -> Value | None:
 
 def find_branches(run: Run, attention: Collection[Node]) -> tuple[list[Branch], dict[Node, Value]]:
     """The innermost branches in execution order, and the shortcut of every residual addition."""
-    search = _Search(run, attention)
+    search = _ResidualSearch(run, attention)
     found = list(search.branches())
     # A lone layer or a scan beside a shortcut is a detail of the branch around it.
     outer = {branch for branch in found if any(inner.major for inner in branch.nested)}
@@ -68,7 +68,7 @@ def _merge(branches: list[Branch]) -> list[Branch]:
     return list(merged)
 
 
-class _Search:
+class _ResidualSearch:
     """One pass over the run. A value's ancestors are the set bits of an integer."""
 
     def __init__(self, run: Run, attention: Collection[Node]) -> None:

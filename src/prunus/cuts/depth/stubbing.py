@@ -11,7 +11,7 @@ from prunus.base.state import join
 from prunus.cuts.depth.graph import Graph
 from prunus.cuts.depth.residuals import Branch, flowing, is_heavy, main_input
 from prunus.cuts.depth.shapes import zeros_for
-from prunus.cuts.depth.zeros import Zeros
+from prunus.cuts.depth.zeros import ZeroProof
 from prunus.surgery import Restructure
 from prunus.surgery.edits import STUB
 from prunus.surgery.stub import Result, argument_name, positional_names
@@ -230,17 +230,17 @@ class Stubbing:
     def _not_zero(self, branches: Sequence[Branch], found: Collection[str]) -> Iterator[Node]:
         """Operators between the stubs and the additions that turn zeros into something else."""
         for branch in branches:
-            zeros = Zeros(self.graph, self.graph.home(branch), found)
+            zeros = ZeroProof(self.graph, self.graph.home(branch), found)
             for edge in (edge for edge in branch.edges if not zeros.is_stubbed(edge.node)):
-                if node := zeros.spoiler(edge.operand, edge.node):
+                if node := zeros.first_nonzero(edge.operand, edge.node):
                     yield node
 
     def _beside_zero(self, node: Node) -> Value | None:
         """The other term of a sum with a branch that was dropped earlier."""
         if node.name == "add" and len(node.inputs) == 2:
-            zeros = Zeros(self.graph, node.scope, ())
+            zeros = ZeroProof(self.graph, node.scope, ())
             for term, other in (node.inputs, node.inputs[::-1]):
-                if zeros.spoiler(term, node) is None:
+                if zeros.first_nonzero(term, node) is None:
                     return other
         return None
 

@@ -13,7 +13,7 @@ _KEEP_ZERO = {
 }
 
 
-class Zeros:
+class ZeroProof:
     """Within one module call, given that the modules in ``stubs`` return zeros."""
 
     def __init__(self, graph: Graph, scope: Scope, stubs: Collection[str]) -> None:
@@ -23,7 +23,7 @@ class Zeros:
     def is_stubbed(self, node: Node) -> bool:
         return any(scope.name in self.stubs for scope in node.scope.outward())
 
-    def spoiler(self, value: Value, user: Node) -> Node | None:
+    def first_nonzero(self, value: Value, user: Node) -> Node | None:
         """The operator that keeps ``user``'s input from being zero, if any does."""
         node = value.source
         if node is None or not self.graph.holds(self.scope, node):
@@ -37,11 +37,11 @@ class Zeros:
             return None
         floats = [value for value in node.inputs if value.dtype.is_floating_point]
         if node.name == "mul":
-            return node if all(self.spoiler(value, node) for value in floats) else None
+            return node if all(self.first_nonzero(value, node) for value in floats) else None
         if node.name in _KEEP_ZERO or node.role is Role.WINDOW:
-            return self.spoiler(node.inputs[0], node)
+            return self.first_nonzero(node.inputs[0], node)
         is_sum = node.name in ("add", "sub") and len(node.inputs) == 2
         if floats and (is_sum or node.role is Role.MOVEMENT or node.name in ("sum", "mean")):
             # Last first: a stream is usually the first term, and leads a long way back.
-            return next(filter(None, (self.spoiler(v, node) for v in reversed(floats))), None)
+            return next(filter(None, (self.first_nonzero(v, node) for v in reversed(floats))), None)
         return node

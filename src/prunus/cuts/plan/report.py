@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from prunus.coupling.structure import Frozen
-from prunus.display import Shown, overview, rows
+from prunus.display import Displayable, overview, rows
 from prunus.surgery import Edit
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Speedup:
 
 
 @dataclass(frozen=True)
-class Report(Shown):
+class Report(Displayable):
     plan: Plan = field(repr=False)
     params_before: int
     params_after: int

@@ -13,9 +13,9 @@ from torch import nn
 
 from prunus.base.attributes import Path
 from prunus.base.errors import PrunusError
+from prunus.coupling.counts import default_step
 from prunus.coupling.structure import COUNTED_KINDS, Counts, Group, Structure
 from prunus.cuts.uniform.fields import Builder, Field, find_fields
-from prunus.cuts.width.counts import default_step
 from prunus.libraries.empty import Blueprint
 from prunus.libraries.registry import library_of
 

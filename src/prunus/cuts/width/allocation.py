@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunus.coupling.counts import Array
 from prunus.coupling.structure import Structure
-from prunus.cuts.width.counts import Array
 from prunus.cuts.width.ladders import Cost, Ladder, Rungs
 
 WINDOW = 0.02  # how far under a budget is near enough

@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from prunus.base.errors import PrunusError
+from prunus.coupling.counts import choose_counts
 from prunus.coupling.structure import Counts, Group, Structure
 from prunus.cuts.width.allocation import WINDOW, allocate, damages
-from prunus.cuts.width.counts import choose_counts
 from prunus.cuts.width.ladders import (
     Cost,
     Ladder,

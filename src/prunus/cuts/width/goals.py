@@ -13,12 +13,12 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.calibration.data import Progress
 from prunus.calibration.scores import Scores
+from prunus.coupling.counts import choose_counts
+from prunus.coupling.selection import Ratio, check_ratio
 from prunus.coupling.structure import Counts, Group
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.plan.selection import Ratio, check_ratio
 from prunus.cuts.uniform.planning import UniformAnalysis
 from prunus.cuts.width.budgets import Choices, channels, floor_of, require_reachable
-from prunus.cuts.width.counts import choose_counts
 from prunus.cuts.width.speed import SpeedSearch
 
 MAX_RATIO = 0.9

@@ -15,7 +15,7 @@ from prunus.base.state import named_tensors
 from prunus.calibration.gradients import NoGradient
 from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import Scores, from_gradients, layer_errors
-from prunus.calibration.statistics import wide
+from prunus.calibration.statistics import upcast
 from prunus.coupling.magnitude import magnitude
 from prunus.coupling.structure import Group
 from prunus.cuts.width.budgets import channels_per_unit
@@ -143,7 +143,7 @@ def _distance_from_the_rest(group: Group, tensors: Tensors) -> Tensor:
     for member in group.members:
         tensor = tensors[member.tensor]
         if isinstance(tensor, nn.Parameter) and tensor.dim() > 1 and not tensor.is_meta:
-            rows = wide(tensor).movedim(member.dim, 0)[member.positions]
+            rows = upcast(tensor).movedim(member.dim, 0)[member.positions]
             rows = rows.reshape(group.sections, size, -1)
             products += (rows @ rows.mT).cpu()
     squares = products.diagonal(dim1=1, dim2=2)

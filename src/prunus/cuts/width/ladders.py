@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from prunus.coupling.counts import Array
 from prunus.coupling.structure import Counts, Structure
-from prunus.cuts.width.counts import Array
 from prunus.tracing.algebra.polynomial import Polynomial, settle
 
 # Groups that move together: for each atom its count on each rung. Rung 0 is the full size.

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from prunus.base.timing import time_once
 from prunus.calibration.data import Progress
+from prunus.coupling.counts import Array
 from prunus.coupling.findings import Findings
 from prunus.coupling.structure import Counts
-from prunus.cuts.width.counts import Array
 from prunus.cuts.width.ladders import Cost, Ladder, Term, Terms, height
 from prunus.tracing.tape import Node, Role, Value
 

@@ -8,11 +8,11 @@ from typing import Literal
 
 from torch import Tensor
 
+from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Ranks
-from prunus.base.twin import twin
 from prunus.calibration.batchnorm import reestimate
-from prunus.calibration.imitation import imitate
+from prunus.calibration.dense_fit import fit_to_dense
 from prunus.calibration.passes import Calibration
 from prunus.calibration.refit import refit
 from prunus.calibration.scores import Scores
@@ -56,7 +56,7 @@ class Method:
 
 
 @dataclass
-class Step:
+class PruningStep:
     method: Method
     analysis: Analysis
     calibration: Calibration | None
@@ -93,7 +93,7 @@ class Step:
         dense = None
         if calibration and is_inexact:
             try:
-                dense = twin(model)
+                dense = shared_copy(model)
             except PrunusError as error:
                 calibration.note(f"The cut model was not fitted to the dense one: {error}")
         report = plan.apply_with(model, values)
@@ -102,7 +102,9 @@ class Step:
         if not calibration:
             return report
         if dense is not None:
-            surgery.apply(SetValue(*item) for item in imitate(calibration, dense, keep).items())
+            surgery.apply(
+                SetValue(*item) for item in fit_to_dense(calibration, dense, keep).items()
+            )
         if self.method.reestimate_bn:
             surgery.apply(SetValue(*item) for item in reestimate(calibration).items())
         for check in plan.checks if dense is not None or self.method.reestimate_bn else ():

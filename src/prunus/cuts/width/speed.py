@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base import timing
+from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
-from prunus.base.twin import twin
 from prunus.calibration.data import Progress
+from prunus.coupling.counts import Array
 from prunus.coupling.findings import Findings
 from prunus.coupling.structure import Counts
 from prunus.cuts.analysis import Analysis
@@ -21,7 +22,6 @@ from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.report import Report, Speedup
 from prunus.cuts.width.allocation import allocate, damages
 from prunus.cuts.width.budgets import ADVICE, Choices
-from prunus.cuts.width.counts import Array
 from prunus.cuts.width.ladders import Cost, height
 from prunus.cuts.width.latency import clock_for, measure_latency
 
@@ -31,7 +31,7 @@ ROUNDS, SECONDS = 7, 1.0
 
 
 def measure_speedup(dense: nn.Module, pruned: nn.Module, findings: Findings) -> Speedup:
-    """Runs both models for real, so they should be twins."""
+    """Runs both models for real, so they should be copies."""
     call, clock = findings.tape.runs[0].call, clock_for(findings)
     calls = {"dense": lambda: call(dense), "pruned": lambda: call(pruned)}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -61,7 +61,7 @@ class SpeedSearch:
         if not analysis.findings.proven:
             raise PrunusError("A model on the meta device cannot be timed. Use keep_macs.")
         self.choices, self.progress = replace(choices, rungs=RUNGS), progress
-        self.dense, self.findings = twin(served), analysis.findings
+        self.dense, self.findings = shared_copy(served), analysis.findings
         self.narrowest = [height(ladder) - 1 for ladder in self.choices.ladders]
         self.best = self._try(self.choices.counts(self.narrowest)) if self.narrowest else 1.0
 
@@ -103,7 +103,7 @@ class SpeedSearch:
         self.progress("Timing candidates", TRIALS, TRIALS)
 
     def _try(self, counts: Counts) -> float:
-        structure, model = self.choices.structure, twin(self.dense)
+        structure, model = self.choices.structure, shared_copy(self.dense)
         keep = {
             group.name: [
                 u for u in range(group.size) if u % group.section_size < counts[group.atom]

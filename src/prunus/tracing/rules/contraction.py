@@ -8,15 +8,15 @@ from functools import partial
 
 from prunus.tracing.algebra.axes import Axis, product
 from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
+from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import rule
-from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Origin, Role, Value
 
 Operand = tuple[Value, Sequence[Label]]
 
 
 def contract(
-    op: Step, operands: list[Operand], result: Sequence[Label], bias: Value | None = None
+    op: OperatorCall, operands: list[Operand], result: Sequence[Label], bias: Value | None = None
 ) -> None:
     """Multiply the operands and sum over the labels that the result lacks."""
     added = [(bias, result[len(result) - len(bias.shape) :])] if bias else []
@@ -39,14 +39,14 @@ def contract(
 
 
 @rule(Role.CONTRACTION, "linear")
-def linear(op: Step) -> None:
+def linear(op: OperatorCall) -> None:
     batch, made = trailing(op.x, 1), ["out"] * (len(op["weight"].shape) - 1)
     operands: list[Operand] = [(op.x, [*batch, "in"]), (op["weight"], [*made, "in"])]
     contract(op, operands, [*batch, *made], op["bias"])
 
 
 @rule(Role.CONTRACTION, "matmul linalg_matmul mm bmm mv dot addmm baddbmm addmv")
-def matmul(op: Step) -> None:
+def matmul(op: OperatorCall) -> None:
     *bias, left, right = op.node.inputs[: 3 if "add" in op.node.name else 2]
     rows, columns = ["row"] * (len(left.shape) > 1), ["column"] * (len(right.shape) > 1)
     operands: list[Operand] = [
@@ -57,7 +57,7 @@ def matmul(op: Step) -> None:
 
 
 @rule(Role.CONTRACTION, "bilinear")
-def bilinear(op: Step) -> None:
+def bilinear(op: OperatorCall) -> None:
     batch = trailing(op.x, 1)
     operands: list[Operand] = [(op.x, [*batch, "a"]), (op["input2"], [*batch, "b"])]
     contract(op, [*operands, (op["weight"], ["out", "a", "b"])], [*batch, "out"], op["bias"])
@@ -65,7 +65,7 @@ def bilinear(op: Step) -> None:
 
 
 @rule(Role.CONTRACTION, "tensordot")
-def tensordot(op: Step) -> None:
+def tensordot(op: OperatorCall) -> None:
     left, right = op.node.inputs[:2]
     ours, theirs = trailing(left), list(range(len(right.shape)))
     for mine, other in zip(op["dims_self"], op["dims_other"], strict=True):
@@ -84,7 +84,7 @@ def parse_labels(term: str, rank: int) -> list[Label]:
 
 
 @rule(Role.CONTRACTION, "einsum")
-def einsum(op: Step) -> None:
+def einsum(op: OperatorCall) -> None:
     left, arrow, right = op["equation"].replace(" ", "").partition("->")
     if not arrow:
         counts = Counter(letter for letter in left if letter.isalpha())
@@ -100,7 +100,7 @@ def einsum(op: Step) -> None:
     Role.CONTRACTION,
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
 )
-def convolution(op: Step) -> None:
+def convolution(op: OperatorCall) -> None:
     weight, bias, node = op["weight"], op["bias"], op.node
     rows, columns, *kernel = weight.axes
     dim, count = len(op.x.shape) - len(kernel) - 1, op["groups"]
@@ -127,7 +127,7 @@ def convolution(op: Step) -> None:
         node.made = (channels,)  # whole groups can go, which is not so for a depthwise layer
 
 
-def _slide(op: Step, axis: Axis, size: int, kernel: Axis) -> Axis:
+def _slide(op: OperatorCall, axis: Axis, size: int, kernel: Axis) -> Axis:
     if kernel.size == 1 and axis.size == size and set(op["stride"]) <= {1}:
         return axis
     op.freeze([axis], "a convolution slides along it")
@@ -135,7 +135,7 @@ def _slide(op: Step, axis: Axis, size: int, kernel: Axis) -> Axis:
 
 
 @rule(Role.CONTRACTION, "_grouped_mm transformers::grouped_mm_fallback")
-def grouped_matmul(op: Step) -> None:
+def grouped_matmul(op: OperatorCall) -> None:
     """Runs of rows, each times its own matrix from a stack."""
     x, weight, *offsets = op.node.inputs
     stacked = len(x.shape) == 3
@@ -151,11 +151,11 @@ def grouped_matmul(op: Step) -> None:
     for axis in weight.axes[1:]:  # the kernel wants rows that are multiples of 16 bytes
         if axis.size * x.dtype.itemsize % 16 == 0:
             per_row = Polynomial.constant(16 // x.dtype.itemsize).inverse()
-            op.ledger.note(op.width(axis) * per_row, WHOLE)
+            op.shape_env.note(op.width(axis) * per_row, WHOLE)
 
 
 @rule(Role.ATTENTION, "scaled_dot_product_attention")
-def attention(op: Step) -> None:
+def attention(op: OperatorCall) -> None:
     query, key, value, *mask = op.node.inputs
     heads = query.axes[-3] if len(query.shape) > 2 else None
     if heads and op["enable_gqa"]:
@@ -176,7 +176,7 @@ def attention(op: Step) -> None:
     node.macs = tuple((*op.out.axes[:-1], found["key"], found[last]) for last in ("match", "value"))
 
 
-def _repeated(op: Step, value: Value, heads: Axis) -> Value:
+def _repeated(op: OperatorCall, value: Value, heads: Axis) -> Value:
     """Keys or values as if each head were repeated for its queries."""
     shared, _ = op.split(heads, heads.size // value.shape[-3])
     op.unify(shared, value.axes[-3])

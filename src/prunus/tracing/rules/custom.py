@@ -8,9 +8,9 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 from prunus.base.errors import PrunusError
+from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.contraction import Operand, contract, parse_labels
 from prunus.tracing.rules.table import RULES, Rule
-from prunus.tracing.step import Step
 from prunus.tracing.tape import Role, operator_name
 
 _TERM = re.compile(r"[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")
@@ -36,7 +36,7 @@ def register_rule(operator: object, signature: str) -> None:
     if len(sides) != 2 or not all(_TERM.fullmatch(term) for side in sides for term in side):
         raise PrunusError(f"'{signature}' is not a signature such as '...i, oi -> ...o'.")
 
-    def apply(op: Step) -> None:
+    def apply(op: OperatorCall) -> None:
         try:
             inputs, outputs = (
                 [

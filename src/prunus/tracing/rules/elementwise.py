@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from prunus.tracing.algebra.axes import concat, product
+from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Role
 
 
@@ -20,7 +20,7 @@ from prunus.tracing.tape import Role
     complex polar real imag isclose equal allclose __and__ __or__ __xor__ __iand__ __ior__
     fake_quantize_per_tensor_affine""",
 )
-def pointwise(op: Step) -> None:
+def pointwise(op: OperatorCall) -> None:
     inputs = ((value, trailing(value)) for value in op.node.inputs)
     op.couple(inputs, *map(trailing, op.node.outputs))
 
@@ -29,20 +29,20 @@ rule(Role.MOVEMENT, "copy")(pointwise)
 
 
 @rule(Role.POINTWISE, "prelu")
-def prelu(op: Step) -> None:
+def prelu(op: OperatorCall) -> None:
     if op["weight"].shape not in ((), (1,)):
         op.unify(op.x.axes[1], op["weight"].axes[0])
     op.out.axes = op.x.axes
 
 
 @rule(Role.POINTWISE, "glu")
-def glu(op: Step) -> None:
+def glu(op: OperatorCall) -> None:
     dim = op.dim()
     half = op.unify(*op.cut(op.x.axes[dim], [op.out.shape[dim]] * 2))
     op.out.axes = replaced(op.x.axes, dim, half)
 
 
-def _spatial(op: Step) -> int:
+def _spatial(op: OperatorCall) -> int:
     match = re.search(r"(\d)d", op.node.name)
     return int(match[1]) if match else 2
 
@@ -58,13 +58,13 @@ _WINDOWS = """max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d adaptive_avg_p
     + """upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa tril triu""",
 )
-def window(op: Step) -> None:
+def window(op: OperatorCall) -> None:
     labels = trailing(op.x, _spatial(op)) + [None] * _spatial(op)
     op.couple([(value, labels) for value in op.node.inputs], *[labels] * len(op.node.outputs))
 
 
 @rule(Role.WINDOW, "linalg_solve_triangular")
-def solve(op: Step) -> None:
+def solve(op: OperatorCall) -> None:
     matrix, known = op.node.inputs
     last: list[Label] = [None, "column"] if op["left"] else ["row", None]
     inputs = [(matrix, [*trailing(matrix, 2), None, None]), (known, [*trailing(known, 2), *last])]
@@ -72,20 +72,20 @@ def solve(op: Step) -> None:
 
 
 @rule(Role.WINDOW, "grid_sampler grid_sampler_2d grid_sampler_3d")
-def grid_sample(op: Step) -> None:
+def grid_sample(op: OperatorCall) -> None:
     rest: list[Label] = [None] * (len(op.x.shape) - 2)
     labels = ["batch", "channel", *rest]
     op.couple([(op.x, labels), (op["grid"], ["batch", *rest, None])], labels)
 
 
 @rule(Role.WINDOW, "torchvision::roi_align torchvision::roi_pool")
-def regions(op: Step) -> None:
+def regions(op: OperatorCall) -> None:
     labels = [None, "channel", None, None]
     op.couple([(op.x, labels), (op["rois"], [None, None])], *[labels] * len(op.node.outputs))
 
 
 @rule(Role.WINDOW, "im2col")
-def patches(op: Step) -> None:
+def patches(op: OperatorCall) -> None:
     *batch, channels, height, width = op.x.axes
     op.freeze([height, width])
     kernel = op.fixed(op.out.shape[-2] // channels.size)
@@ -93,7 +93,7 @@ def patches(op: Step) -> None:
 
 
 @rule(Role.WINDOW, "col2im")
-def from_patches(op: Step) -> None:
+def from_patches(op: OperatorCall) -> None:
     *batch, features, places = op.x.axes
     channels, kernel = op.split(features, features.size // op.out.shape[-3])
     op.freeze([kernel, places])
@@ -101,7 +101,7 @@ def from_patches(op: Step) -> None:
 
 
 @rule(Role.WINDOW, "pad constant_pad_nd")
-def pad(op: Step) -> None:
+def pad(op: OperatorCall) -> None:
     amounts, written, result = op["pad"], op.sizes("pad"), list(op.x.axes)
     for index in range(0, len(amounts), 2):
         dim = -1 - index // 2
@@ -113,7 +113,7 @@ def pad(op: Step) -> None:
             op.freeze([result[dim]])
             result[dim] = op.fixed(op.out.shape[dim])
             for end in ends:
-                op.ledger.pin(end, "the code pads by it")
+                op.shape_env.pin(end, "the code pads by it")
     op.out.axes = tuple(result)
 
 
@@ -121,7 +121,7 @@ _FOURIER = [f"fft_{kind}fft{n}" for kind in ("", "i", "r", "ir") for n in ("", "
 
 
 @rule(Role.WINDOW, "flip roll cumprod logcumsumexp " + " ".join(_FOURIER))
-def along(op: Step) -> None:
+def along(op: OperatorCall) -> None:
     """Order matters along the given dimensions and nowhere else."""
     dims = op.dims("dims" if op["dim"] is None else "dim")
     labels = [None if dim in dims else dim for dim in range(len(op.x.shape))]
@@ -129,25 +129,25 @@ def along(op: Step) -> None:
 
 
 @rule(Role.SOURCE, "zeros ones empty full new_zeros new_ones new_empty new_full rand randn")
-def filled(op: Step) -> None:
+def filled(op: OperatorCall) -> None:
     op.out.axes = tuple(map(op.new_axis, op.sizes("size")))
     _fix_noise(op)
 
 
 @rule(Role.SOURCE, "zeros_like ones_like empty_like full_like rand_like randn_like")
-def filled_like(op: Step) -> None:
+def filled_like(op: OperatorCall) -> None:
     op.out.axes = op.x.axes
     _fix_noise(op)
 
 
-def _fix_noise(op: Step) -> None:
+def _fix_noise(op: OperatorCall) -> None:
     # A seed must go on giving the same sample. Noise for training is free to change.
     if op.node.name.startswith("rand") and not op.training:
         op.freeze(op.out.axes, "noise is drawn at this size")
 
 
 @rule(Role.SOURCE, "arange linspace logspace eye scalar_tensor randint randperm")
-def counted(op: Step) -> None:
+def counted(op: OperatorCall) -> None:
     freeze_all(op, f"it meets a tensor that {op.node.name} fills position by position")
 
 
@@ -156,5 +156,5 @@ def counted(op: Step) -> None:
     """item _local_scalar_dense is_nonzero _assert_async _assert_tensor_metadata is_same_size
     _has_compatible_shallow_copy_type is_pinned record_stream result_type""",
 )
-def inspected(op: Step) -> None:
+def inspected(op: OperatorCall) -> None:
     """Only a scalar or a fact about the tensor comes out."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from prunus.tracing.algebra.axes import Axis, frozen
+from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.step import Label, Step, replaced, trailing
 from prunus.tracing.tape import Role, Value
 
 
-def look_up(op: Step, axis: Axis, index: Value) -> None:
+def look_up(op: OperatorCall, axis: Axis, index: Value) -> None:
     named = index.refers
     if written := _written_from_the_end(index):
         _, axis = op.cut(axis, [axis.size - written, written])
@@ -31,14 +31,14 @@ def _written_from_the_end(index: Value) -> int:
 
 
 @rule(Role.CONTRACTION, "embedding")
-def embedding(op: Step) -> None:
+def embedding(op: OperatorCall) -> None:
     look_up(op, op.x.axes[0], op["indices"])
     op.out.axes = (*op["indices"].axes, op.x.axes[1])
     op.node.weight, op.node.made = op.x, op.x.axes[1:]
 
 
 @rule(Role.CONTRACTION, "embedding_bag")
-def embedding_bag(op: Step) -> None:
+def embedding_bag(op: OperatorCall) -> None:
     others = [(value, [None] * len(value.shape)) for value in op.node.inputs[1:]]
     extras = ([None] * len(value.shape) for value in op.node.outputs[1:])
     op.couple([(op.x, [None, "feature"]), *others], [None, "feature"], *extras)
@@ -46,8 +46,8 @@ def embedding_bag(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "select")
-def select(op: Step) -> None:
-    axis, index = op.x.axes[op.dim()], op.spelling.index
+def select(op: OperatorCall) -> None:
+    axis, index = op.x.axes[op.dim()], op.size_arguments.index
     if index:
         look_up(op, axis, index)
         op.node.inputs.append(index)
@@ -57,13 +57,13 @@ def select(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "index_select")
-def index_select(op: Step) -> None:
+def index_select(op: OperatorCall) -> None:
     look_up(op, op.x.axes[op.dim()], op["index"])
     op.out.axes = replaced(op.x.axes, op.dim(), *(op["index"].axes or [Axis(1)]))
 
 
 @rule(Role.MOVEMENT, "index_add index_copy index_fill")
-def index_write(op: Step) -> None:
+def index_write(op: OperatorCall) -> None:
     dim, source = op.dim(), op["source"]
     look_up(op, op.x.axes[dim], op["index"])
     op.freeze(op["index"].axes)
@@ -74,7 +74,7 @@ def index_write(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "gather take_along_dim")
-def gather(op: Step) -> None:
+def gather(op: OperatorCall) -> None:
     if op["dim"] is None:
         return freeze_all(op)
     dim, index = op.dim(), op.node.inputs[1]
@@ -85,7 +85,7 @@ def gather(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "scatter scatter_add scatter_reduce")
-def scatter(op: Step) -> None:
+def scatter(op: OperatorCall) -> None:
     dim, labels = op.dim(), trailing(op.x)
     look_up(op, op.x.axes[dim], op["index"])
     for value in op.node.inputs[1:]:
@@ -96,7 +96,7 @@ def scatter(op: Step) -> None:
     op.couple([(op.x, labels)], labels)
 
 
-def _indexed(op: Step) -> tuple[Axis, ...]:
+def _indexed(op: OperatorCall) -> tuple[Axis, ...]:
     """The axes of ``x[indices]``, with a size of 1 for the count of a mask's hits."""
     kept: list[Axis] = []
     indices: list[tuple[Value, list[Label]]] = []
@@ -124,13 +124,13 @@ def _indexed(op: Step) -> tuple[Axis, ...]:
 
 
 @rule(Role.MOVEMENT, "index")
-def index(op: Step) -> None:
+def index(op: OperatorCall) -> None:
     pairs = zip(_indexed(op), op.out.shape, strict=True)
     op.out.axes = tuple(axis if axis.size == size else op.fixed(size) for axis, size in pairs)
 
 
 @rule(Role.MOVEMENT, "index_put _index_put_impl")
-def index_put(op: Step) -> None:
+def index_put(op: OperatorCall) -> None:
     for given, axis in zip(op["values"].axes[::-1], _indexed(op)[::-1], strict=False):
         if given.size > 1:
             op.unify(axis, given)
@@ -138,7 +138,7 @@ def index_put(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "masked_scatter")
-def masked_scatter(op: Step) -> None:
+def masked_scatter(op: OperatorCall) -> None:
     """Whole rows move if the mask is the same all along the last dimension."""
     x, mask, source = op.node.inputs
     rows = mask.shape[-1:] == (1,) or (

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from prunus.tracing.algebra.axes import ONE, Axis, concat, find, product
 from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
+from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
-from prunus.tracing.step import Step, replaced
 from prunus.tracing.tape import Role
 
 
@@ -20,11 +20,11 @@ from prunus.tracing.tape import Role
     resolve_neg _conj conj pin_memory requires_grad _autocast_to_reduced_precision
     _autocast_to_full_precision""",
 )
-def same(op: Step) -> None:
+def same(op: OperatorCall) -> None:
     op.out.axes = op.x.axes
 
 
-def regroup(op: Step, before: Sequence[Axis], shape: Sequence[int]) -> tuple[Axis, ...]:
+def regroup(op: OperatorCall, before: Sequence[Axis], shape: Sequence[int]) -> tuple[Axis, ...]:
     """The axes of the same elements under another shape."""
     before, sizes = list(before), list(shape)
     left: list[Axis] = []
@@ -46,7 +46,7 @@ def regroup(op: Step, before: Sequence[Axis], shape: Sequence[int]) -> tuple[Axi
 
 
 @rule(Role.MOVEMENT, "view reshape _unsafe_view")
-def reshape(op: Step) -> None:
+def reshape(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
     for axis, size in zip(op.out.axes, op.sizes("size" if op["shape"] is None else "shape")):  # noqa: B905
         op.require(axis, size)
@@ -56,39 +56,39 @@ rule(Role.OPAQUE, "view.dtype")(freeze_all)
 
 
 @rule(Role.MOVEMENT, "view_as reshape_as")
-def reshape_as(op: Step) -> None:
+def reshape_as(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
     for axis, other in zip(op.out.axes, op["other"].axes, strict=True):
-        op.ledger.note(op.width(axis) - op.width(other), "==")
+        op.shape_env.note(op.width(axis) - op.width(other), "==")
 
 
 @rule(Role.MOVEMENT, "flatten ravel unsqueeze")
-def flatten(op: Step) -> None:
+def flatten(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
 
 
 @rule(Role.MOVEMENT, "squeeze")
-def squeeze(op: Step) -> None:
+def squeeze(op: OperatorCall) -> None:
     flatten(op)
     for dim in op.dims():
         if op.x.shape[dim] > 1:  # at a count of 1 it would vanish too
-            op.ledger.note(op.width(op.x.axes[dim]) - Polynomial.constant(1), ">")
+            op.shape_env.note(op.width(op.x.axes[dim]) - Polynomial.constant(1), ">")
 
 
 @rule(Role.MOVEMENT, "unflatten")
-def unflatten(op: Step) -> None:
+def unflatten(op: OperatorCall) -> None:
     dim, sizes = op.dim(), op.sizes("sizes")
     parts = regroup(op, [op.x.axes[dim]], op.out.shape[dim : dim + len(sizes)])
     op.out.axes = replaced(op.x.axes, dim, *map(op.require, parts, sizes))
 
 
 @rule(Role.MOVEMENT, "permute")
-def permute(op: Step) -> None:
+def permute(op: OperatorCall) -> None:
     op.out.axes = tuple(op.x.axes[dim] for dim in op["dims"])
 
 
 @rule(Role.MOVEMENT, "transpose")
-def transpose(op: Step) -> None:
+def transpose(op: OperatorCall) -> None:
     order = list(op.x.axes)
     if order:
         first, second = op["dim0"], op["dim1"]
@@ -97,12 +97,12 @@ def transpose(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "t numpy_T")
-def reverse(op: Step) -> None:
+def reverse(op: OperatorCall) -> None:
     op.out.axes = op.x.axes[::-1]
 
 
 @rule(Role.MOVEMENT, "expand broadcast_to")
-def expand(op: Step) -> None:
+def expand(op: OperatorCall) -> None:
     op.out.axes = tuple(
         op.new_axis(size) if axis.size == 1 and plain(size) != -1 else op.require(axis, size)
         for axis, size in zip(_padded(op), op.sizes("size"), strict=True)
@@ -110,23 +110,23 @@ def expand(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "expand_as")
-def expand_as(op: Step) -> None:
+def expand_as(op: OperatorCall) -> None:
     result = []
     for axis, other in zip(_padded(op), op["other"].axes, strict=True):
         result.append(Axis(other.size) if axis.size == 1 else axis)
-        op.ledger.note(op.width(result[-1]) - op.width(other), "==")
+        op.shape_env.note(op.width(result[-1]) - op.width(other), "==")
     op.out.axes = tuple(result)
 
 
 @rule(Role.MOVEMENT, "broadcast_tensors")
-def broadcast(op: Step) -> None:
+def broadcast(op: OperatorCall) -> None:
     labels = [range(-len(value.shape), 0) for value in op.node.inputs]
     whole = range(-len(op.out.shape), 0)
     op.couple(zip(op.node.inputs, labels, strict=True), *[whole] * len(labels))
 
 
 @rule(Role.MOVEMENT, "repeat tile")
-def repeat(op: Step) -> None:
+def repeat(op: OperatorCall) -> None:
     counts = op.sizes("dims" if op["repeats"] is None else "repeats")
     counts = [1] * (len(op.out.shape) - len(counts)) + counts
     pairs = zip(counts, _padded(op), strict=True)
@@ -134,7 +134,7 @@ def repeat(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "repeat_interleave.self_int")
-def repeat_interleave(op: Step) -> None:
+def repeat_interleave(op: OperatorCall) -> None:
     before, dim = ((product(op.x.axes),), 0) if op["dim"] is None else (op.x.axes, op.dim())
     axis = product([before[dim], op.new_axis(op.size("repeats"))])
     if op["output_size"] is not None:
@@ -142,12 +142,12 @@ def repeat_interleave(op: Step) -> None:
     op.out.axes = replaced(before, dim, axis)
 
 
-def _padded(op: Step) -> tuple[Axis, ...]:
+def _padded(op: OperatorCall) -> tuple[Axis, ...]:
     return (ONE,) * (len(op.out.shape) - len(op.x.shape)) + op.x.axes
 
 
 @rule(Role.MOVEMENT, "cat concat concatenate")
-def cat(op: Step) -> None:
+def cat(op: OperatorCall) -> None:
     parts = [value.axes for value in op["tensors"] if value.shape != (0,)] or [op.x.axes]
     dim = op.dim(of=op.out)
     op.out.axes = tuple(
@@ -157,7 +157,7 @@ def cat(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "stack")
-def stack(op: Step) -> None:
+def stack(op: OperatorCall) -> None:
     parts, dim = [value.axes for value in op["tensors"]], op.dim(of=op.out)
     shared = [op.unify(*column) for column in zip(*parts, strict=True)]
     op.out.axes = (
@@ -168,13 +168,13 @@ def stack(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "unbind")
-def unbind(op: Step) -> None:
+def unbind(op: OperatorCall) -> None:
     op.freeze([op.x.axes[op.dim()]], "the code takes it apart one index at a time", routine=True)
     for value in op.node.outputs:
         value.axes = replaced(op.x.axes, op.dim())
 
 
-def _pieces(op: Step) -> list[Axis]:
+def _pieces(op: OperatorCall) -> list[Axis]:
     dim = op.dim()
     pieces = op.cut(op.x.axes[dim], [value.shape[dim] for value in op.node.outputs])
     for value, piece in zip(op.node.outputs, pieces, strict=True):
@@ -183,27 +183,27 @@ def _pieces(op: Step) -> list[Axis]:
 
 
 @rule(Role.MOVEMENT, "chunk unsafe_chunk tensor_split.sections")
-def chunk(op: Step) -> None:
+def chunk(op: OperatorCall) -> None:
     first, *others = _pieces(op)
     if first.size * (op["chunks"] or op["sections"]) != op.x.shape[op.dim()]:
         op.freeze([first, *others], "it is chunked into unequal pieces")
     for other in others:
-        op.ledger.note(op.width(first) - op.width(other), "==")
+        op.shape_env.note(op.width(first) - op.width(other), "==")
 
 
 @rule(Role.MOVEMENT, "split.Tensor unsafe_split")
-def split_evenly(op: Step) -> None:
+def split_evenly(op: OperatorCall) -> None:
     size = op.size("split_size")
     _distrust_literals(op, [size])
     for piece in _pieces(op):
         if piece.size == plain(size):
             op.require(piece, size)
         else:
-            op.ledger.note(op.ledger.formula(size) - op.width(piece), ">=")
+            op.shape_env.note(op.shape_env.formula(size) - op.width(piece), ">=")
 
 
 @rule(Role.MOVEMENT, "split.sizes split_with_sizes unsafe_split_with_sizes")
-def split_by_sizes(op: Step) -> None:
+def split_by_sizes(op: OperatorCall) -> None:
     sizes = op.sizes("split_size" if op["split_sizes"] is None else "split_sizes")
     _distrust_literals(op, sizes)
     for piece, size in zip(_pieces(op), sizes, strict=True):
@@ -211,14 +211,14 @@ def split_by_sizes(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "slice")
-def slice_(op: Step) -> None:
+def slice_(op: OperatorCall) -> None:
     dim, step = op.dim(), op["step"]
     axis = op.x.axes[dim]
     bounds = op["start"] or 0, sys.maxsize if op["end"] is None else op["end"]
     start, stop, _ = slice(*bounds).indices(axis.size)
     if step == 1 and start <= stop:
         before, axis, after = op.cut(axis, [start, stop - start, axis.size - stop])
-        first, last = op.spelling.bounds(*bounds)
+        first, last = op.size_arguments.bounds(*bounds)
         _distrust_literals(op, [first, last])
         _require_bound(op, first, [before], [axis, after])
         _require_bound(op, last, [before, axis], [after])
@@ -231,24 +231,24 @@ def slice_(op: Step) -> None:
     op.out.axes = replaced(op.x.axes, dim, axis)
 
 
-def _distrust_literals(op: Step, numbers: list[int]) -> None:
+def _distrust_literals(op: OperatorCall, numbers: list[int]) -> None:
     """Once Python has read the size, a plain number may be ``int(0.5 * size)``, and would move."""
     axis = op.x.axes[op.dim()]
     if find(axis).was_read and any(type(n) is int and 2 < abs(n) < axis.size for n in numbers):
         op.freeze([axis], "the code divides it at a literal, or at a number made through floats")
 
 
-def _require_bound(op: Step, bound: int, before: list[Axis], after: list[Axis]) -> None:
+def _require_bound(op: OperatorCall, bound: int, before: list[Axis], after: list[Axis]) -> None:
     sign, parts = (1, before) if plain(bound) >= 0 else (-1, after)
     excess = sign * plain(bound) - sum(part.size for part in parts)
     at_end = not any(part.size for part in (after if sign > 0 else before))
     if isinstance(bound, Size) or not at_end:  # a literal past the end stays past it
-        gap = op.ledger.formula(bound) * Polynomial.constant(sign) - op.width(*parts)
-        op.ledger.note(gap, ">=" if excess else "==")
+        gap = op.shape_env.formula(bound) * Polynomial.constant(sign) - op.width(*parts)
+        op.shape_env.note(gap, ">=" if excess else "==")
 
 
 @rule(Role.MOVEMENT, "narrow.default")
-def narrow(op: Step) -> None:
+def narrow(op: OperatorCall) -> None:
     dim, length = op.dim(), op["length"]
     axis = op.x.axes[dim]
     start = op["start"] + axis.size * (op["start"] < 0)
@@ -259,7 +259,7 @@ def narrow(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "unfold")
-def unfold(op: Step) -> None:
+def unfold(op: OperatorCall) -> None:
     dim = op.dim("dimension")
     op.freeze([op.x.axes[dim]])
     windows = replaced(op.x.axes, dim, op.fixed(op.out.shape[dim]))
@@ -267,7 +267,7 @@ def unfold(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "pixel_shuffle")
-def pixel_shuffle(op: Step) -> None:
+def pixel_shuffle(op: OperatorCall) -> None:
     *batch, channels, height, width = op.x.axes
     channels, pixels = op.split(channels, op["upscale_factor"] ** 2)
     op.freeze([pixels, height, width], routine=True)
@@ -275,7 +275,7 @@ def pixel_shuffle(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "pixel_unshuffle")
-def pixel_unshuffle(op: Step) -> None:
+def pixel_unshuffle(op: OperatorCall) -> None:
     *batch, channels, height, width = op.x.axes
     op.freeze([height, width])
     channels = product([channels, op.fixed(op["downscale_factor"] ** 2)])
@@ -283,18 +283,18 @@ def pixel_unshuffle(op: Step) -> None:
 
 
 @rule(Role.MOVEMENT, "channel_shuffle native_channel_shuffle")
-def channel_shuffle(op: Step) -> None:
+def channel_shuffle(op: OperatorCall) -> None:
     groups, inner = op.split(op.x.axes[1], op.x.shape[1] // op["groups"])
     op.out.axes = replaced(op.x.axes, 1, product([inner, op.require(groups, op.size("groups"))]))
 
 
 @rule(Role.MOVEMENT, "view_as_real")
-def as_real(op: Step) -> None:
+def as_real(op: OperatorCall) -> None:
     op.out.axes = (*op.x.axes, op.fixed(2))
 
 
 @rule(Role.MOVEMENT, "view_as_complex")
-def as_complex(op: Step) -> None:
+def as_complex(op: OperatorCall) -> None:
     op.freeze(op.x.axes[-1:], routine=True)
     op.out.axes = op.x.axes[:-1]
     # The pairs must stay aligned in memory, so whatever they are a view of stays even.
@@ -302,5 +302,5 @@ def as_complex(op: Step) -> None:
     while node and node.role is Role.MOVEMENT and len(node.inputs) == 1:
         for axis in (value.axes[-1] for value in (*node.inputs, *node.outputs) if value.shape):
             if axis.size % 2 == 0:
-                op.ledger.note(op.width(axis) * Polynomial.constant(2).inverse(), WHOLE)
+                op.shape_env.note(op.width(axis) * Polynomial.constant(2).inverse(), WHOLE)
         node = node.inputs[0].source

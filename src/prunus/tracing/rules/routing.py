@@ -8,23 +8,23 @@ from __future__ import annotations
 
 from prunus.tracing.algebra.axes import Axis, concat, frozen
 from prunus.tracing.algebra.polynomial import Polynomial
+from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.elementwise import along
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
-from prunus.tracing.step import Step, replaced
 from prunus.tracing.tape import Role
 
 _COUNTS = ("histc", "bincount")
 
 
 @rule(Role.REDUCTION, "topk sort argsort")
-def ranking(op: Step) -> None:
+def ranking(op: OperatorCall) -> None:
     if not op.x.shape:
         return
     dim = op.dim()
     axis, size = op.x.axes[dim], op.out.shape[dim]
     if op.node.name == "topk":
-        op.ledger.note(op.width(axis) - Polynomial.constant(size), ">=")
+        op.shape_env.note(op.width(axis) - Polynomial.constant(size), ">=")
     else:
         op.freeze([axis])
     for value in op.node.outputs:
@@ -35,11 +35,11 @@ def ranking(op: Step) -> None:
         op.out.refers = op.out.refers or op.x.refers
 
 
-def _classes(op: Step, name: str, size: int) -> Axis:
+def _classes(op: OperatorCall, name: str, size: int) -> Axis:
     """The axis that has one entry for each index."""
     named, count = op.x.refers, op.size(name)
     if named is None or frozen(named) or size < named.size or plain(count) != size:
-        op.ledger.pin(count, "it is a number of classes")
+        op.shape_env.pin(count, "it is a number of classes")
         return op.fixed(size)
     op.followed.append(op.x)
     op.node.chosen = (named,)
@@ -47,12 +47,12 @@ def _classes(op: Step, name: str, size: int) -> Axis:
 
 
 @rule(Role.REDUCTION, "one_hot")
-def one_hot(op: Step) -> None:
+def one_hot(op: OperatorCall) -> None:
     op.out.axes = (*op.x.axes, _classes(op, "num_classes", op.out.shape[-1]))
 
 
 @rule(Role.REDUCTION, "histc bincount")
-def histogram(op: Step) -> None:
+def histogram(op: OperatorCall) -> None:
     freeze_all(op)
     size = op.out.shape[0]
     if op.node.name == "bincount":
@@ -60,11 +60,13 @@ def histogram(op: Step) -> None:
     elif op["min"] == 0 and op["max"] in (size - 1, size):
         op.out.axes = (_classes(op, "bins", size),)
         spare = Polynomial.constant(size - int(op["max"]))
-        op.ledger.note(op.width(*op.out.axes) - spare - op.ledger.formula(op.size("max")), "==")
+        op.shape_env.note(
+            op.width(*op.out.axes) - spare - op.shape_env.formula(op.size("max")), "=="
+        )
 
 
 @rule(Role.WINDOW, "cumsum")
-def offsets(op: Step) -> None:
+def offsets(op: OperatorCall) -> None:
     source = op.x.source
     while source and source.role is Role.MOVEMENT and source.inputs[0].shape == op.x.shape:
         source = source.inputs[0].source
@@ -75,7 +77,7 @@ def offsets(op: Step) -> None:
 
 
 @rule(Role.REDUCTION, "nonzero")
-def hits(op: Step) -> None:
+def hits(op: OperatorCall) -> None:
     if len(op.x.shape) != 1:
         return freeze_all(op)
     op.out.axes, op.out.refers = tuple(map(op.fixed, op.out.shape)), op.x.axes[0]
@@ -83,7 +85,7 @@ def hits(op: Step) -> None:
     return None
 
 
-def follow_indices(op: Step) -> None:
+def follow_indices(op: OperatorCall) -> None:
     """After the operator's own rule: pass on what indices refer to, or freeze it."""
     node = op.node
     for value in node.inputs:
@@ -93,15 +95,15 @@ def follow_indices(op: Step) -> None:
         if node.role is Role.MOVEMENT and value is op.x and _is_only_data(op):
             for output in node.outputs:
                 output.refers = named
-        elif not _is_bound_check(op, named) and op.spelling.index is not value:
+        elif not _is_bound_check(op, named) and op.size_arguments.index is not value:
             op.freeze([named], f"{node.name} uses indices into it as numbers")
 
 
-def _is_only_data(op: Step) -> bool:
+def _is_only_data(op: OperatorCall) -> bool:
     return len(op.node.inputs) == 1 or op.node.name in ("index", "index_select", "gather")
 
 
-def _is_bound_check(op: Step, named: Axis) -> bool:
+def _is_bound_check(op: OperatorCall, named: Axis) -> bool:
     """A comparison with the number of units, which tells real indices from the spare one."""
     if op.node.name not in ("eq", "ne", "ge", "lt") or not isinstance(op["other"], int):
         return False

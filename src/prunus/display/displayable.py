@@ -17,7 +17,7 @@ from prunus.display.rows import Summary
 FORMATS = {".html": "html", ".htm": "html", ".json": "json", ".dot": "dot", ".gv": "dot"}
 
 
-class Shown(ABC):
+class Displayable(ABC):
     @abstractmethod
     def to_dict(self) -> dict[str, Any]: ...
 

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from prunus.calibration import solver
 from prunus.calibration.layers import Layer
-from prunus.calibration.lockstep import Convoy, Update, gather, sample
+from prunus.calibration.lockstep import Lockstep, Update, gather, sample
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics, wide
+from prunus.calibration.statistics import Statistics, upcast
 from prunus.calibration.watching import View
 from prunus.tracing.algebra.layout import FIXED, Box, Factor
 
 STAGE = "Refitting the cut model"
 
 
-def imitate(
+def fit_to_dense(
     calibration: Calibration, dense: nn.Module, keep: Mapping[str, list[int]]
 ) -> dict[str, Tensor]:
     """New values for the tensors of ``calibration.model``, which was cut to ``keep``."""
@@ -39,8 +39,8 @@ def imitate(
     }
     batches = calibration.fitting(share=0.5)
     with (
-        Convoy.of(dense, batches, layers, ranks) as teacher,
-        Convoy.of(calibration.model, batches, layers, ranks) as student,
+        Lockstep.of(dense, batches, layers, ranks) as teacher,
+        Lockstep.of(calibration.model, batches, layers, ranks) as student,
     ):
         # Past a point where the two take different paths, nothing can be compared.
         while (ours := student.next()) and (theirs := teacher.next()) and ours.name == theirs.name:
@@ -60,9 +60,9 @@ def _is_routed(calibration: Calibration) -> bool:
 
 def _fit(
     layer: Layer,
-    student: Convoy,
+    student: Lockstep,
     ours: View,
-    teacher: Convoy,
+    teacher: Lockstep,
     theirs: View,
     kept: Mapping[tuple[str, int], Tensor],
 ) -> None:
@@ -71,12 +71,12 @@ def _fit(
     weight = student.matrix(narrow, ours, 0)
     target = teacher.matrix(layer, theirs, 0)[rows]
     statistics = Statistics(width + len(weight), weight)
-    for mine, other in zip(student.lanes, teacher.lanes, strict=True):
+    for mine, other in zip(student.threads, teacher.threads, strict=True):
         if mine.is_at(ours) and other.is_at(theirs):
             (x, shape), (y, their_shape) = mine.inputs(0), other.inputs(0)
-            for index in sample(mine, shape, len(student.lanes)) if shape == their_shape else ():
-                inputs = wide(gather(x, shape, index))
-                errors = wide(gather(y, shape, index)) @ target.T - inputs @ weight.T
+            for index in sample(mine, shape, len(student.threads)) if shape == their_shape else ():
+                inputs = upcast(gather(x, shape, index))
+                errors = upcast(gather(y, shape, index)) @ target.T - inputs @ weight.T
                 statistics.add(torch.cat([inputs, errors], dim=1))
     student.finish(statistics, layer)
     moments = statistics.moments(centred=layer.intercept is not None)

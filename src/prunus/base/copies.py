@@ -12,7 +12,7 @@ from prunus.base.running import SMALL_BUFFER
 from prunus.base.state import named_tensors
 
 
-def twin(model: nn.Module) -> nn.Module:
+def shared_copy(model: nn.Module) -> nn.Module:
     """In eval mode. Its weights share the model's storage, which surgery never writes into."""
     shared: dict[int, Any] = {}
     for tensor in named_tensors(model).values():

@@ -42,11 +42,11 @@ def choose_counts(
     fixed = [atom for atom in structure.full if shares.get(atom, 1) >= 1]
     conditions, held = settle(structure.conditions, structure.full, fixed)
     counts = {atom: structure.full[atom] for atom in (*fixed, *held)}
-    _Search(structure, shares, round_to, once, conditions, counts, fewest or {}).run()
+    _CountSearch(structure, shares, round_to, once, conditions, counts, fewest or {}).run()
     return counts
 
 
-class _Search:
+class _CountSearch:
     """Depth first through each set of tied groups, trying the best count of each group first."""
 
     def __init__(

@@ -9,20 +9,22 @@ from typing import Any
 from prunus.tracing.algebra import axes
 from prunus.tracing.algebra.axes import ONE, Axis, Reason
 from prunus.tracing.algebra.polynomial import Polynomial
-from prunus.tracing.sizes import Ledger, Size, Spelling, plain
+from prunus.tracing.sizes import ShapeEnv, Size, SizeArguments, plain
 from prunus.tracing.tape import Node, Value
 
 # Names a dimension for ``Step.couple``. None stands for one that must keep its size.
 Label = Hashable
 
 
-class Step:
+class OperatorCall:
     """A rule reads arguments by name, relates the inputs' axes and gives the outputs theirs."""
 
-    def __init__(self, node: Node, ledger: Ledger, spelling: Spelling, training: bool) -> None:
+    def __init__(
+        self, node: Node, shape_env: ShapeEnv, size_arguments: SizeArguments, training: bool
+    ) -> None:
         self.node = node
-        self.ledger = ledger
-        self.spelling = spelling
+        self.shape_env = shape_env
+        self.size_arguments = size_arguments
         self.training = training
         self.followed: list[Value] = []  # indices whose meaning the rule has accounted for
         self.x: Value = node.inputs[0] if node.inputs else node.outputs[0]
@@ -81,18 +83,20 @@ class Step:
 
     def sizes(self, name: str) -> list[int]:
         """A list argument as the code wrote it: each item is tracked or a literal."""
-        return self.spelling.sizes(list(self[name]))
+        return self.size_arguments.sizes(list(self[name]))
 
     def size(self, name: str) -> int:
-        return self.spelling.size(self[name])
+        return self.size_arguments.size(self[name])
 
     def width(self, *parts: Axis) -> Polynomial:
-        return Polynomial.sum(self.ledger.formula(self.ledger.size_of(part)) for part in parts)
+        return Polynomial.sum(
+            self.shape_env.formula(self.shape_env.size_of(part)) for part in parts
+        )
 
     def require(self, axis: Axis, size: int) -> Axis:
         """The code will go on asking for ``size`` here. -1 asks for nothing."""
         if plain(size) != -1 and (isinstance(size, Size) or not axes.frozen(axis)):
-            self.ledger.note(self.width(axis) - self.ledger.formula(size), "==")
+            self.shape_env.note(self.width(axis) - self.shape_env.formula(size), "==")
         return axis
 
     def new_axis(self, size: int) -> Axis:
