@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from prunus.tracing.algebra.layout import Atoms
-from prunus.tracing.tape import Node, Role, Tape, Value, ancestors
-
-_KEEPS_ZERO = frozenset(
-    "relu relu6 gelu silu mish hardswish leaky_relu elu tanh sin neg abs square dropout".split()  # noqa: SIM905
-)
+from prunus.tracing.tape import Node, Role, Tape, Trait, Value, ancestors
 
 ZeroAtoms = dict[Value, set[int]]  # the atoms whose zeroed units are zero in each value
 
@@ -36,15 +32,15 @@ def _zeros_after(node: Node, zeros: ZeroAtoms, atoms: Atoms) -> set[int]:
     if node.role is Role.MOVEMENT:
         pairs = zip(node.inputs, given, strict=True)
         return set().union(*given).difference(*(atoms.of(v.axes).keys() - z for v, z in pairs))
-    if node.role is Role.CONTRACTION or node.name == "mul":
+    if Trait.MULTIPLIES in node.traits:
         result = set().union(*given).intersection(atoms.of(node.outputs[0].axes))
         if node.weight and node.activation:  # a square weight leaves nothing of its input's zeros
             result -= atoms.of(node.summed).keys() - zeros.get(node.weight, set())
         return result & zeros.get(node.bias, set()) if node.bias else result
     if node.role is Role.ATTENTION:
         return given[2]
-    if node.name in ("add", "sub") and len(given) == 2:
+    if Trait.ADDS in node.traits and len(given) == 2:
         return given[0] & given[1]
-    if node.name in _KEEPS_ZERO or node.name in ("div", "sum", "mean") or node.role is Role.WINDOW:
+    if Trait.KEEPS_ZERO in node.traits:
         return given[0]
     return set()

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from prunus.tracing.algebra.layout import Atoms
-from prunus.tracing.tape import Node, Origin, Role, Tape, Value
+from prunus.tracing.tape import Node, Origin, Role, Tape, Trait, Value
 
 MAX_SCORE_TERMS = 8  # content and relative positions make three; a recurrence would never stop
-_LINEAR = ("mul", "div", "add", "sub", "neg", "dropout", "batch_norm", "pad", "constant_pad_nd")
 
 
 class Additions(NamedTuple):
@@ -108,7 +107,7 @@ def find_additions(tape: Tape, atoms: Atoms) -> Additions:
                 )
         elif len(paths) == 1 and node.activation:
             affine[node.outputs[0]] = _Affine(paths[0].root, (*paths[0].layers[-2:], node))
-        elif len(paths) == 1 and (node.role is Role.MOVEMENT or node.name in _LINEAR):
+        elif len(paths) == 1 and Trait.AFFINE in node.traits:
             affine.update(dict.fromkeys(node.outputs, paths[0]))
     return found
 

@@ -18,9 +18,7 @@ from prunus.coupling.structure import Rescale
 from prunus.tracing.algebra.axes import Axis, Reason, find
 from prunus.tracing.algebra.layout import Atoms
 from prunus.tracing.algebra.polynomial import Polynomial
-from prunus.tracing.tape import Node, Role, Tape, Value
-
-_PIECES = ("split", "split_with_sizes", "chunk", "unbind", "slice", "select", "narrow")
+from prunus.tracing.tape import Node, Role, Tape, Trait, Value
 
 Route = tuple[tuple[Node, Value], ...]  # operators in order, each with the output that goes on
 WeightRows = frozenset[tuple[str, int, int]]  # tensor, dimension and position
@@ -71,7 +69,7 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
     pending: list[tuple[Value, Route]] = [(operand, ())]
     while pending:
         value, path = pending.pop()
-        node, pieces = value.source, tuple(out for step, out in path if step.name in _PIECES)
+        node, pieces = value.source, tuple(out for step, out in path if Trait.PIECE in step.traits)
         if node is None:
             return frozenset()
         if (value, pieces) in seen:
@@ -86,7 +84,7 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
             if not all(found):
                 return frozenset()
             rows.update(*found)
-        elif node.role is Role.MOVEMENT or node.name in ("add", "sub", "neg", "dropout"):
+        elif node.role is Role.MOVEMENT or _passes_a_factor_on(node):
             pending += [(each, ((node, value), *path)) for each in carriers]
         elif node.name in ("mul", "div") and carriers:
             # Rotary tables hold the head size too, but never the heads.
@@ -97,6 +95,11 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
         else:
             return frozenset()
     return frozenset(rows)
+
+
+def _passes_a_factor_on(node: Node) -> bool:
+    """Whether scaling all of a pointwise operator's inputs scales its output alike."""
+    return bool(node.traits & (Trait.ADDS | Trait.SAME_VALUES)) or node.name == "neg"
 
 
 def _is_norm(factor: Value, size: set[int], atoms: Atoms) -> bool:
@@ -115,7 +118,9 @@ def _dims_of(value: Value, axis: Axis) -> list[int]:
 
 def _used(value: Value, axis: Axis, path: Route) -> list[int]:
     """Which of a layer's outputs become the operand: a fused layer makes keys and values too."""
-    last = max((index for index, (node, _) in enumerate(path) if node.name in _PIECES), default=-1)
+    last = max(
+        (index for index, (node, _) in enumerate(path) if Trait.PIECE in node.traits), default=-1
+    )
     if last < 0:
         return list(range(axis.size))
     return (

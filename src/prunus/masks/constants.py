@@ -10,14 +10,10 @@ from torch.nn import functional
 
 from prunus.coupling.structure import Group
 from prunus.masks.linear import Linear
-from prunus.masks.states import LIVE, LOOKUPS, State, States, full, replay
+from prunus.masks.states import LIVE, State, States, full, replay
 from prunus.masks.units import Units, along, every
-from prunus.tracing.tape import Node, Origin, Role, Value
+from prunus.tracing.tape import Node, Origin, Role, Trait, Value
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_RESAMPLING = ("max_pool", "adaptive", "upsample", "reflection_pad", "replication_pad", "roll")
-_AVERAGES = ("mean", "nanmean", "amax", "amin", "max", "min", "median")
-_RESHAPES = ("to", "_to_copy", "type_as", "view", "reshape", "contiguous", "dropout")
 _FILLS = {"zeros": 0.0, "ones": 1.0}
 
 
@@ -74,14 +70,14 @@ class Constants(States):
     def _movement(self, node: Node) -> Sequence[State]:
         x, *others = node.inputs
         carried = [self.carried(x, out) for out in node.outputs]
-        if node.name in LOOKUPS or not (others or any(state is None for state in carried)):
+        if Trait.LOOKUP in node.traits or not (others or any(state is None for state in carried)):
             return carried
         if node.name == "alias" or not all(v.dtype.is_floating_point for v in node.inputs):
             return ()
         return replay(node, lambda value: self.filled(value).expand(value.shape).clone())
 
     def _pointwise(self, node: Node) -> State:
-        if node.name in _DROPOUTS:
+        if Trait.SAME_VALUES in node.traits:
             return self.state(node.inputs[0])
         if node.name == "prelu":
             x, slope = map(self.filled, node.inputs)
@@ -145,7 +141,7 @@ class Constants(States):
         state, name = self.carried(node.inputs[0], node.outputs[0]), node.name.lstrip("_")
         if state is None or self.units.atoms.of(node.summed + node.mixed):
             return None
-        if name.startswith(_RESAMPLING) or name in _AVERAGES:
+        if Trait.KEEPS_CONSTANT in node.traits:
             return state
         survives = 0
         if name in ("pad", "constant_pad_nd"):
@@ -156,7 +152,7 @@ class Constants(States):
             padded = any(node.argument("padding")) and node.argument("count_include_pad")
             if self.ignore_padding or not padded:
                 return state
-        elif node.mixed or name in ("cumprod", "logcumsumexp", "histc", "bincount"):
+        elif Trait.KEEPS_ZERO not in node.traits:
             return None
         return torch.where(state == survives, state, LIVE)
 
@@ -174,7 +170,8 @@ class Constants(States):
         if node.name in ("matmul", "bmm") and _sums_to_one(node.inputs[0]):
             state = self.state(node.inputs[1])
             return state if state is not None and state.shape[-2:-1] == (1,) else None
-        if node.mixed or node.name.startswith(("add", "badd")) or node.argument("bias"):
+        has_bias = node.name.startswith(("add", "badd")) or node.argument("bias")
+        if has_bias or Trait.MULTIPLIES not in node.traits:
             return None
 
         def zero(group: Group) -> Tensor:
@@ -211,7 +208,9 @@ class Constants(States):
 def _sums_to_one(value: Value) -> bool:
     """Whether these are attention's probabilities, under which a constant value stays itself."""
     node = value.source
-    while node and node.name in _RESHAPES and node.inputs[0].shape[-1:] == value.shape[-1:]:
+    while (
+        node and Trait.SAME_VALUES in node.traits and node.inputs[0].shape[-1:] == value.shape[-1:]
+    ):
         node = node.inputs[0].source
     if node is None or node.name not in ("softmax", "_softmax"):
         return False

@@ -15,12 +15,11 @@ from torch import Tensor
 from prunus.coupling.structure import Group
 from prunus.masks.units import Units, every
 from prunus.tracing.algebra.axes import find
-from prunus.tracing.tape import Node, Origin, Value, map_leaves
+from prunus.tracing.tape import Node, Origin, Trait, Value, map_leaves
 
 State = Tensor | None
 
 LIVE = math.nan
-LOOKUPS = ("select", "index", "index_select", "gather", "take_along_dim")
 
 
 class States:
@@ -82,7 +81,7 @@ class States:
         if node is None:
             return self.tensors.get(value.weight or "")
         # A lookup in a stack of weights shows only the one that this example chose.
-        if value.origin is not Origin.WEIGHT or node.name in LOOKUPS or not _is_pure(node):
+        if value.origin is not Origin.WEIGHT or Trait.LOOKUP in node.traits or not _is_pure(node):
             return None
         given = {each: tensor for each in node.inputs if (tensor := self.exact(each)) is not None}
         if len(given) < len(set(node.inputs)):

@@ -21,7 +21,7 @@ from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
 from prunus.tracing.sizes import SizeArguments
-from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Value, map_leaves
+from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Trait, Value, map_leaves
 
 MAX_SAMPLE_BYTES = 1 << 18
 
@@ -97,7 +97,7 @@ class Recorder(Watcher):
 
     def _record(self, node: Node, rule: Rule, target: Tensor | None) -> None:
         listening, self.tape.shape_env.listening = self.tape.shape_env.listening, False
-        node.role = rule.role
+        node.role, node.traits = rule.role, rule.traits
         op = OperatorCall(node, self.tape.shape_env, self.size_arguments, self.run.training)
         try:
             rule.apply(op)
@@ -108,7 +108,7 @@ class Recorder(Watcher):
             raise
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             # A form of the operator that its rule does not cover.
-            node.role = Role.OPAQUE
+            node.role, node.traits = Role.OPAQUE, Trait.NONE
             freeze_all(op, f"prunus has no rule for this use of {node.name}")
         if node.role is Role.SOURCE or node.name in _LIKE_ANOTHER:
             node.inputs = [] if node.role is Role.SOURCE else node.inputs[:1]
@@ -145,6 +145,7 @@ class Recorder(Watcher):
         value = _blank(tensor)
         alias = torch.ops.aten.alias.default
         node = Node(alias, (old,), {}, [old, write], [value], self.scope, ("", 0), Role.MOVEMENT)
+        node.traits = Trait.AFFINE | Trait.SAME_VALUES
         value.axes, value.source, value.origin = old.axes, node, max(old.origin, write.origin)
         for named in filter(None, (old.refers, write.refers)):
             freeze(named, Reason("indices into it are overwritten in place"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum, Flag, IntEnum, auto
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,20 @@ class Role(Enum):
     MOVEMENT = "movement"  # views, copies, casts, joins and lookups
     SOURCE = "source"  # zeros, arange and other new tensors
     OPAQUE = "opaque"  # no rule
+
+
+class Trait(Flag):
+    """What is true of an operator, beyond its role. Each rule states these; none is assumed."""
+
+    NONE = 0
+    KEEPS_ZERO = auto()  # a channel that is zero in the first input comes out as zero
+    KEEPS_CONSTANT = auto()  # so does any other constant
+    AFFINE = auto()  # in any one input, while the others are held
+    ADDS = auto()  # its inputs are the terms of a sum
+    MULTIPLIES = auto()  # its inputs are the factors of a product
+    SAME_VALUES = auto()  # in eval mode it gives its first input back, in the same order
+    PIECE = auto()  # it gives a fixed part of its input
+    LOOKUP = auto()  # it picks entries of its first input by indices
 
 
 class Origin(IntEnum):
@@ -66,6 +80,7 @@ class Node:
     scope: Scope
     line: tuple[str, int]
     role: Role = Role.OPAQUE
+    traits: Trait = Trait.NONE
     # A layer: a contraction of one activation with a weight.
     activation: Value | None = None
     weight: Value | None = None

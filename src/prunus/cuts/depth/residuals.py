@@ -6,11 +6,10 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from prunus.tracing.tape import Node, Origin, Role, Run, Value
+from prunus.tracing.tape import Node, Origin, Role, Run, Trait, Value
 
 # A shortcut is the identity, or one layer that fits the shape.
 MAX_SHORTCUT_DEPTH = 1
-_LINEAR = ("mul", "div", "add", "sub", "neg", "dropout", "batch_norm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,4 +189,4 @@ def _operands(node: Node) -> list[Value]:
 
 
 def _is_linear(node: Node) -> bool:
-    return node.weight is not None or node.role is Role.MOVEMENT or node.name in _LINEAR
+    return node.weight is not None or Trait.AFFINE in node.traits

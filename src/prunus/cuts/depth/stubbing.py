@@ -15,12 +15,7 @@ from prunus.cuts.depth.zeros import ZeroProof
 from prunus.surgery import Restructure
 from prunus.surgery.edits import STUB
 from prunus.surgery.stub import Result, argument_name, positional_names
-from prunus.tracing.tape import Node, Scope, Value
-
-_SAME_VALUES = {
-    *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as"),
-    *("contiguous", "clone", "alias", "to", "_to_copy", "type_as", "dropout"),
-}
+from prunus.tracing.tape import Node, Scope, Trait, Value
 
 
 class Refusal(Exception):
@@ -179,7 +174,7 @@ class Stubbing:
             gone = any((node, term) in cut or _all_cut(term, cut) for term in terms)
             return shortcut if gone else None
         first = node.inputs[0] if node.inputs else None
-        if node.name in _SAME_VALUES or (node.name in ("mul", "div") and node.args[1] == 1):
+        if Trait.SAME_VALUES in node.traits or (node.name in ("mul", "div") and node.args[1] == 1):
             return first
         if node.name == "relu":
             return first if self._is_rectified(first, cut) else None
@@ -250,7 +245,8 @@ def _all_cut(value: Value | None, cut: Collection[tuple[Node, Value]]) -> bool:
     while value and (node := value.source) and not is_heavy(node):
         if node.name == "add":
             return all((node, term) in cut for term in node.inputs)
-        value = main_input(node) if node.name in (*_SAME_VALUES, "mul") else None
+        passes_on = Trait.SAME_VALUES in node.traits or node.name == "mul"
+        value = main_input(node) if passes_on else None
     return False
 
 

@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from prunus.cuts.depth.graph import Graph
-from prunus.tracing.tape import Node, Role, Scope, Value
-
-_KEEP_ZERO = {
-    *("dropout", "feature_dropout", "neg", "relu", "gelu", "silu", "tanh", "leaky_relu"),
-    *("hardswish", "nan_to_num", "div", "masked_fill"),
-}
+from prunus.tracing.tape import Node, Role, Scope, Trait, Value
 
 
 class ZeroProof:
@@ -36,12 +31,12 @@ class ZeroProof:
         if self.is_stubbed(node) or node.name == "new_zeros":
             return None
         floats = [value for value in node.inputs if value.dtype.is_floating_point]
-        if node.name == "mul":
+        if node.role is Role.POINTWISE and Trait.MULTIPLIES in node.traits:
             return node if all(self.first_nonzero(value, node) for value in floats) else None
-        if node.name in _KEEP_ZERO or node.role is Role.WINDOW:
+        if Trait.KEEPS_ZERO in node.traits:
             return self.first_nonzero(node.inputs[0], node)
-        is_sum = node.name in ("add", "sub") and len(node.inputs) == 2
-        if floats and (is_sum or node.role is Role.MOVEMENT or node.name in ("sum", "mean")):
+        is_sum = Trait.ADDS in node.traits and len(node.inputs) == 2
+        if floats and (is_sum or node.role is Role.MOVEMENT):
             # Last first: a stream is usually the first term, and leads a long way back.
             return next(filter(None, (self.first_nonzero(v, node) for v in reversed(floats))), None)
         return node

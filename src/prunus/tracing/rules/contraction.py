@@ -10,7 +10,7 @@ from prunus.tracing.algebra.axes import Axis, product
 from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
 from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import rule
-from prunus.tracing.tape import Origin, Role, Value
+from prunus.tracing.tape import Origin, Role, Trait, Value
 
 Operand = tuple[Value, Sequence[Label]]
 
@@ -38,14 +38,14 @@ def contract(
         node.made = tuple(found[label] for label in result if label in second - first)
 
 
-@rule(Role.CONTRACTION, "linear")
+@rule(Role.CONTRACTION, "linear", Trait.MULTIPLIES)
 def linear(op: OperatorCall) -> None:
     batch, made = trailing(op.x, 1), ["out"] * (len(op["weight"].shape) - 1)
     operands: list[Operand] = [(op.x, [*batch, "in"]), (op["weight"], [*made, "in"])]
     contract(op, operands, [*batch, *made], op["bias"])
 
 
-@rule(Role.CONTRACTION, "matmul linalg_matmul mm bmm mv dot addmm baddbmm addmv")
+@rule(Role.CONTRACTION, "matmul linalg_matmul mm bmm mv dot addmm baddbmm addmv", Trait.MULTIPLIES)
 def matmul(op: OperatorCall) -> None:
     *bias, left, right = op.node.inputs[: 3 if "add" in op.node.name else 2]
     rows, columns = ["row"] * (len(left.shape) > 1), ["column"] * (len(right.shape) > 1)
@@ -56,7 +56,7 @@ def matmul(op: OperatorCall) -> None:
     contract(op, operands, [*trailing(op.out, len(rows + columns)), *rows, *columns], *bias)
 
 
-@rule(Role.CONTRACTION, "bilinear")
+@rule(Role.CONTRACTION, "bilinear", Trait.MULTIPLIES)
 def bilinear(op: OperatorCall) -> None:
     batch = trailing(op.x, 1)
     operands: list[Operand] = [(op.x, [*batch, "a"]), (op["input2"], [*batch, "b"])]
@@ -64,7 +64,7 @@ def bilinear(op: OperatorCall) -> None:
     op.node.weight, op.node.made = op["weight"], op["weight"].axes[:1]
 
 
-@rule(Role.CONTRACTION, "tensordot")
+@rule(Role.CONTRACTION, "tensordot", Trait.MULTIPLIES)
 def tensordot(op: OperatorCall) -> None:
     left, right = op.node.inputs[:2]
     ours, theirs = trailing(left), list(range(len(right.shape)))
@@ -83,7 +83,7 @@ def parse_labels(term: str, rank: int) -> list[Label]:
     return [None if label == "_" else label for label in (*before, *range(-spare, 0), *after)]
 
 
-@rule(Role.CONTRACTION, "einsum")
+@rule(Role.CONTRACTION, "einsum", Trait.MULTIPLIES)
 def einsum(op: OperatorCall) -> None:
     left, arrow, right = op["equation"].replace(" ", "").partition("->")
     if not arrow:
@@ -99,6 +99,7 @@ def einsum(op: OperatorCall) -> None:
 @rule(
     Role.CONTRACTION,
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+    Trait.MULTIPLIES,
 )
 def convolution(op: OperatorCall) -> None:
     weight, bias, node = op["weight"], op["bias"], op.node
@@ -134,7 +135,7 @@ def _slide(op: OperatorCall, axis: Axis, size: int, kernel: Axis) -> Axis:
     return op.fixed(size, "it counts positions", routine=True)
 
 
-@rule(Role.CONTRACTION, "_grouped_mm transformers::grouped_mm_fallback")
+@rule(Role.CONTRACTION, "_grouped_mm transformers::grouped_mm_fallback", Trait.MULTIPLIES)
 def grouped_matmul(op: OperatorCall) -> None:
     """Runs of rows, each times its own matrix from a stack."""
     x, weight, *offsets = op.node.inputs

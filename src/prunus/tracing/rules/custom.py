@@ -22,6 +22,10 @@ def register_rule(operator: object, signature: str) -> None:
     There is one term for each tensor argument and each result. Dimensions with the same letter
     are pruned together, and ``_`` marks one that must stay whole. The analysis tests the rule, and
     freezes what the operator touches if it does not hold.
+
+    Args:
+        operator: ``torch.ops.NAMESPACE.NAME``, or the result of ``torch.library.custom_op``.
+        signature: The terms of the arguments and of the results, with ``->`` between them.
     """
     if isinstance(operator, CustomOpDef):
         operator = operator._opoverload

@@ -7,25 +7,40 @@ import re
 from prunus.tracing.algebra.axes import concat, product
 from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.tape import Role
+from prunus.tracing.tape import Role, Trait
 
 
+@rule(Role.POINTWISE, "add sub", Trait.AFFINE | Trait.ADDS)
+@rule(Role.POINTWISE, "mul", Trait.AFFINE | Trait.KEEPS_ZERO | Trait.MULTIPLIES)
+@rule(Role.POINTWISE, "div neg", Trait.AFFINE | Trait.KEEPS_ZERO)
+@rule(
+    Role.POINTWISE, "dropout feature_dropout", Trait.AFFINE | Trait.KEEPS_ZERO | Trait.SAME_VALUES
+)
+@rule(Role.POINTWISE, "alpha_dropout feature_alpha_dropout", Trait.SAME_VALUES)
 @rule(
     Role.POINTWISE,
-    """add masked_fill where.self where.ScalarSelf where.ScalarOther where.Scalar
-    max.other min.other
-    dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout bernoulli uniform
-    normal.default exponential fill zero gelu hardswish hardsigmoid hardtanh leaky_relu elu celu
-    selu relu6 mish softplus softshrink hardshrink threshold log_sigmoid rrelu floor_divide rsub
+    "relu relu6 gelu silu mish hardswish leaky_relu elu tanh sin abs square nan_to_num",
+    Trait.KEEPS_ZERO,
+)
+@rule(
+    Role.POINTWISE,
+    """where.self where.ScalarSelf where.ScalarOther where.Scalar max.other min.other
+    native_dropout bernoulli uniform normal.default exponential fill zero hardsigmoid hardtanh celu
+    selu softplus softshrink hardshrink threshold log_sigmoid rrelu floor_divide rsub
     complex polar real imag isclose equal allclose __and__ __or__ __xor__ __iand__ __ior__
     fake_quantize_per_tensor_affine""",
 )
+@rule(Role.MOVEMENT, "copy")
 def pointwise(op: OperatorCall) -> None:
     inputs = ((value, trailing(value)) for value in op.node.inputs)
     op.couple(inputs, *map(trailing, op.node.outputs))
 
 
-rule(Role.MOVEMENT, "copy")(pointwise)
+@rule(Role.POINTWISE, "masked_fill")
+def masked_fill(op: OperatorCall) -> None:
+    pointwise(op)
+    if op["value"] == 0:
+        op.node.traits |= Trait.KEEPS_ZERO
 
 
 @rule(Role.POINTWISE, "prelu")
@@ -47,17 +62,20 @@ def _spatial(op: OperatorCall) -> int:
     return int(match[1]) if match else 2
 
 
-_WINDOWS = """max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d adaptive_avg_pool{n}d
-    _adaptive_avg_pool{n}d adaptive_max_pool{n}d max_unpool{n}d upsample_nearest{n}d
-    _upsample_nearest_exact{n}d reflection_pad{n}d replication_pad{n}d """
+def _in_each_rank(names: str) -> str:
+    return " ".join(names.format(n=n) for n in (1, 2, 3))
 
 
-@rule(
-    Role.WINDOW,
-    "".join(_WINDOWS.format(n=n) for n in (1, 2, 3))
-    + """upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa tril triu""",
+_RESAMPLING = _in_each_rank(
+    """max_pool{n}d max_pool{n}d_with_indices adaptive_avg_pool{n}d _adaptive_avg_pool{n}d
+    adaptive_max_pool{n}d upsample_nearest{n}d _upsample_nearest_exact{n}d reflection_pad{n}d
+    replication_pad{n}d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
+    upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
 )
+
+
+@rule(Role.WINDOW, _RESAMPLING, Trait.KEEPS_ZERO | Trait.KEEPS_CONSTANT)
+@rule(Role.WINDOW, _in_each_rank("avg_pool{n}d max_unpool{n}d tril triu"), Trait.KEEPS_ZERO)
 def window(op: OperatorCall) -> None:
     labels = trailing(op.x, _spatial(op)) + [None] * _spatial(op)
     op.couple([(value, labels) for value in op.node.inputs], *[labels] * len(op.node.outputs))
@@ -71,20 +89,20 @@ def solve(op: OperatorCall) -> None:
     op.couple(inputs, [*trailing(op.out, 2), *last])
 
 
-@rule(Role.WINDOW, "grid_sampler grid_sampler_2d grid_sampler_3d")
+@rule(Role.WINDOW, "grid_sampler grid_sampler_2d grid_sampler_3d", Trait.KEEPS_ZERO)
 def grid_sample(op: OperatorCall) -> None:
     rest: list[Label] = [None] * (len(op.x.shape) - 2)
     labels = ["batch", "channel", *rest]
     op.couple([(op.x, labels), (op["grid"], ["batch", *rest, None])], labels)
 
 
-@rule(Role.WINDOW, "torchvision::roi_align torchvision::roi_pool")
+@rule(Role.WINDOW, "torchvision::roi_align torchvision::roi_pool", Trait.KEEPS_ZERO)
 def regions(op: OperatorCall) -> None:
     labels = [None, "channel", None, None]
     op.couple([(op.x, labels), (op["rois"], [None, None])], *[labels] * len(op.node.outputs))
 
 
-@rule(Role.WINDOW, "im2col")
+@rule(Role.WINDOW, "im2col", Trait.KEEPS_ZERO)
 def patches(op: OperatorCall) -> None:
     *batch, channels, height, width = op.x.axes
     op.freeze([height, width])
@@ -92,7 +110,7 @@ def patches(op: OperatorCall) -> None:
     op.out.axes = (*batch, product([channels, kernel]), op.fixed(op.out.shape[-1]))
 
 
-@rule(Role.WINDOW, "col2im")
+@rule(Role.WINDOW, "col2im", Trait.KEEPS_ZERO)
 def from_patches(op: OperatorCall) -> None:
     *batch, features, places = op.x.axes
     channels, kernel = op.split(features, features.size // op.out.shape[-3])
@@ -100,7 +118,7 @@ def from_patches(op: OperatorCall) -> None:
     op.out.axes = (*batch, channels, *map(op.fixed, op.out.shape[-2:]))
 
 
-@rule(Role.WINDOW, "pad constant_pad_nd")
+@rule(Role.WINDOW, "pad constant_pad_nd", Trait.AFFINE)
 def pad(op: OperatorCall) -> None:
     amounts, written, result = op["pad"], op.sizes("pad"), list(op.x.axes)
     for index in range(0, len(amounts), 2):
@@ -115,12 +133,16 @@ def pad(op: OperatorCall) -> None:
             for end in ends:
                 op.shape_env.pin(end, "the code pads by it")
     op.out.axes = tuple(result)
+    if not op["value"]:
+        op.node.traits |= Trait.KEEPS_ZERO
 
 
 _FOURIER = [f"fft_{kind}fft{n}" for kind in ("", "i", "r", "ir") for n in ("", "2", "n")]
 
 
-@rule(Role.WINDOW, "flip roll cumprod logcumsumexp " + " ".join(_FOURIER))
+@rule(Role.WINDOW, "flip roll", Trait.KEEPS_ZERO | Trait.KEEPS_CONSTANT)
+@rule(Role.WINDOW, " ".join(["cumprod", *_FOURIER]), Trait.KEEPS_ZERO)
+@rule(Role.WINDOW, "logcumsumexp")
 def along(op: OperatorCall) -> None:
     """Order matters along the given dimensions and nowhere else."""
     dims = op.dims("dims" if op["dim"] is None else "dim")

@@ -7,7 +7,7 @@ import torch
 from prunus.tracing.algebra.axes import Axis, frozen
 from prunus.tracing.operator_call import Label, OperatorCall, replaced, trailing
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.tape import Role, Value
+from prunus.tracing.tape import Role, Trait, Value
 
 
 def look_up(op: OperatorCall, axis: Axis, index: Value) -> None:
@@ -30,14 +30,14 @@ def _written_from_the_end(index: Value) -> int:
     return -int(index.sample.min()) if index.sample.max() < 0 else 0
 
 
-@rule(Role.CONTRACTION, "embedding")
+@rule(Role.CONTRACTION, "embedding", Trait.KEEPS_ZERO)
 def embedding(op: OperatorCall) -> None:
     look_up(op, op.x.axes[0], op["indices"])
     op.out.axes = (*op["indices"].axes, op.x.axes[1])
     op.node.weight, op.node.made = op.x, op.x.axes[1:]
 
 
-@rule(Role.CONTRACTION, "embedding_bag")
+@rule(Role.CONTRACTION, "embedding_bag", Trait.KEEPS_ZERO)
 def embedding_bag(op: OperatorCall) -> None:
     others = [(value, [None] * len(value.shape)) for value in op.node.inputs[1:]]
     extras = ([None] * len(value.shape) for value in op.node.outputs[1:])
@@ -45,7 +45,7 @@ def embedding_bag(op: OperatorCall) -> None:
     op.node.weight, op.node.made = op.x, op.x.axes[1:]
 
 
-@rule(Role.MOVEMENT, "select")
+@rule(Role.MOVEMENT, "select", Trait.PIECE | Trait.LOOKUP)
 def select(op: OperatorCall) -> None:
     axis, index = op.x.axes[op.dim()], op.size_arguments.index
     if index:
@@ -56,7 +56,7 @@ def select(op: OperatorCall) -> None:
     op.out.axes = replaced(op.x.axes, op.dim())
 
 
-@rule(Role.MOVEMENT, "index_select")
+@rule(Role.MOVEMENT, "index_select", Trait.LOOKUP)
 def index_select(op: OperatorCall) -> None:
     look_up(op, op.x.axes[op.dim()], op["index"])
     op.out.axes = replaced(op.x.axes, op.dim(), *(op["index"].axes or [Axis(1)]))
@@ -73,7 +73,7 @@ def index_write(op: OperatorCall) -> None:
     )
 
 
-@rule(Role.MOVEMENT, "gather take_along_dim")
+@rule(Role.MOVEMENT, "gather take_along_dim", Trait.LOOKUP)
 def gather(op: OperatorCall) -> None:
     if op["dim"] is None:
         return freeze_all(op)
@@ -123,7 +123,7 @@ def _indexed(op: OperatorCall) -> tuple[Axis, ...]:
     return (*kept[:place], *shared, *kept[place:], *op.x.axes[dim:])
 
 
-@rule(Role.MOVEMENT, "index")
+@rule(Role.MOVEMENT, "index", Trait.LOOKUP)
 def index(op: OperatorCall) -> None:
     pairs = zip(_indexed(op), op.out.shape, strict=True)
     op.out.axes = tuple(axis if axis.size == size else op.fixed(size) for axis, size in pairs)

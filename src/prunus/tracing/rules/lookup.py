@@ -17,13 +17,16 @@ from prunus.tracing.rules import (  # noqa: F401
     routing,
 )
 from prunus.tracing.rules.table import RULES, Rule
-from prunus.tracing.tape import operator_name
+from prunus.tracing.tape import Role, operator_name
+
+# For the many operators that torch tags as pointwise, and of which nothing more is known.
+TAGGED_POINTWISE = Rule(Role.POINTWISE, elementwise.pointwise)
 
 
 def rule_for(func: OpOverload) -> Rule | None:
     keys, is_pointwise = _keys(func)
     found = next((RULES[key] for key in keys if key in RULES), None)
-    return found or (RULES["add"] if is_pointwise else None)
+    return found or (TAGGED_POINTWISE if is_pointwise else None)
 
 
 @cache

@@ -11,15 +11,16 @@ from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
 from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
-from prunus.tracing.tape import Role
+from prunus.tracing.tape import Role, Trait
 
 
 @rule(
     Role.MOVEMENT,
-    """alias detach clone contiguous to _to_copy type_as lift_fresh lift_fresh_copy resolve_conj
-    resolve_neg _conj conj pin_memory requires_grad _autocast_to_reduced_precision
-    _autocast_to_full_precision""",
+    """alias clone contiguous to _to_copy type_as lift_fresh lift_fresh_copy pin_memory
+    _autocast_to_reduced_precision _autocast_to_full_precision""",
+    Trait.SAME_VALUES,
 )
+@rule(Role.MOVEMENT, "detach requires_grad resolve_conj resolve_neg _conj conj")
 def same(op: OperatorCall) -> None:
     op.out.axes = op.x.axes
 
@@ -45,7 +46,7 @@ def regroup(op: OperatorCall, before: Sequence[Axis], shape: Sequence[int]) -> t
     return (*left, *right)
 
 
-@rule(Role.MOVEMENT, "view reshape _unsafe_view")
+@rule(Role.MOVEMENT, "view reshape _unsafe_view", Trait.SAME_VALUES)
 def reshape(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
     for axis, size in zip(op.out.axes, op.sizes("size" if op["shape"] is None else "shape")):  # noqa: B905
@@ -55,19 +56,19 @@ def reshape(op: OperatorCall) -> None:
 rule(Role.OPAQUE, "view.dtype")(freeze_all)
 
 
-@rule(Role.MOVEMENT, "view_as reshape_as")
+@rule(Role.MOVEMENT, "view_as reshape_as", Trait.SAME_VALUES)
 def reshape_as(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
     for axis, other in zip(op.out.axes, op["other"].axes, strict=True):
         op.shape_env.note(op.width(axis) - op.width(other), "==")
 
 
-@rule(Role.MOVEMENT, "flatten ravel unsqueeze")
+@rule(Role.MOVEMENT, "flatten ravel unsqueeze", Trait.SAME_VALUES)
 def flatten(op: OperatorCall) -> None:
     op.out.axes = regroup(op, op.x.axes, op.out.shape)
 
 
-@rule(Role.MOVEMENT, "squeeze")
+@rule(Role.MOVEMENT, "squeeze", Trait.SAME_VALUES)
 def squeeze(op: OperatorCall) -> None:
     flatten(op)
     for dim in op.dims():
@@ -75,7 +76,7 @@ def squeeze(op: OperatorCall) -> None:
             op.shape_env.note(op.width(op.x.axes[dim]) - Polynomial.constant(1), ">")
 
 
-@rule(Role.MOVEMENT, "unflatten")
+@rule(Role.MOVEMENT, "unflatten", Trait.SAME_VALUES)
 def unflatten(op: OperatorCall) -> None:
     dim, sizes = op.dim(), op.sizes("sizes")
     parts = regroup(op, [op.x.axes[dim]], op.out.shape[dim : dim + len(sizes)])
@@ -167,7 +168,7 @@ def stack(op: OperatorCall) -> None:
     )
 
 
-@rule(Role.MOVEMENT, "unbind")
+@rule(Role.MOVEMENT, "unbind", Trait.PIECE)
 def unbind(op: OperatorCall) -> None:
     op.freeze([op.x.axes[op.dim()]], "the code takes it apart one index at a time", routine=True)
     for value in op.node.outputs:
@@ -182,7 +183,7 @@ def _pieces(op: OperatorCall) -> list[Axis]:
     return pieces
 
 
-@rule(Role.MOVEMENT, "chunk unsafe_chunk tensor_split.sections")
+@rule(Role.MOVEMENT, "chunk unsafe_chunk tensor_split.sections", Trait.PIECE)
 def chunk(op: OperatorCall) -> None:
     first, *others = _pieces(op)
     if first.size * (op["chunks"] or op["sections"]) != op.x.shape[op.dim()]:
@@ -191,7 +192,7 @@ def chunk(op: OperatorCall) -> None:
         op.shape_env.note(op.width(first) - op.width(other), "==")
 
 
-@rule(Role.MOVEMENT, "split.Tensor unsafe_split")
+@rule(Role.MOVEMENT, "split.Tensor unsafe_split", Trait.PIECE)
 def split_evenly(op: OperatorCall) -> None:
     size = op.size("split_size")
     _distrust_literals(op, [size])
@@ -202,7 +203,7 @@ def split_evenly(op: OperatorCall) -> None:
             op.shape_env.note(op.shape_env.formula(size) - op.width(piece), ">=")
 
 
-@rule(Role.MOVEMENT, "split.sizes split_with_sizes unsafe_split_with_sizes")
+@rule(Role.MOVEMENT, "split.sizes split_with_sizes unsafe_split_with_sizes", Trait.PIECE)
 def split_by_sizes(op: OperatorCall) -> None:
     sizes = op.sizes("split_size" if op["split_sizes"] is None else "split_sizes")
     _distrust_literals(op, sizes)
@@ -210,7 +211,7 @@ def split_by_sizes(op: OperatorCall) -> None:
         op.require(piece, size)
 
 
-@rule(Role.MOVEMENT, "slice")
+@rule(Role.MOVEMENT, "slice", Trait.PIECE)
 def slice_(op: OperatorCall) -> None:
     dim, step = op.dim(), op["step"]
     axis = op.x.axes[dim]
@@ -247,7 +248,7 @@ def _require_bound(op: OperatorCall, bound: int, before: list[Axis], after: list
         op.shape_env.note(gap, ">=" if excess else "==")
 
 
-@rule(Role.MOVEMENT, "narrow.default")
+@rule(Role.MOVEMENT, "narrow.default", Trait.PIECE)
 def narrow(op: OperatorCall) -> None:
     dim, length = op.dim(), op["length"]
     axis = op.x.axes[dim]

@@ -6,13 +6,17 @@ from prunus.tracing.algebra.axes import ONE, product
 from prunus.tracing.operator_call import OperatorCall, trailing
 from prunus.tracing.rules.elementwise import pointwise
 from prunus.tracing.rules.table import rule
-from prunus.tracing.tape import Role
+from prunus.tracing.tape import Role, Trait
 
 
+@rule(Role.REDUCTION, "sum", Trait.KEEPS_ZERO)
+@rule(
+    Role.REDUCTION, "mean nanmean amax amin max min median", Trait.KEEPS_ZERO | Trait.KEEPS_CONSTANT
+)
 @rule(
     Role.REDUCTION,
-    """sum nansum mean nanmean prod amax amin aminmax var std var_mean std_mean logsumexp norm
-    linalg_vector_norm frobenius_norm any all count_nonzero max min median argmax argmin""",
+    """nansum prod aminmax var std var_mean std_mean logsumexp norm linalg_vector_norm
+    frobenius_norm any all count_nonzero argmax argmin""",
 )
 def reduce(op: OperatorCall) -> None:
     dims = op.dims()
@@ -72,7 +76,8 @@ def _per_channel(op: OperatorCall) -> None:
     op.out.axes = op.x.axes
 
 
-@rule(Role.NORM, "batch_norm instance_norm")
+@rule(Role.NORM, "batch_norm", Trait.AFFINE)
+@rule(Role.NORM, "instance_norm")
 def batch_norm(op: OperatorCall) -> None:
     _per_channel(op)
     if op["training"] or op["use_input_stats"]:

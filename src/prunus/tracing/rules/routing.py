@@ -12,7 +12,7 @@ from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.elementwise import along
 from prunus.tracing.rules.table import freeze_all, rule
 from prunus.tracing.sizes import Size, plain
-from prunus.tracing.tape import Role
+from prunus.tracing.tape import Role, Trait
 
 _COUNTS = ("histc", "bincount")
 
@@ -65,7 +65,7 @@ def histogram(op: OperatorCall) -> None:
         )
 
 
-@rule(Role.WINDOW, "cumsum")
+@rule(Role.WINDOW, "cumsum", Trait.KEEPS_ZERO)
 def offsets(op: OperatorCall) -> None:
     source = op.x.source
     while source and source.role is Role.MOVEMENT and source.inputs[0].shape == op.x.shape:
@@ -100,7 +100,7 @@ def follow_indices(op: OperatorCall) -> None:
 
 
 def _is_only_data(op: OperatorCall) -> bool:
-    return len(op.node.inputs) == 1 or op.node.name in ("index", "index_select", "gather")
+    return len(op.node.inputs) == 1 or Trait.LOOKUP in op.node.traits
 
 
 def _is_bound_check(op: OperatorCall, named: Axis) -> bool:

@@ -6,23 +6,28 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from prunus.tracing.operator_call import OperatorCall
-from prunus.tracing.tape import Role
+from prunus.tracing.tape import Role, Trait
+
+Apply = Callable[[OperatorCall], None]
 
 
 class Rule(NamedTuple):
     role: Role
-    apply: Callable[[OperatorCall], None]
+    apply: Apply
+    traits: Trait = Trait.NONE
 
 
 # By operator name, or by "name.overload" where overloads differ.
 RULES: dict[str, Rule] = {}
 
 
-def rule(
-    role: Role, names: str
-) -> Callable[[Callable[[OperatorCall], None]], Callable[[OperatorCall], None]]:
-    def register(apply: Callable[[OperatorCall], None]) -> Callable[[OperatorCall], None]:
-        RULES.update(dict.fromkeys(names.split(), Rule(role, apply)))
+def rule(role: Role, names: str, traits: Trait = Trait.NONE) -> Callable[[Apply], Apply]:
+    """One row of the table. A function under several rows serves operators with other traits."""
+    if role is Role.MOVEMENT:
+        traits |= Trait.AFFINE
+
+    def register(apply: Apply) -> Apply:
+        RULES.update(dict.fromkeys(names.split(), Rule(role, apply, traits)))
         return apply
 
     return register
