@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from prunus.base.inputs import tensors_in
+from prunus.base.nested import tensors_in
 
 
 def randomised(model):

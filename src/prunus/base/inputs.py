@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-
-MAX_NESTING = 64
+from prunus.base.nested import MAX_NESTING as MAX_NESTING
+from prunus.base.nested import map_tensors
 
 Call = Callable[[nn.Module], Any]
 
@@ -33,9 +30,7 @@ class Inputs:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Inputs:
         """A deep copy with ``change`` applied to every tensor."""
-        parts = self.args, self.kwargs
-        changed = {id(tensor): change(tensor) for tensor in tensors_in(parts)}
-        args, kwargs = copy.deepcopy(parts, changed)
+        args, kwargs = map_tensors((self.args, self.kwargs), change)
         return Inputs(*args, **kwargs)
 
 
@@ -66,37 +61,3 @@ def as_calls(data: Iterable[Any], example: Call) -> Iterator[Call]:
         if isinstance(batch, tuple | list) and isinstance(example, Inputs) and example.args:
             call = Inputs(*batch[: len(example.args)])
         yield call
-
-
-def tensors_in(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[Tensor]:
-    """Every tensor inside containers, dataclasses and plain objects, in a defined order."""
-    found: list[Tensor] = []
-    seen: set[int] = set()
-    pending = [(value, 0)]
-    while pending:
-        item, depth = pending.pop()
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif not (id(item) in seen or isinstance(item, nn.Module | type) or skip(item)):
-            if depth > MAX_NESTING:
-                raise PrunusError(f"Inputs and outputs may be nested at most {MAX_NESTING} deep.")
-            seen.add(id(item))
-            pending += [(child, depth + 1) for child in reversed(list(_children(item)))]
-    return found
-
-
-def _children(item: Any) -> Iterable[Any]:
-    if isinstance(item, Mapping):
-        return item.values()
-    if isinstance(item, list | tuple | deque | Set | ValuesView):
-        return item
-    if callable(item) or inspect.ismodule(item):
-        return ()
-    slots = (
-        each
-        for cls in type(item).__mro__
-        if "__slots__" in vars(cls)
-        for each in vars(cls).values()
-    )
-    names = [slot.__name__ for slot in slots if inspect.ismemberdescriptor(slot)]
-    return [*getattr(item, "__dict__", {}).values(), *(getattr(item, name, None) for name in names)]

@@ -12,37 +12,37 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prunus.base import attributes
-from prunus.base.state import Snapshot, storage_id
+from prunus.base.private import (
+    BatchNorm,
+    DispatchMode,
+    OpOverload,
+    below_autograd,
+    schema,
+    storage_id,
+)
+from prunus.base.state import Snapshot
 
 # Buffers up to this size are backed up in advance, since BatchNorm writes them unannounced.
 SMALL_BUFFER = 1 << 18
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(DispatchMode):
     """Sees each operator before autograd would take it apart. Override ``operate``."""
 
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self._owned: dict[int, list[Tensor]] = {}
         self._backups: list[tuple[Tensor, Tensor]] = []
 
     def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports Dynamo, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
-            for tensor in written(func, args, kwargs):
-                self._back_up(storage_id(tensor))
-            return self.operate(func, args, kwargs)
+    def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in written(func, args, kwargs):
+            self._back_up(storage_id(tensor))
+        return self.operate(func, args, kwargs)
 
     def protect(self, snapshot: Snapshot) -> None:
         for tensor in (*snapshot.tensors.values(), *snapshot.unnamed):
@@ -75,7 +75,7 @@ def written(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 @cache
 def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    arguments = enumerate(func._schema.arguments)
+    arguments = enumerate(schema(func).arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
 
 
@@ -95,7 +95,7 @@ def borrowed(model: nn.Module, watcher: Watcher, training: bool = False) -> Iter
             drop_caches(model)
             model.train(training)
         for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.training = False  # a batch of one has no statistics
         yield snapshot
 
@@ -103,7 +103,7 @@ def borrowed(model: nn.Module, watcher: Watcher, training: bool = False) -> Iter
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Show this thread's operators to ``watcher``. ``linear`` and its like arrive whole."""
-    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd(), watcher:
+    with torch.no_grad(), below_autograd(), watcher:
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base import attributes
+from prunus.base.private import registered_tensors, set_version, storage_id, version
 
 
 def join(*names: str) -> str:
@@ -17,7 +18,7 @@ def join(*names: str) -> str:
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for store in (module._parameters, module._buffers, vars(module)):
+    for store in (registered_tensors(module), vars(module)):
         yield from ((key, value) for key, value in store.items() if isinstance(value, Tensor))
 
 
@@ -32,13 +33,6 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Unlike ``data_ptr``, this tells meta tensors apart and does not count as a write."""
-    if tensor.layout != torch.strided:
-        return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
 
 
 def point_at(tensor: Tensor, values: Tensor) -> None:
@@ -107,16 +101,14 @@ class _TensorState(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> _TensorState:
         grad = tensor.grad if tensor.is_leaf else None
-        version = 0 if tensor.is_inference() else tensor._version
-        return _TensorState(tensor, tensor.detach(), grad, tensor.requires_grad, version)
+        return _TensorState(tensor, tensor.detach(), grad, tensor.requires_grad, version(tensor))
 
     def restore(self) -> None:
         tensor, alias = self.tensor, self.alias
         moved = storage_id(tensor) != storage_id(alias) or tensor.shape != alias.shape
         if moved and tensor.layout == torch.strided:
             point_at(tensor, alias)
-            if not tensor.is_inference():  # so that a loss from before can still go backward
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+            set_version(tensor, self.version)  # so that a loss from before can still go backward
         if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
             tensor.requires_grad = self.requires_grad
         if tensor.is_leaf and tensor.grad is not self.grad:

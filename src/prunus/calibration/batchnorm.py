@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from prunus.base.private import BatchNorm
 from prunus.base.running import dry_run
 from prunus.base.state import join
 from prunus.calibration.passes import Calibration
@@ -20,7 +21,7 @@ def reestimate(calibration: Calibration) -> dict[str, Tensor]:
     norms = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
+        if isinstance(module, BatchNorm) and module.running_mean is not None
     }
     for module in norms.values():
         assert module.running_mean is not None

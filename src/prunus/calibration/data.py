@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_calls, tensors_in
+from prunus.base.inputs import Call, Inputs, as_calls
+from prunus.base.nested import tensors_in
 
 MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
-from torch._ops import OpOverload
+from torch import nn
 
-from prunus.base.running import Watcher, dry_run
-from prunus.base.state import named_tensors, storage_id
+from prunus.base.memory import LiveBytes
+from prunus.base.private import OpOverload
+from prunus.base.running import dry_run
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import is_product
-from prunus.tracing.tape import map_leaves, operator_name
+from prunus.tracing.tape import operator_name
 
 MAX_MEMORY = 8 << 30
 SOLVER_BYTES = 5 * 4  # for each entry of the statistics: they, their factor, inverse and so on
@@ -37,37 +36,22 @@ def beside_solver(layers: Iterable[Layer], max_memory: int) -> int:
 
 def batches_that_fit(model: nn.Module, batches: list[Batch], room: int) -> int:
     """Paused batches all hold their activations, so the largest one is measured."""
-    largest, meter = max(batches, key=lambda batch: batch.elements), _Meter(model)
+    largest = max(batches, key=lambda batch: batch.elements)
+    meter = _Meter()
     try:
         with dry_run(model, meter):
             largest.call(model)
     except Exception as error:
         raise largest.rejected(error) from error
-    return max(1, room // max(meter.peak, 1))
+    return max(1, room // max(meter.paused, 1))
 
 
-class _Meter(Watcher):
-    """The most bytes of activations that are alive before any layer."""
+class _Meter(LiveBytes):
+    """``paused`` is the most bytes of activations that are alive before any layer."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.known = {storage_id(tensor) for tensor in named_tensors(model).values()}
-        self.alive = self.peak = 0
+    paused = 0
 
     def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_product(operator_name(func)):
-            self.peak = max(self.peak, self.alive)
-        result = func(*args, **kwargs)
-        map_leaves(result, Tensor, self._count)
-        return result
-
-    def _count(self, tensor: Tensor) -> None:
-        if not tensor.is_sparse and (key := storage_id(tensor)) not in self.known:
-            storage = tensor.untyped_storage()
-            self.known.add(key)
-            self.alive += storage.nbytes()
-            weakref.finalize(storage, self._free, key, storage.nbytes())
-
-    def _free(self, key: int, size: int) -> None:
-        self.known.discard(key)
-        self.alive -= size
+            self.paused = max(self.paused, self.live)
+        return super().operate(func, args, kwargs)

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunus.base.attention import MultiheadAttention
+from prunus.base.nested import leaves, map_leaves
+from prunus.base.private import view_base
 from prunus.base.running import Watcher, borrowed
 from prunus.calibration.layers import Layer
-from prunus.tracing.tape import map_leaves
 
 _PRODUCTS = ("linear", "matmul", "mm", "mv", "einsum", "tensordot", "conv")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "detach")
@@ -86,8 +87,8 @@ class LayerWatcher(TorchFunctionMode):
         self._casts = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, tensors = kwargs or {}, list[Tensor]()
-        map_leaves((args, list(kwargs.values())), Tensor, tensors.append)
+        kwargs = kwargs or {}
+        tensors = leaves((args, kwargs), Tensor)
         views = [self._view(tensor) for tensor in tensors]
         name = getattr(func, "__name__", "")
         if not any(views):
@@ -99,7 +100,7 @@ class LayerWatcher(TorchFunctionMode):
             return result
 
         def run() -> Any:
-            options = {key: map_leaves(item, Tensor, self._new) for key, item in kwargs.items()}
+            options = map_leaves(kwargs, Tensor, self._new)
             return func(*map_leaves(args, Tensor, self._new), **options)
 
         if not is_product(name):
@@ -115,7 +116,7 @@ class LayerWatcher(TorchFunctionMode):
 
     def _view(self, tensor: Tensor) -> View | None:
         names = self.weights.names
-        base = tensor if id(tensor) in names else tensor._base
+        base = tensor if id(tensor) in names else view_base(tensor)
         if base is None or id(base) not in names or tensor.layout != torch.strided:
             return self._casts.get(tensor) if self._casts else None
         offset = int(tensor.storage_offset() - base.storage_offset())

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.state import named_tensors, point_at, storage_id
+from prunus.base.private import storage_id
+from prunus.base.state import named_tensors, point_at
 
 
 def write(tensors: Mapping[str, Tensor], path: Path) -> None:

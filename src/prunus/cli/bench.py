@@ -14,7 +14,8 @@ from typer import Option
 
 import prunus
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, tensors_in
+from prunus.base.inputs import Call, Inputs
+from prunus.base.nested import tensors_in
 from prunus.base.timing import compare
 from prunus.cli import measures, options, output
 from prunus.cli.examples import describe, open_with_example

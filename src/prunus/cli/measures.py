@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, tensors_in
+from prunus.base.inputs import Call
+from prunus.base.memory import LiveBytes
+from prunus.base.nested import tensors_in
 from prunus.base.timing import Timing
 from prunus.cli import output
 from prunus.cli.data.batches import FolderClass, LabelledBatch
@@ -27,37 +26,10 @@ UNLABELLED = ("", "none", "nan", "-1")
 WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0*)?(e\+?0+)?")  # as spreadsheets write it too
 
 
-class _LiveBytes(TorchDispatchMode):
-    """Follows the storages that operators create, on any device."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        known = {id(storage) for storage in _storages((args, kwargs))}
-        for storage in _storages(result):
-            if id(storage) not in known:
-                known.add(id(storage))
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live)
-        return result
-
-    def _free(self, size: int) -> None:
-        self.live -= size
-
-
-def _storages(value: Any) -> list[torch.UntypedStorage]:
-    tensors = (x for x in tree_leaves(value) if isinstance(x, Tensor))
-    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
-
-
 @torch.no_grad()
 def peak_activation_bytes(model: nn.Module, example: Call) -> int:
     """The most bytes that one call holds at once in tensors, besides the model's own."""
-    counter = _LiveBytes()
+    counter = LiveBytes()
     with counter:
         example(model)
     return counter.peak

@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from prunus.base.nested import leaves, map_leaves
+from prunus.base.private import OpOverload
 from prunus.base.running import Watcher, written
 
 MAX_BYTES = 4 << 20
@@ -73,7 +73,7 @@ class _Values(Watcher):
             for tensor in _on_meta(targets):
                 self._real.pop(tensor.untyped_storage(), None)
             return func(*args, **kwargs)
-        real_args, real_kwargs = tree_map(self._on_cpu, (args, kwargs))
+        real_args, real_kwargs = map_leaves((args, kwargs), (Tensor, torch.device), self._on_cpu)
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):
@@ -83,13 +83,13 @@ class _Values(Watcher):
             real = func(*real_args, **real_kwargs)
             if kwargs.get("device") == CPU:
                 return real
-            result = tree_map_only(Tensor, lambda x: x.to(META), real)
+            result = map_leaves(real, Tensor, lambda x: x.to(META))
         else:
             new = [x for x in _on_meta(result) if x.untyped_storage() not in self._real]
             if not (new or _on_meta(targets)) or any(_bytes(x) > MAX_BYTES for x in new):
                 return result
             real = func(*real_args, **real_kwargs)
-        for tensor, value in zip(tree_leaves(result), tree_leaves(real), strict=True):
+        for tensor, value in zip(leaves(result, Tensor), leaves(real, Tensor), strict=True):
             if _on_meta(tensor) and tensor.untyped_storage() not in self._real:
                 self._real[tensor.untyped_storage()] = UntypedStorage(_bytes(tensor), device=CPU)
                 self._on_cpu(tensor).copy_(value)
@@ -105,7 +105,7 @@ class _Values(Watcher):
 
 
 def _on_meta(value: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor) and x.is_meta]
+    return [x for x in leaves(value, Tensor) if x.is_meta]
 
 
 def _bytes(tensor: Tensor) -> int:

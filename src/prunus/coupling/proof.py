@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prunus.base.nested import leaves
+from prunus.base.private import schema
 from prunus.tracing.algebra.axes import Reason
 from prunus.tracing.algebra.layout import FIXED, Atoms, Box, Factor, Layout
-from prunus.tracing.tape import Node, Origin, Role, Tape, Value, map_leaves
+from prunus.tracing.tape import Node, Origin, Role, Tape, Value
 
 TOLERANCE = {torch.float32: 1e-3, None: 5e-2}  # relative; None is the model's own precision
 SHORT = 5  # dimensions that hold no group are cut to this length where the operator allows it
@@ -115,7 +117,7 @@ class _Replay:
         def stand_in(value: Value) -> Tensor:
             if value not in tensors:
                 tensors[value] = self._stand_in(value, limit, dtype)
-            return tensors[value].clone() if self.node.func._schema.is_mutable else tensors[value]
+            return tensors[value].clone() if schema(self.node.func).is_mutable else tensors[value]
 
         def agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
             pairs = zip(self.node.outputs, ours, theirs, strict=True)
@@ -134,9 +136,7 @@ class _Replay:
 
     def _run(self, supply: Any) -> list[Tensor]:
         args, kwargs = self.node.arguments(supply)
-        results: list[Tensor] = []
-        map_leaves(self.node.func(*args, **kwargs), Tensor, results.append)
-        return results
+        return leaves(self.node.func(*args, **kwargs), Tensor)
 
     def _stand_in(self, value: Value, limit: int | None, dtype: torch.dtype | None) -> Tensor:
         pairs = zip(self.layouts(value), value.shape, strict=True)

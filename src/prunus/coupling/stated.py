@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torch import nn
 
 from prunus.base.attributes import Attribute
+from prunus.base.private import Convolution, Norm, TransposedConvolution
 from prunus.base.state import join
 from prunus.coupling.structure import Binding
 from prunus.tracing.algebra.axes import Axis, frozen
@@ -20,15 +21,13 @@ from prunus.tracing.algebra.layout import FIXED, Atoms, Box, width
 from prunus.tracing.algebra.polynomial import Polynomial
 from prunus.tracing.tape import Node, Role, Scope, Tape, Value
 
-_CONV, _NORM = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
-
 # For torch's own layers: which dimension of the weight each attribute states.
 _STATED: dict[type[nn.Module], dict[str, int]] = {
     nn.Linear: {"out_features": 0, "in_features": 1},
     nn.Bilinear: {"out_features": 0, "in1_features": 1, "in2_features": 2},
-    nn.modules.conv._ConvTransposeNd: {"in_channels": 0, "out_channels": 1},
-    _CONV: {"out_channels": 0, "in_channels": 1},
-    _NORM: {"num_features": 0},
+    TransposedConvolution: {"in_channels": 0, "out_channels": 1},
+    Convolution: {"out_channels": 0, "in_channels": 1},
+    Norm: {"num_features": 0},
     nn.GroupNorm: {"num_channels": 0},
     nn.PReLU: {"num_parameters": 0},
     nn.Embedding: {"num_embeddings": 0, "embedding_dim": 1},
@@ -74,7 +73,7 @@ def bind_torch_layers(model: nn.Module, tape: Tape) -> None:
         axes = _weight_axes(tape.weights.get(own.get("weight") or ""), layers.get(name))
         for key, dim in table.items():
             if dim < len(axes):
-                per_group = isinstance(module, _CONV) and dim == 1
+                per_group = isinstance(module, Convolution) and dim == 1
                 state(name, key, axes[dim], tracked(name, "groups") if per_group else 1)
 
 

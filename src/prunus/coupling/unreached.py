@@ -7,7 +7,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from prunus.base.state import join, named_tensors, own_tensors, storage_id
+from prunus.base.private import storage_id
+from prunus.base.state import join, named_tensors, own_tensors
 from prunus.tracing.algebra.axes import Axis, Reason, find, freeze, frozen
 from prunus.tracing.tape import Origin, Tape, Value
 

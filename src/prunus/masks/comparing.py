@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.private import storage_id
 from prunus.base.running import Watcher, dry_run, written
-from prunus.base.state import named_tensors, storage_id
+from prunus.base.state import named_tensors
 from prunus.surgery.checks import Check
 from prunus.tracing.tape import Tape
 from prunus.tracing.variants import outputs_of

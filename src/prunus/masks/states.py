@@ -12,10 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from prunus.base.nested import leaves
+from prunus.base.private import schema
 from prunus.coupling.structure import Group
 from prunus.masks.units import Units, every
 from prunus.tracing.algebra.axes import find
-from prunus.tracing.tape import Node, Origin, Trait, Value, map_leaves
+from prunus.tracing.tape import Node, Origin, Trait, Value
 
 State = Tensor | None
 
@@ -113,18 +115,16 @@ def full(value: Value, number: float) -> Tensor:
 def replay(node: Node, supply: Callable[[Value], Tensor]) -> list[Tensor]:
     """The operator's results on stand-ins, or none if it does not take them."""
     args, kwargs = node.arguments(supply)
-    results: list[Tensor] = []
     try:
-        map_leaves(node.func(*args, **kwargs), Tensor, results.append)
+        return leaves(node.func(*args, **kwargs), Tensor)
     except (RuntimeError, IndexError):
         return []
-    return results
 
 
 def _is_pure(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in node.func.tags
     was_overwritten = node.name == "alias" and len(node.inputs) > 1
-    return not (is_random or was_overwritten or node.func._schema.is_mutable)
+    return not (is_random or was_overwritten or schema(node.func).is_mutable)
 
 
 def _form_of(value: Value) -> Tensor:

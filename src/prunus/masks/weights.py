@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.private import Convolution
 from prunus.base.state import join
 
-_LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvNd)
+_LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, Convolution)
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 # Outside torch's layers, only its name tells a table that is added from a matrix that multiplies.
 _TABLE = re.compile("bias|emb|pos|token|table|scale|gamma|beta|log", re.IGNORECASE)
@@ -98,7 +99,7 @@ def _input_dims(layer: nn.Module, tensor: Tensor) -> tuple[int, ...]:
     rank = tensor.dim()
     if rank < 2:
         return ()
-    if isinstance(layer, nn.modules.conv._ConvNd) or rank > 3:
+    if isinstance(layer, Convolution) or rank > 3:
         return (*range(2, rank), 0 if getattr(layer, "transposed", False) else 1)
     if isinstance(layer, nn.Bilinear):
         return (1, 2)

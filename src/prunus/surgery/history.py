@@ -12,6 +12,7 @@ from torch import nn
 
 from prunus.base.attributes import RECORD, Attribute
 from prunus.base.errors import PrunusError
+from prunus.base.private import registered_tensors
 from prunus.base.state import join, named_tensors
 from prunus.base.support import unwrap
 from prunus.surgery.edits import RESTRUCTURINGS, Restructure, SetAttribute, Slice
@@ -66,7 +67,7 @@ def history(model: nn.Module) -> History:
             restructurings.append(Restructure(name, how, options))
         for (key, dim), (size, keep) in record.get("slices", {}).items():
             slices.append(Slice(join(name, key), dim, size, keep))
-            if key not in module._parameters and key not in module._buffers:
+            if key not in registered_tensors(module):
                 optional.append(join(name, key))
         for path, (old, new) in record.get("attributes", {}).items():
             attributes.append(SetAttribute(Attribute(name, path), old, new))

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from prunus.base import attributes
 from prunus.base.errors import PrunusError
+from prunus.base.private import rebuild_buckets
 from prunus.base.running import drop_caches
 from prunus.base.state import Snapshot, own_tensors, point_at
 from prunus.base.support import wrappers
@@ -176,16 +177,6 @@ def select(tensor: Tensor, dim: int, keep: tuple[int, ...]) -> Tensor:
     if layout and tensor.stride(1) == 1 and tensor.stride(-1) != 1:
         return torch.empty_like(result, memory_format=layout).copy_(result)
     return result if result.is_sparse else result.contiguous()
-
-
-def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
-    """DDP's gradient buckets have the old sizes. It builds new ones when it is unpickled."""
-    wrapper._remove_autograd_hooks()
-    # The whole of its fields, since __getstate__ refuses any process group but the default.
-    wrapper.__setstate__(dict(vars(wrapper)))
-    wrapper._static_graph_delay_allreduce_enqueued = False
-    for hook, state in wrapper._comm_hooks:
-        torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
 
 
 def _shallow_copy(holder: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from prunus.tracing.algebra.axes import Reason, find
 from prunus.tracing.recorder import Recorder
-from prunus.tracing.sizes import SizeArguments
+from prunus.tracing.size_arguments import SizeArguments
 from prunus.tracing.tape import Role
 
 _SHAPE, _DATA, _SET_DATA = Tensor.shape.__get__, Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]

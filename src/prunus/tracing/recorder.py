@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunus.base.errors import PrunusError
+from prunus.base.nested import leaves, map_leaves
+from prunus.base.private import OpOverload, schema, storage_id
 from prunus.base.running import Watcher, written
-from prunus.base.state import storage_id
 from prunus.tracing.algebra.axes import Axis, Reason, freeze
 from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
-from prunus.tracing.sizes import SizeArguments
-from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Trait, Value, map_leaves
+from prunus.tracing.size_arguments import SizeArguments
+from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Trait, Value
 
 MAX_SAMPLE_BYTES = 1 << 18
 
@@ -81,14 +81,13 @@ class Recorder(Watcher):
         node.args = map_leaves(args, Tensor, note)
         node.kwargs = {k: map_leaves(v, Tensor, note) for k, v in kwargs.items() if k != "out"}
         result = func(*args, **kwargs)
-        tensors: list[Tensor] = []
-        map_leaves(result, Tensor, tensors.append)
+        tensors = leaves(result, Tensor)
         node.outputs = [_blank(tensor) for tensor in tensors]
         if node.inputs or node.outputs:
             self._record(node, rule or UNKNOWN, kwargs.get("out"))
         for tensor, value in zip(tensors, node.outputs, strict=True):
             # A needless cast returns its input, whose other users must not come to depend on it.
-            if func._schema.is_mutable or not (args and tensor is args[0]):
+            if schema(func).is_mutable or not (args and tensor is args[0]):
                 self.values[tensor] = value
         for tensor in written(func, args, kwargs) if tensors else ():
             if torch.Tag.inplace_view not in func.tags and tensor in self.values:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from prunus.base.inputs import Call
+from prunus.base.nested import map_leaves
+from prunus.base.private import OpOverload, schema
 from prunus.tracing.algebra.axes import Axis
 from prunus.tracing.sizes import ShapeEnv
 
@@ -111,8 +112,7 @@ class Node:
 
     def arguments(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of the call, with ``replace(value)`` for each tensor."""
-        args = map_leaves(self.args, Value, replace)
-        return args, {key: map_leaves(item, Value, replace) for key, item in self.kwargs.items()}
+        return map_leaves(self.args, Value, replace), map_leaves(self.kwargs, Value, replace)
 
     def __repr__(self) -> str:
         return f"{self.outputs} = {self.name}{self.inputs} in {self.place}"
@@ -181,24 +181,14 @@ def ancestors(values: list[Value]) -> set[Node]:
 
 @cache
 def _arguments(func: OpOverload) -> dict[str, tuple[int, Any]]:
-    return {a.name: (i, a.default_value) for i, a in enumerate(func._schema.arguments)}
+    return {a.name: (i, a.default_value) for i, a in enumerate(schema(func).arguments)}
 
 
 def operator_name(func: OpOverload) -> str:
-    namespace, _, name = func._schema.name.partition("::")
+    namespace, _, name = schema(func).name.partition("::")
     name = name if name.endswith("__") else name.removesuffix("_")
     return name if namespace == "aten" else f"{namespace}::{name}"
 
 
 def describe_place(module: str, line: tuple[str, int]) -> str:
     return ", ".join(filter(None, [module, line[0] and f"{line[0]}:{line[1]}"]))
-
-
-def map_leaves(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Operators nest their arguments in lists and tuples only."""
-    if isinstance(item, kind):
-        return change(item)
-    if isinstance(item, list | tuple):
-        items = [map_leaves(each, kind, change) for each in item]
-        return items if isinstance(item, list) else tuple(items)
-    return item

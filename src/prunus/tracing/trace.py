@@ -11,7 +11,8 @@ from torch.backends import mha
 from prunus.base import attributes
 from prunus.base.attention import MultiheadAttention
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, tensors_in
+from prunus.base.inputs import Call
+from prunus.base.nested import tensors_in
 from prunus.base.running import Watcher, all_finite, borrowed, watching
 from prunus.base.state import Snapshot, named_tensors
 from prunus.tracing.algebra.axes import Reason, freeze, unify

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.base.inputs import Call, Inputs, tensors_in
+from prunus.base.inputs import Call, Inputs
+from prunus.base.nested import tensors_in
 
 MASK, USE_CACHE, CACHE = "attention_mask", "use_cache", "past_key_values"
 CACHE_KEYWORDS = (CACHE, "cache_params", "cache")  # transformers 5 moved to the last

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from prunus.base.private import multiply_each
 from prunus.base.state import named_tensors
 from prunus.training.parallel import full, local, placed_like
 
@@ -41,4 +42,4 @@ class HeldMasks:
         if weights and weights[0].device != self._local[0].device:  # the model has moved
             self.set(self.get())
         elif weights:
-            torch._foreach_mul_(weights, self._local)
+            multiply_each(weights, self._local)

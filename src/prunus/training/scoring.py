@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.private import BatchNorm
 from prunus.calibration.statistics import upcast
 from prunus.coupling.structure import Group
 from prunus.training.units import UnitMap
@@ -27,7 +28,7 @@ def require_finite(name: str, scores: Tensor) -> None:
 
 
 def batch_norm_scales(model: nn.Module) -> set[str]:
-    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    norms = (m for m in model.modules() if isinstance(m, BatchNorm))
     scales = {id(norm.weight) for norm in norms}
     return {name for name, parameter in model.named_parameters() if id(parameter) in scales}
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
+from prunus.base.private import rebuild_buckets
 from prunus.calibration.scores import Scores
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Structure
@@ -22,7 +23,6 @@ from prunus.masks.channels import unit_masks
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import cut
-from prunus.surgery.transaction import rebuild_buckets
 from prunus.tracing.variants import variants
 from prunus.training.holding import HeldMasks
 from prunus.training.optimizers import slice_state

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from prunus.base.errors import PrunusError
+from prunus.base.nested import map_tensors
 from prunus.base.ranks import Ranks
 from prunus.base.running import dry_run
 from prunus.calibration.data import Batch, Progress, reporting_padding
@@ -134,7 +134,7 @@ class _DropTrial:
 
 
 def _copy(result: Any) -> Any:
-    return tree_map_only(Tensor, torch.clone, result)
+    return map_tensors(result, torch.clone)
 
 
 def _replaying(result: Any) -> Forward:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 
 from prunus.base.inputs import Inputs
+from prunus.base.private import OpOverload, schema
 from prunus.base.running import Watcher, dry_run
 from prunus.cuts.depth.residuals import Edge
 from prunus.cuts.depth.stubbing import Refusal, Replacement
@@ -66,7 +66,7 @@ class _Zeroing(Watcher):
             (name, seen), line = self.calls[-1], source_line()
             zeroed = self.sites.get((name, line, seen[line]), ())
             seen[line] += 1
-            if 0 in zeroed and func._schema.is_mutable:  # `branch += shortcut`
+            if 0 in zeroed and schema(func).is_mutable:  # `branch += shortcut`
                 args[0].zero_()
                 zeroed = [index for index in zeroed if index]
             args = tuple(torch.zeros_like(a) if i in zeroed else a for i, a in enumerate(args))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunus.base.private import schema
 from prunus.base.timing import time_once
 from prunus.calibration.data import Progress
 from prunus.coupling.counts import Array
@@ -74,7 +75,7 @@ class _Bench:
         if key not in self.times:
             self.times[key] = None
             is_known = all(v.dtype.is_floating_point or v.sample is not None for v in node.inputs)
-            if is_known and node.role is not Role.OPAQUE and not node.func._schema.is_mutable:
+            if is_known and node.role is not Role.OPAQUE and not schema(node.func).is_mutable:
                 self.times[key] = self._run(node, {value: shape(value) for value in node.inputs})
             elif node.role is Role.POINTWISE and node.outputs[0].dtype.is_floating_point:
                 x = self._stand_in(node.outputs[0], shape(node.outputs[0])).clone()

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
-
 from prunus.base.errors import PrunusError
+from prunus.base.private import as_overload
 from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.contraction import Operand, contract, parse_labels
 from prunus.tracing.rules.table import RULES, Rule
@@ -27,11 +25,8 @@ def register_rule(operator: object, signature: str) -> None:
         operator: ``torch.ops.NAMESPACE.NAME``, or the result of ``torch.library.custom_op``.
         signature: The terms of the arguments and of the results, with ``->`` between them.
     """
-    if isinstance(operator, CustomOpDef):
-        operator = operator._opoverload
-    if isinstance(operator, OpOverloadPacket):
-        operator = getattr(operator, operator.overloads()[0])
-    if not isinstance(operator, OpOverload):
+    overload = as_overload(operator)
+    if overload is None:
         raise PrunusError(
             f"{operator!r} is not an operator. Pass torch.ops.NAMESPACE.NAME or the result of "
             "torch.library.custom_op. Plain Python functions need no rule."
@@ -63,4 +58,4 @@ def register_rule(operator: object, signature: str) -> None:
             op.node.activation = None  # it need not be linear, so it cannot be refitted
         op.node.mixed = tuple(found.values())  # nor need a zero unit be without effect
 
-    RULES[operator_name(operator)] = Rule(Role.WINDOW, apply)
+    RULES[operator_name(overload)] = Rule(Role.WINDOW, apply)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cache
 
 import torch
-from torch._ops import OpOverload
 
+from prunus.base.private import OpOverload, overload_name
 from prunus.tracing.rules import (  # noqa: F401
     contraction,
     elementwise,
@@ -33,6 +33,6 @@ def rule_for(func: OpOverload) -> Rule | None:
 def _keys(func: OpOverload) -> tuple[tuple[str, str], bool]:
     name = operator_name(func)
     # In-place forms often lack the tag that their functional form has.
-    functional = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
+    functional = getattr(getattr(torch.ops.aten, name, None), overload_name(func), func)
     is_pointwise = torch.Tag.pointwise in (*func.tags, *functional.tags)
-    return (f"{name}.{func._overloadname}", name), is_pointwise
+    return (f"{name}.{overload_name(func)}", name), is_pointwise
