@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.private import BatchNorm
 from prunus.base.running import dry_run
 from prunus.base.state import join
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics, upcast
+from prunus.calibration.statistics import Statistics
 
 STAGE = "Measuring BatchNorm statistics"
 

@@ -13,11 +13,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Lockstep, Update, gather, sample
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics, upcast
+from prunus.calibration.statistics import Statistics
 from prunus.calibration.watching import View
 from prunus.tracing.algebra.layout import FIXED, Box, Factor
 

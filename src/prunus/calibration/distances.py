@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from prunus.calibration.data import real_positions
+from prunus.base.comparing import upcast
+from prunus.base.ranks import Ranks
+from prunus.base.running import dry_run
+from prunus.calibration.data import Batch, real_positions
 from prunus.tracing.variants import outputs_of
 
+VOTES = 3
 ROWS = 256  # of logits at a time, since a vocabulary is wide
+
+Logits = frozenset[object]
 
 
 def compared(output: Any) -> dict[object, Tensor]:
@@ -22,9 +28,35 @@ def compared(output: Any) -> dict[object, Tensor]:
     return {**named} or dict(enumerate([tensor for tensor in floats if tensor.dim()] or floats))
 
 
-def are_logits(key: object, tensor: Tensor) -> bool:
-    """With more dimensions, nothing says which of them holds the classes."""
-    return isinstance(key, str) and tensor.dim() in (2, 3) and tensor.shape[-1] > 1
+def find_logits(output: Any, by_value: bool = True) -> Logits:
+    """The keys of ``compared(output)`` that score classes. Ask once for a model.
+
+    ``by_value`` also admits a plain (batch, classes) tensor in which one class stands out.
+    """
+    if by_value and isinstance(output, Tensor):
+        if not output.is_floating_point() or output.dim() != 2 or output.shape[1] < 5:
+            return frozenset()
+        confidence = upcast(output).softmax(-1).amax(-1).mean()
+        return frozenset([0] if 0.4 < confidence < 0.999 else [])
+    # With more dimensions, nothing says which of them holds the classes.
+    return frozenset(
+        key
+        for key, tensor in compared(output).items()
+        if isinstance(key, str) and tensor.dim() in (2, 3) and tensor.shape[-1] > 1
+    )
+
+
+def logits_of(model: nn.Module, batches: Sequence[Batch], ranks: Ranks) -> Logits:
+    """What most of the first batches show, the same on every rank."""
+    votes = []
+    for batch in (batch for batch in batches if batch.number < VOTES):
+        try:
+            with dry_run(model):
+                votes.append(find_logits(batch.call(model)))
+        except Exception as error:
+            raise batch.rejected(error) from error
+    votes = [vote for own in ranks.gather(votes) for vote in own]
+    return max(votes, key=votes.count, default=frozenset())
 
 
 def divergence(ours: Tensor, theirs: Tensor, masks: list[Tensor], temperature: float = 1) -> Tensor:

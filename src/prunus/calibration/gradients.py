@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
+from prunus.calibration.distances import Logits, compared
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import GradientRecorder
-from prunus.calibration.statistics import upcast
 from prunus.calibration.watching import LayerWatcher, opened
 from prunus.tracing.variants import outputs_of
 
@@ -34,6 +35,7 @@ def backpropagate(
     visit: Callable[[str, Tensor], None] = lambda name, gradient: None,
     *,
     loss: Loss | None = None,
+    logits: Logits = frozenset(),
     layers: Mapping[str, Layer] | None = None,
     recorder: GradientRecorder | None = None,
     progress: Progress = silent,
@@ -72,7 +74,11 @@ def backpropagate(
                         output = batch.call(model)
                 except Exception as error:
                     raise NoGradient(str(batch.rejected(error))) from error
-                value = _loss(loss, output, batch) if loss else _projection(output, batch, masks)
+                value = (
+                    _loss(loss, output, batch)
+                    if loss
+                    else _projection(output, logits, batch, masks)
+                )
             repeats = loss is None and batch.number in recorder.kept
             *gradients, _ = _differentiate(value, [*wanted.values(), recorder.anchor], repeats)
             for name, gradient in zip(wanted, gradients, strict=True):
@@ -119,17 +125,19 @@ def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
     return value
 
 
-def _projection(output: Any, batch: Batch, masks: list[Tensor], number: int = 0) -> Tensor:
+def _projection(
+    output: Any, logits: Logits, batch: Batch, masks: list[Tensor], number: int = 0
+) -> Tensor:
     """The distance is the Kullback-Leibler divergence for logits, and otherwise the squared one."""
-    logits = _logits(output)
-    tensors = [t for t in outputs_of(output) if t.requires_grad] if logits is None else [logits]
+    scores = [tensor for key, tensor in compared(output).items() if key in logits]
+    tensors = [tensor for tensor in scores or outputs_of(output) if tensor.requires_grad]
     tensors = [tensor for tensor in tensors if tensor.dim()] or tensors  # not a returned loss
     if not tensors:
         raise NoGradient("The model's output has no gradient.")
     total = torch.zeros((), device="cpu")
     for tensor in tensors:
         generator = torch.Generator(tensor.device).manual_seed(batch.number + (number << 16))
-        probe = _probe(upcast(tensor), logits is not None, generator)
+        probe = _probe(upcast(tensor), bool(scores), generator)
         real = real_positions(masks, tuple(tensor.shape[:2])) if tensor.dim() > 2 else None
         if real is not None:
             probe *= real.view(*tensor.shape[:2], *[1] * (tensor.dim() - 2)).to(probe.device)
@@ -145,15 +153,3 @@ def _probe(output: Tensor, is_logits: bool, generator: torch.Generator) -> Tenso
     shares = output.softmax(-1)
     signs *= shares.sqrt()
     return signs.addcmul_(shares, signs.sum(-1, keepdim=True), value=-1)
-
-
-def _logits(output: Any) -> Tensor | None:
-    """A field of that name, or a plain (batch, classes) tensor in which one class stands out."""
-    named = output.get("logits") if isinstance(output, Mapping) else None
-    found = output if named is None else named
-    if not isinstance(found, Tensor) or not found.requires_grad or found.dim() not in (2, 3):
-        return None
-    if named is None:
-        top = upcast(found).softmax(-1).amax(-1).mean()
-        return found if found.dim() == 2 and found.shape[1] >= 5 and 0.4 < top < 0.999 else None
-    return found if found.shape[-1] > 1 else None

@@ -16,12 +16,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.ranks import ALONE, Ranks
 from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import Statistics, upcast
+from prunus.calibration.statistics import Statistics
 from prunus.calibration.threads import BatchThread, ThreadFields
 from prunus.calibration.watching import View, WeightOverlay, opened
 

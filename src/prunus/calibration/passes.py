@@ -14,6 +14,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.ranks import ALONE, Ranks
 from prunus.calibration.consumers import Consumers
 from prunus.calibration.data import Batch, Progress, silent, spread
+from prunus.calibration.distances import Logits, logits_of
 from prunus.calibration.gradients import Loss, NoGradient, backpropagate
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Visitor, lockstep
@@ -49,6 +50,10 @@ class Calibration:
     @cached_property
     def consumers(self) -> Consumers:
         return Consumers(self.findings)
+
+    @cached_property
+    def logits(self) -> Logits:
+        return logits_of(self.model, self.batches, self.ranks)
 
     @property
     def widest(self) -> int:
@@ -126,6 +131,8 @@ class Calibration:
     def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
         """If any rank has no gradient, all raise."""
         problem = None
+        if self.loss is None:
+            options["logits"] = self.logits
         try:
             backpropagate(self.model, batches, loss=self.loss, progress=self.progress, **options)
         except NoGradient as error:

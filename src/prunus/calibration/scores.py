@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.state import named_tensors
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Visit
 from prunus.calibration.passes import Calibration
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import upcast
 from prunus.calibration.trials import corrected
 from prunus.coupling.structure import Group, Member
 

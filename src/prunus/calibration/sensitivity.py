@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prunus.base.comparing import upcast
 from prunus.calibration.layers import Layer
-from prunus.calibration.statistics import upcast
 from prunus.calibration.watching import Use, View
 
 PROBES = 4  # for each batch whose gradients are kept

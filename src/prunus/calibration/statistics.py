@@ -5,14 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Ranks
 
 BLOCK = 512
-
-
-def upcast(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class Statistics:

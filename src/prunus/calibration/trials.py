@@ -12,10 +12,10 @@ import math
 import torch
 from torch import Tensor
 
+from prunus.base.comparing import upcast
 from prunus.calibration import solver
 from prunus.calibration.lockstep import CHUNK, Visit, gather
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import upcast
 
 SHARES = (0.25, 0.6)  # of the units
 POWERS = 2 ** torch.linspace(-1, 1, 21, dtype=torch.float64, device="cpu")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.running import all_finite
 from prunus.coupling.structure import Group
@@ -24,14 +25,10 @@ def magnitude(group: Group, tensors: Mapping[str, Tensor], order: float = 2) -> 
             parts = rows.split(max(1, CHUNK // rows[0].numel()))
             dims = tuple(range(1, rows.dim()))
             norms = torch.cat(
-                [torch.linalg.vector_norm(_wide(part), order, dims) for part in parts]
+                [torch.linalg.vector_norm(upcast(part), order, dims) for part in parts]
             )
             total += (norms.cpu().double() ** order)[member.positions].sum(1)
     return total ** (1 / order)
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def best_units(group: Group, scores: Tensor, count: int) -> list[int]:

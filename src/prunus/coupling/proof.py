@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prunus.base.comparing import difference
 from prunus.base.nested import leaves
 from prunus.base.private import schema
 from prunus.tracing.algebra.axes import Reason
@@ -121,7 +122,8 @@ class _Replay:
 
         def agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
             pairs = zip(self.node.outputs, ours, theirs, strict=True)
-            return all(_close(a, b, TOLERANCE[dtype]) for v, a, b in pairs if v.refers is None)
+            errors = (difference([a], [b]) for value, a, b in pairs if value.refers is None)
+            return all(error <= TOLERANCE[dtype] for error in errors)
 
         try:
             want = self._run(stand_in)
@@ -209,10 +211,3 @@ def _roll_first_section(
             rolled = tensor.index_select(dim, _rolled(layout, {atom: 1}).to(tensor.device))
             tensor = torch.where(mask, rolled, tensor)
     return tensor
-
-
-def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
-    if got.shape != want.shape or not (got.is_floating_point() or got.is_complex()):
-        return torch.equal(got, want)
-    got, want = (tensor.nan_to_num(0, 0, 0) for tensor in (got, want))
-    return not got.numel() or bool((got - want).abs().max() <= tolerance * want.abs().max())

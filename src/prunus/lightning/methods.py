@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from prunus.base.arguments import choice
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
-from prunus.calibration.statistics import upcast
 
 METHODS = {
     "l1_unstructured": prune.L1Unstructured,

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
-from prunus.calibration.statistics import upcast
 from prunus.cuts.width.importance import Importance
 from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
-from prunus.base.running import all_finite, dry_run
+from prunus.base.running import Watcher, all_finite, dry_run
 from prunus.tracing.tape import Run
 from prunus.tracing.variants import outputs_of
 
 _ADVICE = "Nothing was changed. Leave the layers involved out with ignore=, or prune less."
+
+
+class CheckFailed(PrunusError):
+    """The cut model does not do what the model did before."""
 
 
 @dataclass(frozen=True)
@@ -29,46 +31,32 @@ class Check:
         shapes = None if run.data_dependent else [value.shape for value in run.outputs]
         return Check(run.call, run.training, shapes, run.finite)
 
-    def run(self, model: nn.Module) -> None:
+    def run(self, model: nn.Module, watcher: Watcher | None = None) -> list[Tensor]:
         mode = " in train mode" * self.training
         try:
-            outputs = _outputs(model, self.call, self.training)
+            found = outputs(model, self.call, self.training, watcher)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
-            raise PrunusError(f"The cut model fails{mode}: {problem}\n{_ADVICE}") from error
-        shapes = [tuple(tensor.shape) for tensor in outputs]
+            raise CheckFailed(f"The cut model fails{mode}: {problem}\n{_ADVICE}") from error
+        shapes = [tuple(tensor.shape) for tensor in found]
         if self.shapes not in (None, shapes):
-            raise PrunusError(f"The cut model gives{mode} {shapes}, not {self.shapes}. {_ADVICE}")
-        if self.finite and not all_finite(outputs):
-            raise PrunusError(f"The cut model gives NaN or infinite values{mode}. {_ADVICE}")
-
-    def digest(self, model: nn.Module) -> list[float] | None:
-        """A few numbers that follow the outputs, or None if the model fails."""
-        try:
-            outputs = _outputs(model, self.call, self.training)
-        except Exception:
-            return None
-        dense = (t for t in outputs if t.layout == torch.strided and not t.is_meta)
-        return [float(tensor.abs().float().nan_to_num_(0, 0, 0).sum()) for tensor in dense]
-
-
-def same_digest(before: list[float], after: list[float] | None) -> bool:
-    return (
-        after is not None
-        and len(after) == len(before)
-        and bool(np.allclose(before, after, 1e-4, 0))
-    )
+            raise CheckFailed(f"The cut model gives{mode} {shapes}, not {self.shapes}. {_ADVICE}")
+        if self.finite and not all_finite(found):
+            raise CheckFailed(f"The cut model gives NaN or infinite values{mode}. {_ADVICE}")
+        return found
 
 
 def observe(model: nn.Module, call: Call) -> Check:
     """A check from a plain run, for a model that was not traced."""
     try:
-        outputs = _outputs(model, call, training=False)
+        found = outputs(model, call)
     except Exception as error:
         raise PrunusError(f"The model rejects the example: {error}") from error
-    return Check(call, False, [tuple(tensor.shape) for tensor in outputs], all_finite(outputs))
+    return Check(call, False, [tuple(tensor.shape) for tensor in found], all_finite(found))
 
 
-def _outputs(model: nn.Module, call: Call, training: bool) -> list[Tensor]:
-    with dry_run(model, training=training):
+def outputs(
+    model: nn.Module, call: Call, training: bool = False, watcher: Watcher | None = None
+) -> list[Tensor]:
+    with dry_run(model, watcher, training):
         return outputs_of(call(model))

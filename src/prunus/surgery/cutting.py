@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunus.base.attention import fits_stock
 from prunus.base.attributes import RECORD, Attribute, read
+from prunus.base.comparing import difference
 from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts, Structure
-from prunus.surgery.checks import Check, same_digest
+from prunus.surgery.checks import Check, CheckFailed
 from prunus.surgery.edits import CACHE_SHAPE, Edit, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery
 
+SAME_RUN = 1e-5  # how far two runs of the same operators may differ
 # torch's fused transformer kernels read attention's weights directly. These switch them off.
 _FUSED = {
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",
@@ -40,7 +42,7 @@ def cut(
     structure: Structure,
     keep: Mapping[str, list[int]],
     earlier: Mapping[str, list[int]] | None = None,
-    check: Check | None = None,
+    checks: Sequence[Check] = (),
 ) -> list[str]:
     """Apply the edits, and return what the user should know about them.
 
@@ -63,11 +65,7 @@ def cut(
             for name, module in surgery.model.named_modules()
             if hasattr(type(module), CACHE_SHAPE) and CACHE_SHAPE not in vars(module)
         )
-    # A trace cannot see range(self.n). A guess that changes the output was no mere description.
-    before = check.digest(surgery.model) if check and guesses else None
-    surgery.apply(guesses)
-    if check and before is not None and not same_digest(before, check.digest(surgery.model)):
-        surgery.apply(SetAttribute(edit.attribute, edit.new, edit.old) for edit in guesses)
+    if not _try_guesses(surgery, guesses, checks):
         stale += [f"{edit.attribute} = {edit.old}" for edit in guesses]
     if not stale:
         return []
@@ -78,6 +76,26 @@ def cut(
     )
     warnings.warn(note, stacklevel=2)
     return [note]
+
+
+def _try_guesses(surgery: Surgery, guesses: list[SetAttribute], checks: Sequence[Check]) -> bool:
+    """A trace cannot see range(self.n). A guess that changes the output was no mere description."""
+
+    def results() -> list[Tensor] | None:
+        try:
+            return [tensor.clone() for check in checks for tensor in check.run(surgery.model)]
+        except CheckFailed:
+            return None
+
+    before = results() if guesses else None
+    surgery.apply(guesses)
+    if before is None:
+        return True
+    after = results()
+    if after is not None and difference(after, before) <= SAME_RUN:
+        return True
+    surgery.apply(SetAttribute(edit.attribute, edit.new, edit.old) for edit in guesses)
+    return False
 
 
 def _attribute_edits(

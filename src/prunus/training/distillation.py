@@ -16,7 +16,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_call, as_calls
 from prunus.base.support import unwrap
 from prunus.calibration.data import reporting_padding
-from prunus.calibration.distances import are_logits, compared, divergence, relative_error
+from prunus.calibration.distances import compared, divergence, find_logits, relative_error
 from prunus.coupling.selection import Selectors, as_list, matching
 from prunus.tracing.variants import outputs_of
 from prunus.training.matching import Matcher, repeated_layers
@@ -108,10 +108,13 @@ class Distillation:
                 "The model and the teacher give no floating-point outputs of the same shapes. Make "
                 "the example and each batch a function that returns the outputs to compare."
             )
-        return _mean([self._distance(*pair, masks) for pair in pairs])
+        logits = find_logits(target, by_value=False)
+        return _mean([self._distance(a, b, key in logits, masks) for a, b, key in pairs])
 
-    def _distance(self, ours: Tensor, theirs: Tensor, key: object, masks: list[Tensor]) -> Tensor:
-        if self._outputs == "logits" or (self._outputs == "auto" and are_logits(key, ours)):
+    def _distance(
+        self, ours: Tensor, theirs: Tensor, is_named: bool, masks: list[Tensor]
+    ) -> Tensor:
+        if self._outputs == "logits" or (self._outputs == "auto" and is_named):
             return divergence(ours, theirs, masks, self._temperature)
         return relative_error(ours, theirs, masks)
 

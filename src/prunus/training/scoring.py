@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.private import BatchNorm
-from prunus.calibration.statistics import upcast
 from prunus.coupling.structure import Group
 from prunus.training.units import UnitMap
 

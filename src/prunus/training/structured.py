@@ -127,7 +127,7 @@ class UnitPruning:
             values = {} if ticket is None else ticket.values
             surgery.apply(SetValue(name, value) for name, value in values.items())
             torch.clear_autocast_cache()
-            cut(surgery, structure, keep, self._keep, checks[0])
+            cut(surgery, structure, keep, self._keep, checks)
             for check in checks:
                 check.run(self._model)
         if ticket is not None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
-from prunus.calibration.statistics import upcast
 from prunus.coupling.findings import Findings
 from prunus.masks.choosing import mask_weights
 from prunus.masks.elements import fitting

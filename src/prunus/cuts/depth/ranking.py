@@ -14,7 +14,7 @@ from prunus.base.nested import map_tensors
 from prunus.base.ranks import Ranks
 from prunus.base.running import dry_run
 from prunus.calibration.data import Batch, Progress, reporting_padding
-from prunus.calibration.distances import are_logits, compared, divergence, relative_error
+from prunus.calibration.distances import Logits, compared, divergence, logits_of, relative_error
 from prunus.cuts.depth.finding import Blocks
 from prunus.cuts.depth.reference import unfused
 from prunus.cuts.depth.stubbing import Replacement, outermost
@@ -45,6 +45,7 @@ def least_useful(
     """
     parts = max(1, min(PARTS, count, len(batches)))
     total, done = len(candidates) + SHORTLIST * (count - 1), 0
+    logits = logits_of(blocks.model, batches, ranks)
     harm = dict.fromkeys(candidates, 0.0)
     chosen: list[str] = []
     left, turn = list(candidates), 0
@@ -53,7 +54,7 @@ def least_useful(
         part, gone = batches[turn % parts :: parts], [s for n in chosen for s in candidates[n]]
         sums = dict.fromkeys(shortlist, 0.0)
         for number, batch in enumerate(part):
-            trial = _DropTrial(blocks, batch, gone)
+            trial = _DropTrial(blocks, batch, gone, logits)
             for index, name in enumerate(shortlist, 1):
                 sums[name] += trial.harm(candidates[name])
                 step = (number * len(shortlist) + index) // len(part)
@@ -74,7 +75,10 @@ def least_useful(
 class _DropTrial:
     """One batch. Layers that finish before a candidate starts are replayed rather than run."""
 
-    def __init__(self, blocks: Blocks, batch: Batch, gone: list[Replacement]) -> None:
+    def __init__(
+        self, blocks: Blocks, batch: Batch, gone: list[Replacement], logits: Logits
+    ) -> None:
+        self.logits = logits
         self.model, self.graph, self.batch, self.gone = blocks.model, blocks.graph, batch, gone
         self.masks: list[Tensor] = []
         self.results: dict[str, Any] = {}
@@ -127,7 +131,7 @@ class _DropTrial:
     def _distance(self, outputs: Outputs) -> float:
         total = 0.0
         for key, want in self.dense.items():
-            measure = divergence if are_logits(key, want) else relative_error
+            measure = divergence if key in self.logits else relative_error
             got = outputs[key]  # in another shape if a detector found other boxes
             total += float(measure(got, want, self.masks)) if got.shape == want.shape else 1.0
         return total

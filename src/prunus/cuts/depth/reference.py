@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import difference, rounding
 from prunus.base.inputs import Inputs
 from prunus.base.private import OpOverload, schema
 from prunus.base.running import Watcher, dry_run
@@ -97,29 +98,14 @@ def generation(model: nn.Module, example: Run) -> list[Run]:
     return [Run(lambda model: model.generate(*call.args[:1], **given).logits)]  # type: ignore[operator]
 
 
-def plain_outputs(model: nn.Module, run: Run) -> list[Tensor]:
-    with dry_run(model):
-        return outputs_of(run.call(model))
-
-
 def require_equal(got: list[Tensor], want: list[Tensor]) -> None:
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in want]:
         raise Refusal("the model's outputs would change in number or shape")
-    for ours, theirs in zip(got, want, strict=True):
-        if ours.is_meta or not ours.numel():
-            continue
-        if ours.is_floating_point():
-            tolerance = max(1e-4, 4 * torch.finfo(ours.dtype).eps)
-            ours, theirs = ours.float(), theirs.float()
-            scale = float(theirs.nan_to_num(0, 0, 0).abs().mean())
-            same = torch.allclose(ours, theirs, tolerance, tolerance * scale, equal_nan=True)
-        else:
-            same = torch.equal(ours, theirs)
-        if not same:
-            raise Refusal(
-                "the result would differ from the dense model's with that branch zeroed, so the "
-                "model's code depends on it in another way, such as by its layer's number"
-            )
+    if difference(got, want) > rounding(want, least=2e-5):
+        raise Refusal(
+            "the result would differ from the dense model's with that branch zeroed, so the "
+            "model's code depends on it in another way, such as by its layer's number"
+        )
 
 
 def _bypass(module: nn.Module, replacement: Replacement) -> None:

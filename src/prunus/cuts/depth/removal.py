@@ -17,6 +17,7 @@ from prunus.cuts.depth.stubbing import Refusal, Replacement, outermost, parents
 from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.removal import Removal
 from prunus.surgery import Restructure, SetAttribute, Surgery
+from prunus.surgery.checks import outputs
 from prunus.surgery.cutting import require_same_model, unfuse
 from prunus.surgery.edits import KEEP_LAYERS
 from prunus.tracing.tape import Run
@@ -104,7 +105,7 @@ class _Attempts:
         with _undone(self.model) as surgery, _refusing("the code around it fails without it"):
             self._operate(surgery, replacements, removed)
             for run, want in wanted.items():
-                reference.require_equal(reference.plain_outputs(self.model, run), want)
+                reference.require_equal(outputs(self.model, run.call), want)
             for check in (check for check in self.checks if check.training):
                 check.run(self.model)
             params = self.params - count_parameters(self.model)

@@ -71,7 +71,7 @@ class Plan:
         curves = find_curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
         with Surgery(model) as surgery:
             surgery.apply(SetValue(name, value) for name, value in values.items())
-            notes = cut(surgery, structure, keep, check=checks[0] if checks else None)
+            notes = cut(surgery, structure, keep, checks=checks)
             surgery.apply(self.removal.edits)
             for check in checks:
                 check.run(inner)

@@ -4,34 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from prunus.base import attributes
 from prunus.base.attributes import Attribute
+from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
-from prunus.base.running import dry_run
 from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts
 from prunus.cuts.uniform.fields import leaves
 from prunus.cuts.uniform.widths import Widths
 from prunus.libraries.empty import Blueprint, build_empty, transient_tensors
 from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
+from prunus.surgery.checks import outputs
 from prunus.surgery.edits import ADD_SETTING
-from prunus.tracing.variants import outputs_of
 
 
 def write_config(surgery: Surgery, widths: Widths, counts: Counts, calls: Sequence[Call]) -> None:
     model = surgery.model
-    wanted = [_outputs(model, call) for call in calls]
+    wanted = [outputs(model, call) for call in calls]
     try:
         surgery.apply(_config_edits(widths, model, counts))
         rebuilt = _rebuild(widths, model)
         surgery.apply(_stale_numbers(widths.dense, Blueprint.of(rebuilt), model))
         for call, want in zip(calls, wanted, strict=True):
-            _require_close(_outputs(rebuilt, call), want)
-            _require_close(_outputs(model, call), want)
+            _require_close(outputs(rebuilt, call), want)
+            _require_close(outputs(model, call), want)
     except Exception as error:
         raise PrunusError(
             f"A model built from the new config is not the pruned one: {error}\n"
@@ -81,17 +80,6 @@ def _rebuild(widths: Widths, model: nn.Module) -> nn.Module:
     return rebuilt
 
 
-def _outputs(model: nn.Module, call: Call) -> list[Tensor]:
-    with dry_run(model):
-        return outputs_of(call(model))
-
-
 def _require_close(got: list[Tensor], want: list[Tensor]) -> None:
-    if [x.shape for x in got] != [x.shape for x in want]:
-        raise ValueError("its outputs have other shapes")
-    for a, b in zip(got, want, strict=True):
-        if b.is_floating_point() and b.numel() and not b.is_meta:
-            scale = float(b.nan_to_num(0, 0, 0).abs().max())
-            tolerance = scale * max(1e-5, torch.finfo(b.dtype).eps)
-            if not torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True):
-                raise ValueError("its outputs differ")
+    if difference(got, want) > rounding(want, least=1e-5):
+        raise ValueError("its outputs differ")

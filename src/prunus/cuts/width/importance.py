@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
 from prunus.calibration.gradients import NoGradient
 from prunus.calibration.passes import Calibration
 from prunus.calibration.scores import Scores, from_gradients, layer_errors
-from prunus.calibration.statistics import upcast
 from prunus.coupling.magnitude import magnitude
 from prunus.coupling.structure import Group
 from prunus.cuts.width.budgets import channels_per_unit
