@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prunus.coupling.matrices import LinearMap, is_transposed, linear_map
 from prunus.tracing.algebra.axes import Axis
 from prunus.tracing.tape import Node, Value
-
-_PRODUCTS = ("linear", "matmul", "linalg_matmul", "mm", "addmm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +26,18 @@ class Linear:
 
     @staticmethod
     def of(node: Node, exact: Callable[[Value], Tensor | None]) -> Linear | None:
-        x, is_convolution = node.activation, node.name.startswith("conv")
-        if x is None or node.weight is None or not (is_convolution or node.name in _PRODUCTS):
+        found, x = linear_map(node), node.activation
+        if found is None or x is None or node.weight is None or found.weight_dims.stack:
             return None
-        weight, bias = exact(node.weight), exact(node.bias) if node.bias else None
+        weight = exact(node.weight)
+        bias = exact(node.bias) if node.bias else None
         if weight is None or not weight.is_floating_point() or not weight.numel():
             return None
-        if is_convolution:
-            dim, weight, even = len(x.shape) - weight.dim() + 1, *_kernels(node, weight)
-        elif weight.dim() == 2 and {node.argument("alpha"), node.argument("beta")} <= {None, 1}:
-            on_left = node.name != "linear" and node.inputs[-1] is x
-            dim, even = max(len(x.shape) - 1 - on_left, 0), True
-            weight = (weight if on_left or node.name == "linear" else weight.T)[None, ..., None]
+        dim = found.input_dims.features[0] % len(x.shape)
+        if node.name.startswith("conv"):
+            weight, even = _kernels(node, weight)
+        elif _keeps_the_channels_in_place(node, found) and node.argument("beta") in (None, 1):
+            weight, even = found.weight_dims.as_matrix(weight)[None, ..., None], True
         else:
             return None
         if node.bias and (bias is None or bias.shape != node.outputs[0].shape[dim : dim + 1]):
@@ -80,10 +79,15 @@ class Linear:
         return found.flatten().cpu()
 
 
+def _keeps_the_channels_in_place(node: Node, found: LinearMap) -> bool:
+    is_single = len(found.input_dims.features) == 1 and found.input_dims == found.output_dims
+    return is_single and node.weight is not None and len(node.weight.shape) == 2
+
+
 def _kernels(node: Node, weight: Tensor) -> tuple[Tensor, bool]:
     kernels = weight.flatten(2).unflatten(0, (node.argument("groups"), -1))
     padding, pointwise = node.argument("padding"), kernels.shape[3] == 1
-    if node.argument("transposed") or "transpose" in node.name:
+    if is_transposed(node):
         plain = set(node.argument("stride")) <= {1} and not any(node.argument("output_padding"))
         return kernels.transpose(1, 2), pointwise and plain
     if isinstance(padding, str):

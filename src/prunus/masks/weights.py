@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.private import Convolution
 from prunus.base.state import join
+from prunus.coupling.matrices import Dims
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, Convolution)
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
@@ -37,17 +37,10 @@ class Weight:
         return self.tensor.shape[self.inputs[-1]] if self.inputs else 1
 
     def as_matrix(self, values: Tensor) -> Tensor:
-        columns = math.prod(values.shape[dim] for dim in self.inputs)
-        return values.permute(self._order).reshape(-1, columns)
+        return Dims((), self.inputs).as_matrix(values)
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        order = self._order
-        permuted = matrix.reshape([self.tensor.shape[dim] for dim in order])
-        return permuted.permute([order.index(dim) for dim in range(len(order))]).contiguous()
-
-    @property
-    def _order(self) -> list[int]:
-        return [dim for dim in range(self.tensor.dim()) if dim not in self.inputs] + [*self.inputs]
+        return Dims((), self.inputs).from_matrix(matrix, self.tensor.shape)
 
 
 def all_weights(model: nn.Module) -> list[Weight]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from prunus.coupling.matrices import is_transposed
 from prunus.cuts.depth.graph import Graph
 from prunus.cuts.depth.residuals import main_input
 from prunus.surgery.stub import Result
@@ -71,7 +72,7 @@ def _strides(graph: Graph, scope: Scope, value: Value | None) -> dict[int, tuple
         if value is None or not node.name.startswith(("conv", "max_pool", "avg_pool")):
             continue
         given = node.argument
-        if given("transposed") or "transpose" in node.name:
+        if is_transposed(node):
             continue
         kernel = node.weight.shape[2:] if node.weight else given("kernel_size")
         count = len(kernel) if node.weight else int(node.name.partition("pool")[2][0])
