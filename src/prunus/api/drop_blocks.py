@@ -61,7 +61,7 @@ def drop_blocks(
     tell, call = progress or silent, as_call(example)
     share = 0.0 if ratio is None else check_ratio(ratio)
     data = data if names is None else None
-    ranks = Ranks(distributed and data is not None)
+    ranks = Ranks.of(distributed and data is not None)
     require_supported(unwrap(model))
     with Surgery(model) as surgery, ranks.together():
         batches = [Batch(call, example, 0)]

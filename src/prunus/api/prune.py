@@ -73,7 +73,7 @@ def prune(
     method = Method.of(importance, refit, reestimate_bn, has_data=data is not None)
     _check_options(steps, max_memory, uniform, loss, data)
     # Without data, a timing or random numbers, every rank gets the same result by itself.
-    ranks = Ranks(
+    ranks = Ranks.of(
         distributed and (data is not None or bool(speedup) or method.importance == "random")
     )
 

@@ -66,7 +66,7 @@ def sparsify(
     check_data_options(max_memory, loss, data)
     for require in (require_supported, require_values, require_finite_weights):
         require(model)
-    ranks = Ranks(distributed and (data is not None or method == "random"))
+    ranks = Ranks.of(distributed and (data is not None or method == "random"))
     with Surgery(model) as surgery, ranks.together():
         job = _Job(surgery, ranks, method)
         job.look(example, more_examples, data)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Union
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 from prunus.base.errors import PrunusError
 
 T = TypeVar("T")
+Distributed = Union[bool, "dist.ProcessGroup"]
 
 
 class _Told(PrunusError):
@@ -33,9 +34,25 @@ def is_shared_out(data: Iterable[Any]) -> bool:
 class Ranks:
     """Every exchange starts with ``gather``, which is where a failed rank meets the others."""
 
-    def __init__(self, distributed: bool = False) -> None:
-        is_active = distributed and dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_active else (0, 1)
+    def __init__(self, *groups: dist.ProcessGroup) -> None:
+        """A device mesh has a group for each of its dimensions. With none, a process is alone."""
+        self._groups = groups
+        self.rank, self.size = 0, 1
+        for group in groups:
+            self.rank += self.size * dist.get_rank(group)
+            self.size *= dist.get_world_size(group)
+
+    @staticmethod
+    def of(distributed: Distributed) -> Ranks:
+        if not (distributed and dist.is_available() and dist.is_initialized()):
+            return Ranks()
+        group = dist.group.WORLD if distributed in (True, 1) else distributed
+        if not isinstance(group, dist.ProcessGroup):
+            raise PrunusError(
+                "distributed is True, False or a process group of which this rank is a member, "
+                f"not {distributed!r}."
+            )
+        return Ranks(group)
 
     def share(self, data: Iterable[Any], items: list[T]) -> list[T]:
         """This rank's items."""
@@ -47,18 +64,24 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if self.size > 1 and not isinstance(error, _Told):
-                dist.all_gather_object([_Failure()] * self.size, _Failure(error))
+            if not isinstance(error, _Told):
+                self._exchange(_Failure(error))
             raise
         self.gather(None)
 
     def gather(self, item: T) -> list[T]:
-        items = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item)
+        items = self._exchange(item)
         for rank, each in enumerate(items):
             if isinstance(each, _Failure):
                 raise _Told(f"Rank {rank} failed, so nothing was changed: {each}")
+        return items
+
+    def _exchange(self, item: T) -> list[T]:
+        items = [item]
+        for group in self._groups if self.size > 1 else ():
+            parts = [items] * dist.get_world_size(group)
+            dist.all_gather_object(parts, items, group)
+            items = [each for part in parts for each in part]
         return items
 
     def agree(self, item: T) -> T:
@@ -75,15 +98,23 @@ class Ranks:
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Add the other ranks' tensors to this one, in place."""
-        if self.size > 1:
-            dist.all_reduce(tensor)
+        for group in self._groups:
+            dist.all_reduce(tensor, group=group)
 
     def broadcast(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """Rank 0's values, in case the ranks' hardware rounds differently."""
         for name in self.agree(list(values)) if self.size > 1 else ():
-            values[name] = values[name].contiguous()
-            dist.broadcast(values[name].view(-1).view(torch.uint8), 0)
+            values[name] = self.first(values[name])
         return values
+
+    def first(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        """Rank 0's tensor, sent by way of ``device``. Every rank has one of this shape."""
+        if self.size == 1:
+            return tensor
+        shared = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+        for group in self._groups:
+            dist.broadcast(shared.view(-1).view(torch.uint8), group=group, group_src=0)
+        return shared.to(tensor.device)
 
 
 ALONE = Ranks()

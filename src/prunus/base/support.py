@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -29,15 +27,6 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     return wrappers(model)[-1]
-
-
-def live_modules() -> list[nn.Module]:
-    """Every module in the process. A module has no link to those that hold it, so only the garbage
-    collector can lead from a part to its wrapper. It does not show what ``gc.freeze`` has hidden.
-    """
-    # isinstance would ask lazy proxies for their class, and wake them.
-    found = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    return [module for module in found if "_modules" in vars(module)]
 
 
 def as_served(model: nn.Module) -> nn.Module:

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
 from prunus.lightning.methods import TorchPruneMethod
 from prunus.masks.formats import take_torch_masks, tensor_names
-from prunus.training.parallel import Ranks, full, placed_like, reshard
+from prunus.training.parallel import full, placed_like, ranks_of, reshard
 from prunus.training.pruner import GradualPruner
 from prunus.training.rewinding import Ticket
 
@@ -252,7 +252,7 @@ class ModelPruning(PrunerCallback):
 
     def _resampled(self) -> dict[str, Tensor]:
         names, wanted = tensor_names(self._module), self._weights()
-        ranks, fresh = Ranks(self._module), {}
+        ranks, fresh = ranks_of(self._module), {}
         with self._own_randomness():
             for module in dict.fromkeys(module for module, _ in self._parameters_to_prune):
                 if callable(reset := getattr(module, "reset_parameters", None)):
@@ -260,7 +260,7 @@ class ModelPruning(PrunerCallback):
                     reset()
                     for parameter in module.parameters(recurse=False):
                         if (name := names[id(parameter)]) in wanted:
-                            fresh[name] = ranks.agree(full(parameter).clone())
+                            fresh[name] = ranks.first(full(parameter).clone())
                     module.load_state_dict(kept)
         return fresh
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from prunus.base.errors import PrunusError
-from prunus.base.support import live_modules
+from prunus.base.holders import holders_of
+from prunus.base.ranks import Ranks
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -57,44 +57,21 @@ def require_unflattened(model: nn.Module) -> None:
             )
 
 
-class Ranks:
-    """The processes that train this model together. Make a new one for each pruning event."""
-
-    def __init__(self, model: nn.Module) -> None:
-        parameters = list(model.parameters())
-        self.device = parameters[0].device
-        self.wrappers: list[DistributedDataParallel] = []
-        self._groups: list[Any] = []
-        if not (dist.is_available() and dist.is_initialized()):
-            return
-        if shard := [p for p in parameters if is_sharded(p)][:1]:
-            self._groups = shard[0].device_mesh.get_all_groups()  # type: ignore[attr-defined]
-        else:
-            self.wrappers = _wrappers_around(parameters)
-            self._groups = [wrapper.process_group for wrapper in self.wrappers[:1]]
-
-    def agree(self, tensor: Tensor) -> Tensor:
-        """The first rank's values."""
-        if not self._groups:
-            return tensor
-        dtype = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
-        shared = tensor.to(self.device, dtype, copy=True).contiguous()
-        for group in self._groups:
-            dist.broadcast(shared, group=group, group_src=0)
-        return shared.to(tensor)
+def ranks_of(model: nn.Module) -> Ranks:
+    """The processes that train this model together. Ask again for each pruning event."""
+    shards: list[Any] = [parameter for parameter in model.parameters() if is_sharded(parameter)]
+    if shards:
+        return Ranks(*shards[0].device_mesh.get_all_groups())
+    return Ranks(*(wrapper.process_group for wrapper in ddp_wrappers(model)[:1]))
 
 
-def _wrappers_around(parameters: list[nn.Parameter]) -> list[DistributedDataParallel]:
-    """Trainers show their callbacks only the inner model, which has no link to its wrapper.
-
-    DDP names the active wrapper only during a forward pass, and a resumed run cuts before any.
-    """
+def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    """Those around the model, or around a part of it."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
     gc.collect()  # a wrapper from an earlier run may linger on some ranks
-    ours = set(map(id, parameters))
     return [
         found
-        for found in live_modules()
-        if isinstance(found, DistributedDataParallel)
-        and "reducer" in vars(found)
-        and not ours.isdisjoint(map(id, found.parameters()))
+        for found in holders_of(*model.modules())
+        if isinstance(found, DistributedDataParallel) and "reducer" in vars(found)
     ]

@@ -86,7 +86,7 @@ class GradualPruner:
         if due <= self._progress or self._method is None:
             return False
         parallel.reshard(self._model)
-        self._method.prune(due, parallel.Ranks(self._model), self._ticket)
+        self._method.prune(due, parallel.ranks_of(self._model), self._ticket)
         self._progress = due
         self._ticket = self._ticket if due < 1 else None
         return True
@@ -214,8 +214,9 @@ class GradualPruner:
             )
 
     def _hold(self, masks: Mapping[str, Tensor]) -> None:
-        ranks = parallel.Ranks(self._model)
-        self._held.set({name: ranks.agree(mask) for name, mask in masks.items()})
+        ranks = parallel.ranks_of(self._model)
+        device = next(self._model.parameters()).device
+        self._held.set({name: ranks.first(mask, device) for name, mask in masks.items()})
 
     def _take_ticket(self) -> None:
         rewind_to = self._options.rewind_to

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.private import rebuild_buckets
+from prunus.base.ranks import Ranks
 from prunus.calibration.scores import Scores
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Structure
@@ -27,7 +28,7 @@ from prunus.tracing.variants import variants
 from prunus.training.holding import HeldMasks
 from prunus.training.optimizers import slice_state
 from prunus.training.options import FROM_GRADIENTS
-from prunus.training.parallel import Ranks
+from prunus.training.parallel import ddp_wrappers
 from prunus.training.rewinding import Ticket
 from prunus.training.scoring import NO_GRADIENTS, UnitScores
 from prunus.training.target import Target
@@ -76,7 +77,7 @@ class UnitPruning:
         if keep == self._keep:
             return
         if self._options.shrink:
-            self._shrink(self._target.structure, keep, ranks, ticket)
+            self._shrink(self._target.structure, keep, ticket)
         else:
             if ticket is not None:
                 ticket.restore_weights()
@@ -94,7 +95,7 @@ class UnitPruning:
         now = target.structure.counts(self._keep)
         living = {g.name: self._keep.get(g.name, list(range(g.size))) for g in target.groups}
         scores = {
-            g.name: ranks.agree(self.scores.of(g, importance)).cpu().double()[living[g.name]]
+            g.name: ranks.agree(self.scores.of(g, importance).cpu()).double()[living[g.name]]
             for g in target.groups
         }
         if target.is_budget:
@@ -118,9 +119,7 @@ class UnitPruning:
         is_damage = importance in DAMAGES and self.scores.gathered.keys() >= scores.keys()
         return scores if is_damage else as_damage(scores)
 
-    def _shrink(
-        self, structure: Structure, keep: Keep, ranks: Ranks, ticket: Ticket | None = None
-    ) -> None:
+    def _shrink(self, structure: Structure, keep: Keep, ticket: Ticket | None = None) -> None:
         checks = list(self._checks())
         # The bare model, since a trainer may have wrapped it out of our sight.
         with Surgery(self._model) as surgery:
@@ -135,7 +134,7 @@ class UnitPruning:
         slice_state(self._optimizers, self._parameters, surgery.edits)
         if ticket is not None:
             ticket.take(list(ticket.values))
-        for wrapper in ranks.wrappers:
+        for wrapper in ddp_wrappers(self._model):
             rebuild_buckets(wrapper)
 
     def _checks(self) -> Iterator[Check]:
@@ -173,7 +172,7 @@ class UnitPruning:
                     "This state is of another model, or of units that this one has lost since. "
                     "Load it with a freshly built model of the kind that it was saved with."
                 )
-            self._shrink(structure, keep, Ranks(self._model))
+            self._shrink(structure, keep)
         self._start(target, keep)
         self.scores.gathered = gathered
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
+from prunus.base.ranks import Ranks
 from prunus.coupling.findings import Findings
 from prunus.masks.choosing import mask_weights
 from prunus.masks.elements import fitting
@@ -19,7 +20,7 @@ from prunus.masks.patterns import Pattern
 from prunus.masks.requests import MaskableWeights, Request
 from prunus.training.holding import HeldMasks
 from prunus.training.options import PrunerOptions
-from prunus.training.parallel import Ranks, full, local, placed_like
+from prunus.training.parallel import full, local, placed_like
 from prunus.training.rewinding import Ticket
 from prunus.training.scoring import NO_GRADIENTS, require_finite
 
@@ -62,7 +63,7 @@ class WeightPruning:
                 )
 
     def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
-        masks = {name: ranks.agree(mask) for name, mask in self._choose(progress).items()}
+        masks = {name: ranks.first(mask) for name, mask in self._choose(progress).items()}
         weights = {weight.name: weight.tensor for weight in self._weights}
         for name, hidden in self._hidden.items():
             local(weights[name]).add_(local(hidden))

@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.support import live_modules
+from prunus.base.holders import holders_of
 from prunus.libraries.registry import library_of
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
@@ -33,12 +33,9 @@ def guard_saving(model: nn.Module) -> None:
     """Guard the model, its parts, and the models of which it is a part, where they lost blocks."""
     if not _has_lost_blocks(model):
         return
-    parts = {id(module): module for module in model.modules()}
-    for module in ({id(module): module for module in live_modules()} | parts).values():
-        if not hasattr(type(module), "save_pretrained") or "save_pretrained" in vars(module):
-            continue
-        is_related = id(module) in parts or any(each is model for each in module.modules())
-        if is_related and _has_lost_blocks(module):
+    for module in (*model.modules(), *holders_of(model)):
+        can_save = hasattr(type(module), "save_pretrained")
+        if can_save and "save_pretrained" not in vars(module) and _has_lost_blocks(module):
             vars(module)["save_pretrained"] = _Guarded(module)
 
 
