@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.nested import MAX_NESTING as MAX_NESTING
 from prunus.base.nested import map_tensors
 
 Call = Callable[[nn.Module], Any]

@@ -86,9 +86,8 @@ def backpropagate(
                     visit(name, _finite(gradient.to_dense()))
             while repeats and (probe := recorder.next_probe()):
                 with torch.enable_grad():
-                    _differentiate(
-                        _projection(output, batch, masks, probe), [recorder.anchor], True
-                    )
+                    value = _projection(output, logits, batch, masks, probe)
+                _differentiate(value, [recorder.anchor], True)
             del output, value
         progress(STAGE, len(batches), len(batches))
     for total in recorder.found.outputs.values():

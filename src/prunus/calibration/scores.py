@@ -6,15 +6,16 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from prunus.base.comparing import upcast
 from prunus.base.state import named_tensors
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Visit
 from prunus.calibration.passes import Calibration
+from prunus.calibration.saliency import unit_saliency
 from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.trials import corrected
 from prunus.coupling.structure import Group, Member
@@ -77,11 +78,7 @@ def weighted(at: Visit, sensitivity: Sensitivity) -> Tensor:
 
 
 def from_gradients(calibration: Calibration, groups: Sequence[Group], method: str) -> Scores:
-    """From the products of each weight and its gradient, over all members and batches.
-
-    ``taylor`` adds up their sizes, ``fisher`` squares each unit's sum, and ``hessian`` adds up
-    their squares.
-    """
+    """The saliency of each unit, over all members and batches."""
     tensors, scores = named_tensors(calibration.model), _zeros(groups)
     members: dict[str, list[tuple[Group, Member]]] = defaultdict(list)
     for group in groups:
@@ -90,15 +87,16 @@ def from_gradients(calibration: Calibration, groups: Sequence[Group], method: st
                 members[member.tensor].append((group, member))
 
     def visit(name: str, gradient: Tensor) -> None:
-        change = upcast(tensors[name]) * upcast(gradient)
-        change = change.abs() if method == "taylor" else change
-        change = change.square() if method == "hessian" else change
         for group, member in members[name]:
-            sums = change.movedim(member.dim, 0).reshape(change.shape[member.dim], -1).sum(1)
-            units = sums.cpu().double()[member.positions].sum(1)
+            found = unit_saliency(method, tensors[name], gradient, partial(_by_unit, member))
             # Each unit shows twice, in the weights that make it and in those that use it.
-            scores[group.name] += (units.square() if method == "fisher" else units) / 2
+            scores[group.name] += found / 2
 
     if members:
         calibration.gradients(members, visit)
     return calibration.ranks.add_up(scores)
+
+
+def _by_unit(member: Member, values: Tensor) -> Tensor:
+    sums = values.movedim(member.dim, 0).reshape(values.shape[member.dim], -1).sum(1)
+    return sums.cpu().double()[member.positions].sum(1)

@@ -13,6 +13,7 @@ from prunus.base.errors import PrunusError
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
+from prunus.calibration.saliency import saliency
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
 from prunus.cuts.width.importance import Importance
@@ -38,7 +39,7 @@ def mask_elements(
         return _without_data(requests, requests, importance), {}
     assert calibration
     if importance in ("taylor", "fisher"):
-        scores = _from_gradients(requests, calibration, 1 if importance == "taylor" else 2)
+        scores = _from_gradients(requests, calibration, importance)
         return _from_scores(requests, scores, {}, notes), {}
     return _LayerByLayer(requests, calibration, importance == "sparsegpt").run(notes)
 
@@ -74,14 +75,12 @@ def _without_data(
 
 
 def _from_gradients(
-    requests: Requests, calibration: Calibration, power: int
+    requests: Requests, calibration: Calibration, method: str
 ) -> dict[Weight, Tensor]:
     by_name, scores = {weight.name: weight for weight in requests}, dict[str, Tensor]()
 
     def visit(name: str, gradient: Tensor) -> None:
-        scores[name] = (upcast(by_name[name].tensor) * gradient).abs() ** power + scores.get(
-            name, 0
-        )
+        scores[name] = saliency(method, by_name[name].tensor, gradient) + scores.get(name, 0)
 
     calibration.gradients(by_name, visit)
     totals = calibration.ranks.add_up(scores)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.private import BatchNorm
+from prunus.calibration.saliency import unit_saliency
 from prunus.coupling.structure import Group
-from prunus.training.units import UnitMap
+from prunus.training.units import AddUp, UnitMap
 
 NO_GRADIENTS = (
     "This importance needs gradients, and the optimizer has taken no step since the last event. "
@@ -58,18 +59,15 @@ class UnitScores:
         return scores
 
     def gather(self, importance: str, gradients: Mapping[str, Tensor], scale: float) -> None:
-        """Weight times gradient is the first-order change in the loss if the weight is removed."""
-
-        def change(name: str) -> Tensor | None:
+        def part(name: str, add_up: AddUp) -> Tensor | None:
             if name not in gradients:
                 return None
-            products = self._weight(name) * gradients[name]
-            return products.abs() if importance == "taylor" else products
+            gradient = upcast(gradients[name]) / scale
+            return unit_saliency(importance, self._parameters[name], gradient, add_up)
 
-        power, sign = 2 if importance == "fisher" else 1, -1 if importance == "movement" else 1
         for group in self._groups:
-            if (total := self.units.totals(group, change, power)) is not None:
-                total = total * (sign / scale**power)
+            total = self.units.totals(group, part)
+            if total is not None:
                 self.gathered[group.name] = total + self.gathered.get(group.name, 0)
 
     def add_penalty(self, kind: str, gradients: Mapping[str, Tensor], strength: float) -> None:
@@ -85,11 +83,11 @@ class UnitScores:
                     gradients[name].addcmul_(self._weight(name), factor, value=strength)
 
     def _norms(self, group: Group) -> Tensor:
-        squares = self.units.totals(group, lambda name: self._weight(name).square())
+        squares = self.units.totals(group, lambda name, add_up: add_up(self._weight(name).square()))
         return torch.zeros(group.size, device="cpu") if squares is None else squares.sqrt()
 
-    def _scale(self, name: str) -> Tensor | None:
-        return self._weight(name).abs() if name in self.scales else None
+    def _scale(self, name: str, add_up: AddUp) -> Tensor | None:
+        return add_up(self._weight(name).abs()) if name in self.scales else None
 
     def _weight(self, name: str) -> Tensor:
         return upcast(self._parameters[name].detach())

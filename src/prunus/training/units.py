@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from prunus.coupling.structure import Group, Structure
 from prunus.training.parallel import full, placed_like
 
 Keep = dict[str, list[int]]
+AddUp = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class _Place:
     dim: int
     units: Tensor
     positions: Tensor
+
+    def add_up(self, size: int, values: Tensor) -> Tensor:
+        others = [dim for dim in range(values.dim()) if dim != self.dim]
+        sums = full(values.sum(others) if others else values)[self.positions]
+        return sums.new_zeros(size).index_add_(0, self.units.to(sums.device), sums)
 
 
 class UnitMap:
@@ -34,20 +41,16 @@ class UnitMap:
         self._present = structure.kept_positions(keep if shrunk else {})
         self._places: dict[str, list[_Place]] = {}
 
-    def totals(
-        self, group: Group, values: Callable[[str], Tensor | None], power: int = 1
-    ) -> Tensor | None:
-        """For each unit, the sum of ``values(name)`` over its weights. None if none has any.
+    def totals(self, group: Group, part: Callable[[str, AddUp], Tensor | None]) -> Tensor | None:
+        """The sum of ``part(name, add_up)`` over the group's parameters, or None if none has one.
 
-        Each member's part of the sum is raised to ``power``.
+        ``add_up`` sums a tensor like that parameter over each unit's entries.
         """
         total = None
         for place in self._of(group):
-            if (found := values(place.name)) is not None:
-                others = [dim for dim in range(found.dim()) if dim != place.dim]
-                sums = full(found.sum(others) if others else found)[place.positions]
-                part = sums.new_zeros(group.size).index_add_(0, place.units.to(sums.device), sums)
-                total = part**power if total is None else total + part.to(total) ** power
+            found = part(place.name, partial(place.add_up, group.size))
+            if found is not None:
+                total = found if total is None else total + found.to(total)
         return total
 
     def spread(self, group: Group, values: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Ranks
+from prunus.calibration.saliency import saliency
 from prunus.coupling.findings import Findings
 from prunus.masks.choosing import mask_weights
 from prunus.masks.elements import fitting
@@ -48,19 +49,10 @@ class WeightPruning:
             if (gradient := gradients.get(weight.name)) is None:
                 continue
             values = weight.tensor.detach()
-            if weight.name not in self._scores:
-                self._scores[weight.name] = torch.zeros_like(upcast(values))
-            score, gradient = self._scores[weight.name], upcast(gradient)
-            if self._options.importance == "taylor":
-                score.add_((gradient * values).abs(), alpha=1 / scale)
-            elif self._options.importance == "fisher":
-                change = gradient * values
-                score.addcmul_(change, change, value=scale**-2)
-            else:
-                hidden = self._hidden.get(weight.name)
-                score.addcmul_(
-                    gradient, values if hidden is None else values + hidden, value=-1 / scale
-                )
+            if weight.name in self._hidden:
+                values = values + self._hidden[weight.name]
+            score = saliency(str(self._options.importance), values, upcast(gradient) / scale)
+            self._scores[weight.name] = score + self._scores.get(weight.name, 0)
 
     def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
         masks = {name: ranks.first(mask) for name, mask in self._choose(progress).items()}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.base.inputs import MAX_NESTING, tensors_in
+from prunus.base.nested import MAX_NESTING, tensors_in
 from prunus.compiler.capture.structure import SCALARS
 from prunus.compiler.errors import Uncapturable
 
