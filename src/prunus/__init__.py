@@ -1,6 +1,7 @@
 """Make any PyTorch model smaller and faster."""
 
 from prunus.api import moved  # noqa: F401
+from prunus.api.analyze import analyze
 from prunus.api.compile import compile
 from prunus.api.distill import distill
 from prunus.api.drop_blocks import drop_blocks
@@ -11,9 +12,8 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs
 from prunus.checkpoint import load, save
 from prunus.coupling.structure import Block, Frozen, Group, Member
-from prunus.cuts.analysis import Analysis, analyze
-from prunus.cuts.plan.plan import Plan
-from prunus.cuts.plan.report import Report
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.plan.plan import Plan, Report
 from prunus.masks.formats import load_masks, save_masks
 from prunus.masks.semi_structured import to_semi_structured
 from prunus.tracing.rules.custom import register_rule

@@ -18,7 +18,7 @@ from training_support import EXAMPLE, Net
 import prunus
 from prunus.api.distill import Recovery
 from prunus.cli import app, main
-from prunus.cuts.plan.report import Speedup
+from prunus.cuts.plan.plan import Speedup
 from prunus.training.options import PrunerOptions
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
@@ -131,11 +131,13 @@ FIELDS = {
 }
 # prunus's packages share these, so they have no underscore. They are free to change.
 INTERNAL = {
-    "Analysis": "model findings structure depth selection counts_for plan_for require_sound",
+    "Analysis": (
+        "model findings structure depth uniform selection counts_for plan_for require_sound"
+    ),
     "Group": "atom section_size",
     "Member": "layout atoms",
-    "Plan": "structure checks frozen left_alone notes blocks scores removal apply_with validated",
-    "Report": "edits curves title",
+    "Plan": "cuts widths checks frozen left_alone notes blocks scores of_units then apply_in",
+    "Report": "curves title then noting",
     "The result of compile": "original",
     "Inputs": "map call_directly",
     "ModelPruning": "pruner amount pruning_fn PARAMETER_NAMES",

@@ -103,7 +103,7 @@ def test_query_heads_that_go_with_their_key_value_head_are_counted():
     model = folders.transformer("LlamaForCausalLM", num_hidden_layers=1)
     example = folders.example_of(model)
     plan = prunus.analyze(model, example).plan(ratio={"heads": 0.5, "kv_heads": 0.5})
-    names = {group.kind: group.name for group in plan.structure.groups}
+    names = {group.kind: group.name for group in plan.widths.structure.groups}
     plan.keep = {names["kv_heads"]: [0], names["heads"]: [0, 1, 2, 4, 5, 6]}
     report = plan.apply(model, example)
     assert model.model.layers[0].self_attn.q_proj.out_features == 3 * 8

@@ -9,15 +9,11 @@ from typing import Any
 
 # Where the classes and functions that a pickle can name are now.
 MOVED = {
-    "algebra.layout": "tracing.algebra.layout",
-    "algebra.polynomial": "tracing.algebra.polynomial",
     "attention": "base.attention",
-    "attributes": "base.attributes",
     "compiler.frontends": "compiler.runtime.frontends",
     "errors": "base.errors",
     "inputs": "base.inputs",
     "stock.guard": "libraries.stock.guard",
-    "structure": "coupling.structure",
 }
 
 
@@ -33,5 +29,4 @@ class _Forwarder(ModuleType):
 
 for old in MOVED:
     sys.modules[f"prunus.{old}"] = _Forwarder(f"prunus.{old}")
-for package in ("prunus.algebra", "prunus.stock"):
-    sys.modules[package] = ModuleType(package)
+sys.modules["prunus.stock"] = ModuleType("prunus.stock")

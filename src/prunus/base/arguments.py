@@ -1,9 +1,9 @@
-"""Checks of the words and numbers that users pass."""
+"""Checks of the words and numbers that users pass, and words for messages."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from prunus.base.errors import PrunusError
 
@@ -26,3 +26,9 @@ def whole(name: str, value: object, least: int, otherwise: str = "") -> None:
         raise PrunusError(
             f"{name} must be a whole number of at least {least}{otherwise}, not {value!r}."
         )
+
+
+def some(names: Sequence[str], most: int = 1) -> str:
+    """The first names, and how many more there are."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

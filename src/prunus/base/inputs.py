@@ -53,10 +53,21 @@ def as_call(example: Any) -> Call:
     )
 
 
-def as_calls(data: Iterable[Any], example: Call) -> Iterator[Call]:
+def as_calls(data: Iterable[Any], example: Call | None) -> Iterator[Call]:
     """Turn each batch into a call, less the trailing items (labels) that the example lacks."""
     for batch in data:
         call = as_call(batch)
         if isinstance(batch, tuple | list) and isinstance(example, Inputs) and example.args:
             call = Inputs(*batch[: len(example.args)])
         yield call
+
+
+def is_collection(given: object) -> bool:
+    """Whether this holds several examples or batches, rather than being one."""
+    return isinstance(given, Iterable) and not isinstance(given, Tensor | Mapping | str)
+
+
+def listed(more_examples: Iterable[Any]) -> list[Any]:
+    if not is_collection(more_examples):
+        raise PrunusError("more_examples is a list of examples, even if there is only one.")
+    return list(more_examples)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_calls
+from prunus.base.inputs import Call, Inputs, as_calls, is_collection
 from prunus.base.nested import tensors_in
 
 MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
@@ -45,14 +45,14 @@ class Batch:
 
 
 def require_batches(data: object) -> None:
-    if isinstance(data, Tensor | Mapping | str | Inputs) or not isinstance(data, Iterable):
+    if not is_collection(data):
         raise PrunusError(
             f"data is a list or a loader of batches, not a {type(data).__name__}. "
             "For a single batch, pass data=[batch]."
         )
 
 
-def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
+def read_batches(data: Iterable[Any], example: Call | None) -> list[Batch]:
     """Only the first batches, so that a whole training set or an endless stream works too."""
     require_batches(data)
     raw, loaded = [], 0
@@ -68,7 +68,7 @@ def read_batches(data: Iterable[Any], example: Call) -> list[Batch]:
     return [batch for batch in batches if not _is_empty(batch.call)]
 
 
-def _tensors(call: Call) -> list[Tensor]:
+def _tensors(call: Call | None) -> list[Tensor]:
     return tensors_in((call.args, call.kwargs)) if isinstance(call, Inputs) else []
 
 
@@ -76,7 +76,7 @@ def _is_empty(call: Call) -> bool:
     return bool(tensors := _tensors(call)) and not tensors[0].numel()
 
 
-def _placed(call: Call, example: Call) -> Call:
+def _placed(call: Call, example: Call | None) -> Call:
     """A loader's batches are on the CPU. Each moves to the example's device as it runs."""
     devices = {tensor.device for tensor in _tensors(example)}
     if len(devices) != 1 or all(tensor.device in devices for tensor in _tensors(call)):

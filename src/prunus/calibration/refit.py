@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from prunus.base.arguments import some
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
@@ -69,5 +70,4 @@ def _note_unfitted(calibration: Calibration, reasons: Mapping[str, str]) -> None
     for name, reason in reasons.items():
         names[reason].append(name)
     for reason, found in names.items():
-        more = f" and {len(found) - 4} more" * (len(found) > 4)
-        calibration.note(f"Sliced but not refitted, since {reason}: {', '.join(found[:4])}{more}.")
+        calibration.note(f"Sliced but not refitted, since {reason}: {some(found, 4)}.")

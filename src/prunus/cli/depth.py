@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -11,7 +10,6 @@ from typer import Option
 from prunus.base.errors import PrunusError
 from prunus.cli.budgets import parse_share
 from prunus.cli.options import split_list
-from prunus.cuts.plan.report import Report
 
 DropBlocks = Annotated[
     list[str] | None,
@@ -39,19 +37,3 @@ def parse_depth(texts: list[str] | None, whole_layers: bool) -> dict[str, Any]:
     if whole_layers:
         raise PrunusError("--whole-layers goes with a share, such as --drop-blocks 0.2.")
     return {"names": split_list(texts) or []} if texts else {}
-
-
-def combined(widths: Report | None, depth: Report) -> Report:
-    """One report to show. Narrowing renames nothing, so both speak of the same blocks."""
-    if widths is None:
-        return depth
-    ours, theirs = widths.plan, depth.plan
-    return replace(
-        widths,
-        plan=replace(ours, dropped=theirs.dropped, removal=theirs.removal, harm=theirs.harm),
-        params_after=depth.params_after,
-        macs_after=depth.macs_after,
-        left_alone=widths.left_alone | depth.left_alone,
-        notes=tuple(dict.fromkeys(widths.notes + depth.notes)),
-        edits=widths.edits + depth.edits,
-    )

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from typer import Option
 
@@ -13,7 +12,7 @@ from prunus import checkpoint
 from prunus.base.errors import PrunusError
 from prunus.cli import budgets, options, output
 from prunus.cli.data.reading import calibration
-from prunus.cli.depth import DropBlocks, WholeLayers, combined, parse_depth
+from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import open_with_example, with_input_advice
 from prunus.cli.results import show_saved
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
@@ -106,7 +105,7 @@ def prune(
                     **goal,
                     round_to=round_to,
                     data=batches,
-                    importance=importance,
+                    importance=cast(Any, importance),
                     refit=budgets.REFITS[refit],
                     steps=steps,
                     reestimate_bn=reestimate_bn,
@@ -120,7 +119,7 @@ def prune(
                 dropped = prunus.drop_blocks(
                     opened.model, example, data=batches, progress=progress, **depth, **selected
                 )
-                report = combined(report, dropped)
+                report = report.then(dropped) if report else dropped
         assert report is not None
         if teacher is not None and batches:
             recovery = prunus.distill(
@@ -132,7 +131,7 @@ def prune(
                 lr=distill_lr,
                 progress=progress,
             )
-            report = replace(report, notes=(*report.notes, str(recovery)))
+            report = report.noting(str(recovery))
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
     show_saved(report, model, example, out, report_file, as_json)

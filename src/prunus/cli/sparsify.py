@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from rich.console import Group
 from rich.text import Text
@@ -12,7 +12,6 @@ from typer import Option
 
 import prunus
 from prunus import checkpoint, display
-from prunus.api.sparsify import needs_data, resolve_importance
 from prunus.base.state import join
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST
@@ -23,6 +22,7 @@ from prunus.cli.examples import make_example, with_input_advice
 from prunus.cli.models import open_model
 from prunus.masks.config_file import read_entries
 from prunus.masks.formats import Masks
+from prunus.masks.masking import needs_data, resolve_importance
 from prunus.masks.patterns import Pattern
 
 MASKS = "masks.safetensors"
@@ -80,7 +80,7 @@ def sparsify(
                 sparsity=shares,
                 pattern=pattern,
                 global_ranking=global_ranking,
-                importance=importance,
+                importance=cast(Any, importance),
                 data=batches,
                 config=entries,
                 **selectors.arguments(),

@@ -13,10 +13,11 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.coupling.findings import Findings
 from prunus.coupling.groups import layer_name
-from prunus.coupling.structure import KINDS
+from prunus.coupling.structure import KINDS, Kind
 
 DEFAULT_KINDS = ("hidden", "heads", "kv_heads")
 
+Kinds = Kind | Iterable[Kind]
 Selector = str | nn.Module
 Selectors = Selector | Iterable[Selector]
 Ratio = float | Mapping[Selector, float]

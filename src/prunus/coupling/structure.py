@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.layout import Box, Factor, Layout, positions
 from prunus.tracing.algebra.polynomial import COMPARISONS, WHOLE, Condition, Polynomial
 
-KINDS = ("hidden", "residual", "heads", "kv_heads", "head_dim", "experts")
+Kind = Literal["hidden", "residual", "heads", "kv_heads", "head_dim", "experts"]
+BlockKind = Literal["attention", "feed_forward", "convolution", "other"]
+
+KINDS: tuple[str, ...] = get_args(Kind)
 COUNTED_KINDS = ("heads", "kv_heads", "experts")
-BLOCK_KINDS = ("attention", "feed_forward", "convolution", "other")
+BLOCK_KINDS: tuple[str, ...] = get_args(BlockKind)
 
 # The units kept of each atom. For a group with sections, that is the number in each section.
 Counts = Mapping[int, int]
@@ -189,7 +192,7 @@ class Structure:
         shapes = {name: tuple(shape) for name, shape in dict(data["shapes"]).items()}
         if any(relation not in (*COMPARISONS, WHOLE) for _, relation, *_ in data["conditions"]):
             raise ValueError("a condition has an unknown relation")
-        return Structure(
+        structure = Structure(
             tuple(_group_from_json(group, shapes) for group in data["groups"]),
             shapes,
             tuple(data["optional"]),
@@ -207,6 +210,23 @@ class Structure:
             formula(data["params"]),
             formula(data["macs"]),
         )
+        structure._require_consistent()
+        return structure
+
+    def _require_consistent(self) -> None:
+        formulas = [
+            self.params,
+            self.macs,
+            *(formula for binding in self.bindings for formula in binding.formulas),
+            *(rescale.width for rescale in self.rescales),
+            *(part for each in self.conditions for part in (each.value, each.divisor)),
+        ]
+        if any(atom not in self.full for formula in formulas for atom in formula.variables):
+            raise ValueError("a formula names a group that there is not")
+        for rescale in self.rescales:
+            size = self.shapes[rescale.tensor][rescale.dim]
+            if not all(position in range(size) for position in rescale.positions):
+                raise ValueError(f"a position lies outside {rescale.tensor}")
 
 
 def _group_from_json(data: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Group:
@@ -219,4 +239,6 @@ def _group_from_json(data: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -
         if math.prod(sizes[atom] for atom in atoms) != data["size"]:
             raise ValueError(f"{tensor} does not hold the units of {data['name']}")
         members.append(Member(tensor, dim, layout, tuple(atoms)))
+    if not members or data["kind"] not in KINDS or data["size"] % data["sections"]:
+        raise ValueError(f"{data['name']} is no whole group")
     return Group(**{**data, "tied_to": tuple(data["tied_to"]), "members": tuple(members)})

@@ -1,8 +1,8 @@
-"""``analyze``: a model's groups, and plans for them."""
+"""A model's groups and blocks, and plans for them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -11,19 +11,20 @@ from typing import Any
 from torch import nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import as_call
+from prunus.base.inputs import Call
 from prunus.base.state import named_tensors
-from prunus.base.support import require_supported, unwrap
 from prunus.coupling.counts import choose_counts
-from prunus.coupling.findings import Findings, examine
+from prunus.coupling.findings import examine
 from prunus.coupling.magnitude import best_units, magnitude, require_finite_weights
-from prunus.coupling.selection import DEFAULT_KINDS, Ratio, Selection, Selectors
+from prunus.coupling.selection import DEFAULT_KINDS, Kinds, Ratio, Selection, Selectors
 from prunus.coupling.structure import Block, Counts, Frozen, Group
 from prunus.cuts.depth.finding import Blocks
 from prunus.cuts.depth.naming import resolve
 from prunus.cuts.depth.removal import plan_removal
 from prunus.cuts.plan.curves import find_curves
 from prunus.cuts.plan.plan import Plan
+from prunus.cuts.plan.width_cut import WidthCut
+from prunus.cuts.uniform.widths import Widths
 from prunus.display import Displayable, overview, rows
 from prunus.surgery.checks import Check
 from prunus.surgery.cutting import require_same_model
@@ -31,19 +32,14 @@ from prunus.tracing.algebra.polynomial import settle
 from prunus.tracing.trace import trace
 
 
-def analyze(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()) -> Analysis:
-    """Find the model's coupled groups by running it on the example. The model does not change."""
-    model = unwrap(model)
-    require_supported(model)
-    if not isinstance(more_examples, list | tuple):
-        raise PrunusError("more_examples is a list of examples, even if there is only one.")
-    tape = trace(model, [as_call(each) for each in (example, *more_examples)])
-    return Analysis(model, examine(model, tape))
-
-
 class Analysis(Displayable):
-    def __init__(self, model: nn.Module, findings: Findings) -> None:
+    """What can be removed from a model, what cannot, and why."""
+
+    def __init__(self, model: nn.Module, examples: Sequence[Call], uniform: bool = False) -> None:
+        findings = examine(model, trace(model, examples))
         self.model, self.findings, self.structure = model, findings, findings.structure
+        # A constraint on every plan: only the widths that the model's own config can state.
+        self.uniform = Widths(model, self.structure) if uniform else None
         self.groups: tuple[Group, ...] = self.structure.groups
         self.frozen: tuple[Frozen, ...] = findings.frozen
         self.depth = Blocks(model, findings)
@@ -60,12 +56,20 @@ class Analysis(Displayable):
         self,
         *,
         ratio: Ratio,
-        kinds: str | Iterable[str] | None = None,
+        kinds: Kinds | None = None,
         only: Selectors | None = None,
         ignore: Selectors | None = None,
         round_to: int | None = None,
     ) -> Plan:
-        """Choose the units with the largest weights. The options are those of ``prune``."""
+        """Choose the units with the largest weights. The model does not change.
+
+        Args:
+            ratio: The share to remove from each group, or a mapping from selectors to shares.
+            kinds: The kinds of group to cut. By default hidden, heads and kv_heads.
+            only: Selectors (names, globs, kinds or modules) of the only groups to cut.
+            ignore: Selectors of groups to leave whole.
+            round_to: Widths become multiples of this. By default 8 or 16, for wide layers.
+        """
         ratios = self.selection.ratios(ratio, kinds, only, ignore)
         counts = self.counts_for(ratios, round_to)
         self.require_sound()
@@ -78,26 +82,37 @@ class Analysis(Displayable):
         return self.plan_for(keep, ratios)
 
     def plan_without(self, names: Selectors) -> Plan:
-        """Drop these blocks or whole layers. The plan is tried on the model, then taken back."""
-        if not (units := resolve(self.depth, names)):
+        """Plan to drop blocks. The plan is tried on the model, then taken back.
+
+        Args:
+            names: Blocks or whole layers, as names, globs or modules.
+        """
+        units = resolve(self.depth, names)
+        if not units:
             raise PrunusError("names is empty. Choose some from analysis.blocks.")
         return plan_removal(self.depth, units, self.plan_for({}, ()))
 
     def counts_for(self, ratios: Mapping[str, float], round_to: int | None) -> Counts:
         """How many units each group keeps. Raises if something was to go and nothing can."""
         groups = self.structure.by_name
+        if self.uniform:
+            ratios = {name: ratios[name] for name in self.uniform.movable(ratios)}
         shares = {groups[name].atom: 1 - ratio for name, ratio in ratios.items()}
         counts = choose_counts(self.structure, shares, round_to)
         if counts == self.structure.full and (not ratios or any(ratios.values())):
             raise PrunusError(self._why_nothing(ratios))
-        return counts
+        return self.uniform.even_out(counts, round_to, ratios) if self.uniform else counts
 
     def plan_for(self, keep: dict[str, list[int]], selected: Iterable[str]) -> Plan:
         """A plan that is checked on the analysed examples, and explains what it leaves whole."""
         checks = tuple(Check.of(run) for run in self.findings.tape.runs if run.finished)
-        reasons = {name: why for name, why in self._reasons(selected).items() if name not in keep}
-        notes = list(self.notes)
-        return Plan(keep, self.structure, [], checks, self.frozen, reasons, notes, self.blocks)
+        reasons, notes = self._reasons(selected), list(self.notes)
+        if self.uniform:
+            reasons |= self.uniform.left_whole
+            notes += self.uniform.notes(keep)
+        left_alone = {name: why for name, why in reasons.items() if name not in keep}
+        cut = WidthCut(keep, self.structure, bool(self.uniform), self.uniform)
+        return Plan([cut], checks, self.frozen, left_alone, notes, self.blocks)
 
     def require_sound(self) -> None:
         """Units cannot be ranked in a model that has changed since, or that computes NaN."""
@@ -147,6 +162,7 @@ class Analysis(Displayable):
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """The analysis as plain values, ready for JSON."""
         groups = [
             {**vars(group), "members": [{"tensor": m.tensor, "dim": m.dim} for m in group.members]}
             for group in self.groups

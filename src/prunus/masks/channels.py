@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.calibration.refit import refit
 from prunus.coupling.magnitude import best_units
@@ -18,7 +19,7 @@ from prunus.cuts.width.importance import Importance, rank
 from prunus.cuts.width.method import PruningStep
 from prunus.masks.choosing import choose, comparable
 from prunus.masks.requests import Request, Requests
-from prunus.masks.weights import Weight, some
+from prunus.masks.weights import Weight
 
 # What each way of ranking single weights comes to for whole units.
 FOR_UNITS: dict[Importance, str] = {"magnitude": "l2", "wanda": "activation", "sparsegpt": "obs"}

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from prunus.base.arguments import some
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.calibration.layers import Layer, find_layers
@@ -21,7 +22,7 @@ from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m
 from prunus.masks.requests import Request, Requests
 from prunus.masks.sparsegpt import sparsegpt
-from prunus.masks.weights import Weight, some
+from prunus.masks.weights import Weight
 
 WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "fisher", "wanda", "sparsegpt")
 

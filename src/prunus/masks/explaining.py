@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from prunus import display
+from prunus.base.arguments import some
 from prunus.coupling.groups import layer_name
 from prunus.coupling.structure import Frozen, Group
 from prunus.masks.removable import RemovableUnits
 from prunus.masks.units import every
 from prunus.masks.usage import Cause
-from prunus.masks.weights import all_weights, is_looked_up, some
+from prunus.masks.weights import all_weights, is_looked_up
 
 # Below this share of a weight, zeros are taken to be chance.
 SCATTERED = 0.01

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.base.support import require_supported, unwrap
-from prunus.masks.weights import all_weights, some
+from prunus.masks.weights import all_weights
 
 MULTIPLE = 16  # of both dimensions, for cuSPARSELt in half precision
 TOLERANCE = 0.05  # of the largest output, which allows for bfloat16

@@ -107,7 +107,3 @@ def require_values(model: nn.Module) -> None:
 
 def is_looked_up(model: nn.Module, weight: Weight) -> bool:
     return any(isinstance(_layer(model, module), _LOOKUPS) for module, _ in weight.owners)
-
-
-def some(names: list[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

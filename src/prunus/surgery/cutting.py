@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from prunus.base.arguments import some
 from prunus.base.attention import fits_stock
 from prunus.base.attributes import RECORD, Attribute, read
 from prunus.base.comparing import difference
@@ -70,9 +71,8 @@ def cut(
     if not stale:
         return []
     note = (
-        f"Left as they were, although each equals a width that changed: {', '.join(stale[:6])}"
-        f"{f' and {len(stale) - 6} more' * (len(stale) > 6)}. No example made the model use them "
-        "as sizes. If other inputs do, add one to more_examples."
+        f"Left as they were, although each equals a width that changed: {some(stale, 6)}. No "
+        "example made the model use them as sizes. If other inputs do, add one to more_examples."
     )
     warnings.warn(note, stacklevel=2)
     return [note]

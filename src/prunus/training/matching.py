@@ -12,7 +12,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.state import join
 from prunus.coupling.structure import Group
-from prunus.cuts.analysis import analyze
+from prunus.cuts.analysis import Analysis
 from prunus.surgery import history
 from prunus.tracing.algebra.layout import Layout, positions
 
@@ -72,7 +72,7 @@ class Matcher:
     def _analysed(self) -> dict[str, list[Layout]]:
         if self._layouts is None:
             with torch.autocast(next(self._teacher.parameters()).device.type, enabled=False):
-                findings = analyze(self._teacher, self._example).findings
+                findings = Analysis(self._teacher, [self._example]).findings
             self._groups = findings.structure.groups
             self._layouts = {
                 scope.name: [findings.atoms.layout(axis) for axis in floats[0].axes]

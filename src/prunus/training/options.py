@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -11,9 +12,11 @@ from typing import Any
 
 from prunus.base.arguments import choice, whole
 from prunus.base.errors import PrunusError
+from prunus.base.inputs import listed
 from prunus.coupling.selection import Ratio, Selectors, check_ratio
-from prunus.coupling.structure import KINDS
-from prunus.cuts.width.goals import Goal
+from prunus.coupling.structure import KINDS, Structure
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.width.goals import Goal, Target
 from prunus.masks.formats import MaskSource
 from prunus.masks.patterns import Pattern
 from prunus.training.schedule import CURVES
@@ -44,7 +47,7 @@ class PrunerOptions:
     only: Selectors | None = None
     ignore: Selectors | None = None
     round_to: int | None = None
-    more_examples: list[Any] | tuple[Any, ...] = ()
+    more_examples: Iterable[Any] = ()
 
     schedule: str | None = None
     start: Any = None
@@ -81,6 +84,19 @@ class PrunerOptions:
 
     def for_units(self) -> Goal:
         return Goal.of(self.global_ranking, **{self.goal: getattr(self, self.goal)})
+
+    def target(self, analysis: Analysis) -> Target:
+        selectors = {"kinds": self.kinds, "only": self.only, "ignore": self.ignore}
+        target = Target.of(self.for_units(), analysis, selectors, self.max_ratio, self.round_to)
+        if target.goal.option != "ratio":
+            choices = target.choices(target.dense)
+            target.require_reachable(choices.least(target.cost(choices)))
+        return target
+
+    def stored_target(self, text: str) -> Target:
+        data = json.loads(text)
+        dense = Structure.from_json(data["structure"])
+        return Target(self.for_units(), dense, data["floors"], self.round_to)
 
     def describe(self) -> str:
         """What a saved state must agree on."""
@@ -129,8 +145,7 @@ class PrunerOptions:
             raise PrunusError("global_ranking contradicts an N:M pattern or a ratio per selector.")
         if self.removes_units:
             self.for_units()
-        if not isinstance(self.more_examples, list | tuple):
-            raise PrunusError("more_examples is a list of examples, even if there is only one.")
+        self.more_examples = listed(self.more_examples)
         if self.kinds is not None:
             kinds = [self.kinds] if isinstance(self.kinds, str) else self.kinds
             self.kinds = [choice("The kind", kind, KINDS) for kind in kinds]

@@ -14,8 +14,10 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.state import count_parameters, named_tensors
 from prunus.base.support import require_supported, unwrap
-from prunus.cuts.analysis import Analysis, analyze
+from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Plan
+from prunus.cuts.session import open_session
+from prunus.cuts.width.goals import Target
 from prunus.masks.formats import Masks, read_masks
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
@@ -24,7 +26,6 @@ from prunus.training.options import FROM_GRADIENTS, PrunerOptions
 from prunus.training.rewinding import Ticket
 from prunus.training.schedule import Schedule
 from prunus.training.structured import UnitPruning
-from prunus.training.target import Target
 from prunus.training.weights import WeightPruning
 
 FORMAT = 1
@@ -171,14 +172,14 @@ class GradualPruner:
         else:
             calls = [as_call(each) for each in (example, *options.more_examples)]
         target = self._target(example, state)
-        return UnitPruning(model, calls, self._optimizers, self._held, target)
+        return UnitPruning(model, calls, self._optimizers, self._held, options, target)
 
     def _target(self, example: Any, state: Mapping[str, Any] | None) -> Target:
         if state is not None:
             self._require_ours(state)
             with _reading_state():
-                return Target.from_json(state["method"]["target"], self._options)
-        return Target.of(self._analysed(example), self._options)
+                return self._options.stored_target(state["method"]["target"])
+        return self._options.target(self._analysed(example))
 
     def _analysed(self, example: Any) -> Analysis:
         if not isinstance(example, Analysis):
@@ -187,7 +188,8 @@ class GradualPruner:
                     "A sharded model cannot be analysed. Call prunus.analyze(model, example) "
                     "before sharding, and pass its result in place of the example."
                 )
-            example = analyze(self._model, example, more_examples=self._options.more_examples)
+            with open_session(self._model, example, self._options.more_examples) as session:
+                example = session.analyze()
         require_same_model(self._model, example.structure)
         analysis: Analysis = example
         return analysis

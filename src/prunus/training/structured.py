@@ -19,19 +19,21 @@ from prunus.calibration.scores import Scores
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Structure
 from prunus.cuts.plan.plan import Plan
+from prunus.cuts.plan.width_cut import WidthCut
+from prunus.cuts.width.goals import Target
 from prunus.cuts.width.importance import DAMAGES, as_damage, per_channel
 from prunus.masks.channels import unit_masks
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import cut
 from prunus.tracing.variants import variants
+from prunus.training.counts import along_the_way, within_budget
 from prunus.training.holding import HeldMasks
 from prunus.training.optimizers import slice_state
-from prunus.training.options import FROM_GRADIENTS
+from prunus.training.options import FROM_GRADIENTS, PrunerOptions
 from prunus.training.parallel import ddp_wrappers
 from prunus.training.rewinding import Ticket
 from prunus.training.scoring import NO_GRADIENTS, UnitScores
-from prunus.training.target import Target
 from prunus.training.units import Keep, UnitMap
 
 _NEED_BATCH_NORM = {"bn_scale", "bn_slimming"}
@@ -46,10 +48,11 @@ class UnitPruning:
         examples: list[Call],
         optimizers: list[Optimizer],
         held: HeldMasks,
+        options: PrunerOptions,
         target: Target,
     ) -> None:
         self._model, self._examples = model, examples
-        self._optimizers, self._held, self._options = optimizers, held, target.options
+        self._optimizers, self._held, self._options = optimizers, held, options
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._start(target, {})
         uses_scales = {self._options.importance, self._options.regularizer} & _NEED_BATCH_NORM
@@ -61,13 +64,15 @@ class UnitPruning:
 
     def _start(self, target: Target, keep: Keep) -> None:
         self._target, self._keep = target, keep
-        units = UnitMap(target.structure, keep, self._parameters, self._options.shrink)
+        units = UnitMap(target.dense, keep, self._parameters, self._options.shrink)
         self.scores = UnitScores(self._model, self._parameters, target.groups, units)
-        self.macs = Plan(keep if self._options.shrink else {}, target.structure).macs
+        self.macs = Plan.of_units(keep if self._options.shrink else {}, target.dense).macs
 
     @property
     def plan(self) -> Plan:
-        return Plan({k: list(units) for k, units in self._keep.items()}, self._target.structure)
+        return Plan.of_units(
+            {k: list(units) for k, units in self._keep.items()}, self._target.dense
+        )
 
     def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
         self.scores.gather(str(self._options.importance), gradients, scale)
@@ -77,12 +82,12 @@ class UnitPruning:
         if keep == self._keep:
             return
         if self._options.shrink:
-            self._shrink(self._target.structure, keep, ticket)
+            self._shrink(self._target.dense, keep, ticket)
         else:
             if ticket is not None:
                 ticket.restore_weights()
                 ticket.restore_optimizers()
-            self._held.set(unit_masks(self._target.structure, keep, self._parameters))
+            self._held.set(unit_masks(self._target.dense, keep, self._parameters))
         gathered = self.scores.gathered
         self._start(self._target, keep)
         if self._options.importance == "movement":
@@ -92,16 +97,16 @@ class UnitPruning:
         target, importance = self._target, str(self._options.importance)
         if importance in FROM_GRADIENTS and not self.scores.gathered:
             raise PrunusError(NO_GRADIENTS)
-        now = target.structure.counts(self._keep)
+        now = target.dense.counts(self._keep)
         living = {g.name: self._keep.get(g.name, list(range(g.size))) for g in target.groups}
         scores = {
             g.name: ranks.agree(self.scores.of(g, importance).cpu()).double()[living[g.name]]
             for g in target.groups
         }
-        if target.is_budget:
-            counts = target.within_budget(now, progress, self._comparable(scores))
+        if target.goal.option != "ratio":
+            counts = within_budget(target, now, progress, self._comparable(scores))
         else:
-            counts = target.along_the_way(now, progress)
+            counts = along_the_way(target, now, progress)
         keep = {}
         for group in (g for g in target.groups if counts[g.atom] < g.section_size):
             left = replace(group, size=len(living[group.name]))
@@ -158,9 +163,9 @@ class UnitPruning:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        target = Target.from_json(state["target"], self._options)
-        structure = target.structure
-        keep = Plan(json.loads(state["keep"]), structure).validated()
+        target = self._options.stored_target(state["target"])
+        structure = target.dense
+        keep = WidthCut(json.loads(state["keep"]), structure).validated()
         device = next(iter(self._parameters.values())).device
         gathered = {name: scores.to(device) for name, scores in state["scores"].items()}
         if not self._has_shapes(structure, keep if self._options.shrink else {}):

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunus
 from prunus.base.state import count_parameters
 from prunus.cli import main
-from prunus.cuts.plan.report import Speedup
+from prunus.cuts.plan.plan import Speedup
 from prunus.cuts.width import latency, speed
 
 

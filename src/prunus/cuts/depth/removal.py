@@ -8,14 +8,16 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.base.state import count_parameters, join
 from prunus.cuts.depth import reference
 from prunus.cuts.depth.finding import Blocks, count_macs
 from prunus.cuts.depth.stacks import Stacks, index_paths, orphans, renumber
 from prunus.cuts.depth.stubbing import Refusal, Replacement, outermost, parents
+from prunus.cuts.plan.block_cut import BlockCut
+from prunus.cuts.plan.cut import Totals
 from prunus.cuts.plan.plan import Plan
-from prunus.cuts.plan.removal import Removal
 from prunus.surgery import Restructure, SetAttribute, Surgery
 from prunus.surgery.checks import outputs
 from prunus.surgery.cutting import require_same_model, unfuse
@@ -24,22 +26,20 @@ from prunus.tracing.tape import Run
 
 
 def plan_removal(blocks: Blocks, units: Sequence[str], plan: Plan) -> Plan:
-    """Make an empty plan drop these blocks and whole layers. The model is left as it was."""
-    require_same_model(blocks.model, plan.structure)
+    """Extend an empty plan to drop these blocks and whole layers. The model is left as it was."""
+    require_same_model(blocks.model, plan.widths.structure)
     layers = [unit for unit in units if unit not in blocks.by_name]
     names = blocks.within(units)
     loose = [name for name in names if blocks.by_name[name].layer not in layers]
     try:
         removal, notes = _Attempts(blocks, loose, layers, plan).first_that_holds()
     except Refusal as refusal:
-        listed = ", ".join(units[:4]) + f" and {len(units) - 4} more" * (len(units) > 4)
         raise PrunusError(
-            f"{listed} cannot be dropped: {refusal}. Nothing was changed. Choose other blocks."
+            f"{some(units, 4)} cannot be dropped: {refusal}. Nothing was changed. "
+            "Choose other blocks."
         ) from refusal
-    plan.dropped, plan.left_alone = names, {}
-    plan.removal = replace(removal, blocks=tuple(names))
-    plan.notes += notes
-    return plan
+    cut = replace(removal, blocks=tuple(names))
+    return replace(plan, cuts=[*plan.cuts, cut], left_alone={}, notes=plan.notes + notes)
 
 
 class _Attempts:
@@ -51,9 +51,9 @@ class _Attempts:
         self.skipped = [blocks.stubbing.for_layer(layer) for layer in layers]
         self.stacks = Stacks(self.model, blocks.layers)
         self.runs = [run for run in blocks.findings.tape.runs if run.finished and not run.training]
-        self.params = count_parameters(self.model)
+        self.whole = plan.widths.before
 
-    def first_that_holds(self) -> tuple[Removal, list[str]]:
+    def first_that_holds(self) -> tuple[BlockCut, list[str]]:
         options = list(self._options())
         edges = [edge for branch in self.branches for edge in branch.edges]
         sites = reference.sites_of(self.blocks.graph.run, edges)
@@ -101,19 +101,19 @@ class _Attempts:
 
     def _try(
         self, replacements: list[Replacement], removed: list[str], wanted: dict[Run, list[Tensor]]
-    ) -> Removal:
+    ) -> BlockCut:
         with _undone(self.model) as surgery, _refusing("the code around it fails without it"):
             self._operate(surgery, replacements, removed)
             for run, want in wanted.items():
                 reference.require_equal(outputs(self.model, run.call), want)
             for check in (check for check in self.checks if check.training):
                 check.run(self.model)
-            params = self.params - count_parameters(self.model)
+            params = self.whole.params - count_parameters(self.model)
         graph = self.blocks.graph
         calls = [call for each in replacements for call in graph.calls[each.module]]
         macs = count_macs([node for call in calls for node in graph.nodes(call)])
         edits = tuple(e for e in surgery.edits if isinstance(e, Restructure | SetAttribute))
-        return Removal((), tuple(removed), edits, params, macs)
+        return BlockCut((), tuple(removed), edits, self.whole, Totals(params, macs))
 
     def _operate(
         self, surgery: Surgery, replacements: list[Replacement], removed: list[str]

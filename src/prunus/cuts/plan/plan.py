@@ -1,11 +1,10 @@
-"""Which units stay, as an object to look at, edit, store and apply."""
+"""A plan, to look at, edit, store and apply, and the report of applying it."""
 
 from __future__ import annotations
 
-import json
-import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,26 +12,23 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.support import require_supported, unwrap
-from prunus.coupling.structure import Block, Frozen, Group, Structure
+from prunus.coupling.structure import Block, Frozen, Structure
+from prunus.cuts.plan.block_cut import BlockCut
 from prunus.cuts.plan.curves import find_curves
-from prunus.cuts.plan.removal import Removal
-from prunus.cuts.plan.report import Report
-from prunus.libraries.stock.guard import guard_saving
+from prunus.cuts.plan.cut import Cut, Totals
+from prunus.cuts.plan.storing import read_cuts, write_cuts
+from prunus.cuts.plan.width_cut import WidthCut
+from prunus.display import Displayable, overview, rows
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
-from prunus.surgery.cutting import cut, require_same_model
-
-FORMAT = 1
-MAX_JSON_BYTES = 1 << 30
+from prunus.surgery.cutting import require_same_model
 
 
 @dataclass
 class Plan:
-    """``keep`` maps a group's name to the units that stay. Groups that it omits stay whole."""
+    """A sequence of cuts. ``keep`` may be edited before it is applied."""
 
-    keep: dict[str, list[int]]
-    structure: Structure = field(repr=False)
-    dropped: list[str] = field(default_factory=list)
+    cuts: list[Cut]  # the first is one of widths, which may be empty, and knows the model's shapes
     # What the analysis knew. None of it is stored in JSON.
     checks: tuple[Check, ...] = field(default=(), repr=False, compare=False)
     frozen: tuple[Frozen, ...] = field(default=(), repr=False, compare=False)
@@ -42,126 +38,205 @@ class Plan:
     # What the ranking measured, for reports: by unit for each group, and by block or layer.
     scores: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
     harm: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
-    removal: Removal = field(default=Removal(), repr=False)  # how ``dropped`` go; this is stored
+    dropped: list[str] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.dropped = self._dropped()
+
+    @staticmethod
+    def of_units(keep: dict[str, list[int]], structure: Structure) -> Plan:
+        return Plan([WidthCut(keep, structure)])
+
+    @property
+    def widths(self) -> WidthCut:
+        """The first cut that removes units, or else the empty one."""
+        found = [cut for cut in self.cuts if isinstance(cut, WidthCut)]
+        return next((cut for cut in found if cut.keep), found[0])
+
+    @property
+    def keep(self) -> dict[str, list[int]]:
+        """For each group's name, the units that stay. Groups that it omits stay whole."""
+        return self.widths.keep
+
+    @keep.setter
+    def keep(self, keep: dict[str, list[int]]) -> None:
+        self.widths.keep = keep
 
     @property
     def params(self) -> int:
         """The number of parameters once the plan is applied."""
-        counts = self.structure.counts(self.validated())
-        return int(self.structure.params(counts)) - self.removal.params
+        return self._validated().params
 
     @property
     def macs(self) -> int:
-        return int(self.structure.macs(self.structure.counts(self.validated()))) - self.removal.macs
+        """The multiply-accumulates of the example once the plan is applied."""
+        return self._validated().macs
+
+    def then(self, later: Plan) -> Plan:
+        """This plan, followed by one for the model that it leaves."""
+        cuts = [cut for cut in later.cuts if not isinstance(cut, WidthCut) or cut.keep]
+        return replace(
+            self,
+            cuts=[*self.cuts, *cuts],
+            left_alone=self.left_alone | later.left_alone,
+            notes=list(dict.fromkeys(self.notes + later.notes)),
+            scores=later.scores | self.scores,
+            harm=later.harm | self.harm,
+        )
 
     def apply(self, model: nn.Module, example: Any = None) -> Report:
-        """Cut in place and run to check. A plan from JSON needs ``example`` for that."""
-        return self.apply_with(model, {}, example)
+        """Cut the model in place, and run it to check. If anything fails, it stays as it was.
 
-    def apply_with(
-        self, model: nn.Module, values: Mapping[str, Any], example: Any = None
+        Args:
+            model: A model of the shapes that the plan was made for.
+            example: An input to check the result on. A plan from JSON has no other.
+        """
+        require_supported(unwrap(model))
+        with Surgery(model) as surgery:
+            return self.apply_in(surgery, {}, example)
+
+    def apply_in(
+        self, surgery: Surgery, values: Mapping[str, Tensor], example: Any = None
     ) -> Report:
         """Like ``apply``, after giving some tensors new values of their present shapes."""
-        keep, structure, inner = self.validated(), self.structure, unwrap(model)
-        require_supported(inner)
-        require_same_model(inner, structure)
-        checks = (
-            self.checks if example is None else (*self.checks, observe(inner, as_call(example)))
-        )
-        curves = find_curves(inner, [structure.by_name[n] for n in keep], self.scores, keep)
-        with Surgery(model) as surgery:
-            surgery.apply(SetValue(name, value) for name, value in values.items())
-            notes = cut(surgery, structure, keep, checks=checks)
-            surgery.apply(self.removal.edits)
-            for check in checks:
-                check.run(inner)
-            guard_saving(inner)
+        model, first, after = surgery.model, self.cuts[0], self._validated()
+        assert isinstance(first, WidthCut)
+        require_same_model(model, first.structure)
+        checks = self.checks
+        if example is not None:
+            checks += (observe(model, as_call(example)),)
+        surgery.apply(SetValue(name, value) for name, value in values.items())
+        keep = self.widths.validated()
+        notes, curves = list(self.notes), {}
+        for cut in self.cuts:
+            if cut is self.widths:
+                groups = [self.widths.structure.by_name[name] for name in keep]
+                curves = find_curves(model, groups, self.scores, keep)
+            notes += cut.apply(surgery, checks)
+        for check in checks:
+            check.run(model)
         if not checks:
             notes.append("The cut model was not run, since the plan came without an example.")
-        edits = tuple(edit for edit in surgery.edits if not isinstance(edit, SetValue))
         return Report(
             plan=self,
-            params_before=int(structure.params(structure.full)),
-            params_after=self.params,
-            macs_before=int(structure.macs(structure.full)),
-            macs_after=self.macs,
-            left_alone={k: why for k, why in self.left_alone.items() if k not in keep},
+            params_before=first.before.params,
+            params_after=after.params,
+            macs_before=first.before.macs,
+            macs_after=after.macs,
+            left_alone={name: why for name, why in self.left_alone.items() if name not in keep},
             frozen=self.frozen,
-            notes=(*self.notes, *notes),
-            edits=edits,
+            notes=tuple(notes),
             curves=curves,
-            title=type(inner).__name__,
+            title=type(model).__name__,
         )
 
-    def validated(self) -> dict[str, list[int]]:
-        """``keep`` in ascending lists, without whole groups. Raises if the model would break."""
-        groups, keep = self.structure.by_name, {}
-        for name, units in self.keep.items():
-            if name not in groups:
-                raise PrunusError(f"The plan keeps units of {name!r}, which is not a group.")
-            if len(units := _checked_units(groups[name], units)) < groups[name].size:
-                keep[name] = units
-        if sorted(self.dropped) != sorted(self.removal.blocks):
-            raise PrunusError(
-                "A plan's dropped blocks cannot be edited. Call analysis.plan_without(names)."
-            )
-        if self.dropped and keep:
-            raise PrunusError(
-                "One plan either drops blocks or cuts units. Apply one, then analyse again."
-            )
-        counts = self.structure.counts(keep)
-        for condition in self.structure.conditions:
-            if not condition.holds(counts):
-                involved = (self.structure.by_atom[atom] for atom in condition.variables)
-                sizes = ", ".join(
-                    f"{g.name} ({counts[g.atom] * g.sections} of {g.size})" for g in involved
-                )
-                raise PrunusError(
-                    f"The model's code ({condition.place}) cannot work with these counts: {sizes}. "
-                    "See each group's multiple and tied_to."
-                )
-        return keep
-
     def to_json(self) -> str:
-        content = {"keep": self.validated(), "dropped": self.dropped}
-        content |= {"removal": self.removal.to_json()} if self.dropped else {}
-        return json.dumps({"prunus_plan": FORMAT, **content, "structure": self.structure.to_json()})
+        """The plan as text, which ``from_json`` reads in this and every later release."""
+        self._validated()
+        return write_cuts(self.cuts)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        if not isinstance(text, str | bytes) or len(text) > MAX_JSON_BYTES:
-            raise PrunusError(f"Pass a plan's JSON text, of at most {MAX_JSON_BYTES >> 20} MiB.")
+        """Read a stored plan.
+
+        Args:
+            text: What ``to_json`` gave.
+        """
         try:
-            data = json.loads(text)
-            if data["prunus_plan"] > FORMAT:
-                raise PrunusError("This plan is from a newer version of prunus. Upgrade prunus.")
-            structure = Structure.from_json(data["structure"])
-            plan = Plan(dict(data["keep"]), structure, list(data["dropped"]))
-            if plan.dropped:
-                plan.removal = Removal.from_json(data["removal"])
-            plan.validated()
+            plan = Plan(read_cuts(text))
+            plan._validated()
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             raise PrunusError(f"This is not a whole prunus plan: {error!r}") from error
         return plan
 
+    def _dropped(self) -> list[str]:
+        return [name for cut in self.cuts if isinstance(cut, BlockCut) for name in cut.blocks]
 
-def _checked_units(group: Group, given: Iterable[Any]) -> list[int]:
-    try:
-        units = sorted(map(operator.index, given))
-    except TypeError as error:
-        raise PrunusError(f"The units of {group.name} must be a list of integers.") from error
-    if not units:
-        raise PrunusError(f"The plan would leave {group.name} with no units. Keep at least one.")
-    if len(set(units)) < len(units) or units[0] < 0 or units[-1] >= group.size:
-        raise PrunusError(
-            f"The units of {group.name} must be distinct, from 0 to {group.size - 1}."
-        )
-    per_section = [0] * group.sections
-    for unit in units:
-        per_section[unit // group.section_size] += 1
-    if len(set(per_section)) > 1:
-        raise PrunusError(
-            f"{group.name} has {group.sections} sections of {group.section_size} units, which must "
-            f"all keep the same number, not {per_section}."
-        )
-    return units
+    def _validated(self) -> Totals:
+        if sorted(self.dropped) != sorted(self._dropped()):
+            raise PrunusError(
+                "A plan's dropped blocks cannot be edited. Call analysis.plan_without(names)."
+            )
+        for earlier, later in itertools.pairwise(self.cuts):
+            if earlier.after.params != later.before.params:
+                raise PrunusError(
+                    f"This plan goes on to cut {later.type}, and that was worked out for other "
+                    "widths. Apply one cut, then analyse again."
+                )
+        return self.cuts[-1].after
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """As measured on the example. ``spread`` combines the two timings' interquartile ranges."""
+
+    factor: float
+    spread: float
+    seconds_before: float
+    seconds_after: float
+
+
+@dataclass(frozen=True)
+class Report(Displayable):
+    """What was removed, what was left alone and why, and what the user should know."""
+
+    plan: Plan = field(repr=False)
+    params_before: int
+    params_after: int
+    macs_before: int
+    macs_after: int
+    left_alone: dict[str, str] = field(repr=False)  # why each of these groups kept all its units
+    frozen: tuple[Frozen, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
+    curves: dict[str, overview.Curve] = field(default_factory=dict, repr=False, compare=False)
+    title: str = field(default="", repr=False, compare=False)
+    speedup: Speedup | None = None  # only where one was asked for
+    output_change: float | None = None  # by ``shrink``, relative to the largest masked output
+
+    def then(self, later: Report) -> Report:
+        """One report for this step and the one after it."""
+        return replace(
+            self,
+            plan=self.plan.then(later.plan),
+            params_after=later.params_after,
+            macs_after=later.macs_after,
+            left_alone=self.left_alone | later.left_alone,
+            curves=self.curves or later.curves,
+        ).noting(*later.notes)
+
+    def noting(self, *notes: str) -> Report:
+        return replace(self, notes=tuple(dict.fromkeys(self.notes + notes)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain values, ready for JSON."""
+        found: dict[str, Any] = {
+            "params_before": self.params_before,
+            "params_after": self.params_after,
+            "macs_before": self.macs_before,
+            "macs_after": self.macs_after,
+            "groups": [],
+            "blocks": [asdict(block) for block in self.plan.blocks],
+            "dropped": [],
+            "dropped_layers": [],
+            "harm": self.plan.harm,
+            "left_alone": self.left_alone,
+            "frozen": [asdict(frozen) for frozen in self.frozen],
+            "notes": list(self.notes),
+        }
+        for cut in self.plan.cuts:
+            for key, value in cut.describe().items():
+                found[key] = found.get(key, []) + value if isinstance(value, list) else value
+        if self.speedup:
+            found["speedup"] = asdict(self.speedup)
+        if self.output_change is not None:
+            found["output_change"] = self.output_change
+        return found
+
+    def _summary(self) -> rows.Summary:
+        return rows.of_report(self.to_dict())
+
+    def _overview(self, with_curves: bool) -> dict[str, Any]:
+        widths = self.plan.widths
+        groups = overview.describe_groups(widths.structure, widths.keep, self.curves)
+        totals = {"params": self.params_before, "macs": self.macs_before}
+        return {**self.to_dict(), **totals, "title": self.title, "groups": groups}

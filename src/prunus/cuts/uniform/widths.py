@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from torch import nn
 
+from prunus.base.arguments import some
 from prunus.base.attributes import Path
 from prunus.base.errors import PrunusError
 from prunus.coupling.counts import default_step
@@ -92,6 +93,13 @@ class Widths:
                 yield family
                 continue
             self.left_whole |= dict.fromkeys(chosen, reason)
+
+    def notes(self, cut: Collection[str]) -> Iterator[str]:
+        """Why selected groups stay whole, other than those that are ``cut``."""
+        whole = {name: why for name, why in self.left_whole.items() if name not in cut}
+        for reason in dict.fromkeys(whole.values()):
+            names = [name for name in whole if whole[name] == reason]
+            yield f"Left whole for a plain checkpoint: {some(names)}, as {reason}."
 
     def _nothing(self) -> PrunusError:
         lines = (f"  {name}: {why}" for name, why in list(self.left_whole.items())[:8])

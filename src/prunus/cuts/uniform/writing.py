@@ -10,27 +10,26 @@ from prunus.base import attributes
 from prunus.base.attributes import Attribute
 from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call
 from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts
 from prunus.cuts.uniform.fields import leaves
 from prunus.cuts.uniform.widths import Widths
 from prunus.libraries.empty import Blueprint, build_empty, transient_tensors
 from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
-from prunus.surgery.checks import outputs
+from prunus.surgery.checks import Check, outputs
 from prunus.surgery.edits import ADD_SETTING
 
 
-def write_config(surgery: Surgery, widths: Widths, counts: Counts, calls: Sequence[Call]) -> None:
+def write_config(surgery: Surgery, widths: Widths, counts: Counts, checks: Sequence[Check]) -> None:
     model = surgery.model
-    wanted = [outputs(model, call) for call in calls]
+    wanted = [check.run(model) for check in checks]
     try:
         surgery.apply(_config_edits(widths, model, counts))
         rebuilt = _rebuild(widths, model)
         surgery.apply(_stale_numbers(widths.dense, Blueprint.of(rebuilt), model))
-        for call, want in zip(calls, wanted, strict=True):
-            _require_close(outputs(rebuilt, call), want)
-            _require_close(outputs(model, call), want)
+        for check, want in zip(checks, wanted, strict=True):
+            _require_close(outputs(rebuilt, check.call), want)
+            _require_close(outputs(model, check.call), want)
     except Exception as error:
         raise PrunusError(
             f"A model built from the new config is not the pruned one: {error}\n"

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from torch import nn
-
 from prunus.base.errors import PrunusError
-from prunus.calibration.data import Progress
-from prunus.calibration.scores import Scores
-from prunus.coupling.counts import choose_counts
 from prunus.coupling.selection import Ratio, check_ratio
-from prunus.coupling.structure import Counts, Group
+from prunus.coupling.structure import Group, Structure
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.uniform.planning import UniformAnalysis
 from prunus.cuts.width.budgets import Choices, channels, floor_of, require_reachable
-from prunus.cuts.width.speed import SpeedSearch
+from prunus.tracing.algebra.polynomial import Polynomial
 
 MAX_RATIO = 0.9
-
-Estimate = Callable[[Sequence[Group]], Scores]
 
 
 @dataclass(frozen=True)
@@ -51,84 +45,77 @@ class Goal:
         return Goal(option, number)
 
 
+@dataclass(frozen=True)
 class Target:
-    """A goal, in terms of the dense model's groups. It may be reached in several steps."""
+    """A goal in terms of the dense model's groups, which may be reached in several steps.
 
-    def __init__(
-        self,
+    ``floors`` are the selected groups' last counts for a ratio, and their least for a budget.
+    """
+
+    goal: Goal
+    dense: Structure
+    floors: Mapping[str, int]
+    round_to: int | None
+
+    @staticmethod
+    def of(
         goal: Goal,
         analysis: Analysis,
         selectors: Mapping[str, Any],
         max_ratio: Ratio | None,
         round_to: int | None,
-    ) -> None:
-        self.goal, self.dense, self.round_to = goal, analysis, round_to
-        selection, groups = analysis.selection, analysis.structure.by_name
+    ) -> Target:
+        """Raises if nothing is selected."""
+        groups = analysis.structure.by_name
         caps = {} if max_ratio is None else _caps(analysis, max_ratio)
         if goal.option == "ratio":
-            ratios = selection.ratios(goal.value, **selectors)
+            ratios = analysis.selection.ratios(goal.value, **selectors)
             ratios = {name: min(ratio, caps.get(name, 1)) for name, ratio in ratios.items()}
             final = analysis.counts_for(ratios, round_to)
-            self.floors = {name: final[groups[name].atom] for name in ratios}
-            return
-        names = selection.choose(**selectors)
-        self.floors = {name: floor_of(groups[name], caps.get(name, MAX_RATIO)) for name in names}
-        if not names:
-            analysis.counts_for({}, round_to)  # raises, and says why nothing is selected
+            floors = {name: final[groups[name].atom] for name in ratios}
+        else:
+            names = analysis.selection.choose(**selectors)
+            floors = {name: floor_of(groups[name], caps.get(name, MAX_RATIO)) for name in names}
+            if not names:
+                analysis.counts_for({}, round_to)  # raises, and says why nothing is selected
+        return Target(goal, analysis.structure, floors, round_to)
 
-    def counts(
-        self,
-        analysis: Analysis,
-        origins: Mapping[str, str],
-        steps_left: int,
-        estimate: Estimate,
-        progress: Progress,
-        served: nn.Module,
-        speed_so_far: float = 1,
-    ) -> Counts:
-        """The counts after the next step. ``origins`` has each group's name in the dense model."""
-        structure, (option, value) = analysis.structure, (self.goal.option, self.goal.value)
+    @cached_property
+    def groups(self) -> list[Group]:
+        return [self.dense.by_name[name] for name in self.floors]
+
+    @property
+    def share(self) -> float:
+        """Of the dense model's cost, what a budget keeps."""
+        return float(1 - self.goal.value if self.goal.option == "global" else self.goal.value)
+
+    @cached_property
+    def dense_cost(self) -> int:
+        return int(self.cost(self.choices(self.dense))(self.dense.full))
+
+    def cost(self, choices: Choices) -> Polynomial:
+        """What a budget counts."""
+        structure = choices.structure
+        if self.goal.option == "global":
+            return channels([structure.by_atom[atom] for atom in choices.floors])
+        return structure.macs if self.goal.option == "keep_macs" else structure.params
+
+    def choices(self, structure: Structure, origins: Mapping[str, str] | None = None) -> Choices:
+        """For a model on the way. ``origins`` has each group's name in the dense one."""
+        origins = {name: name for name in structure.by_name} if origins is None else origins
         floors = {
             group.atom: min(self.floors[origins[group.name]], group.section_size)
             for group in structure.groups
             if origins.get(group.name) in self.floors
         }
-        if option == "ratio":
-            return self._toward(analysis, floors, steps_left)
-        uniform = analysis.counts_for if isinstance(analysis, UniformAnalysis) else None
-        choices = Choices(structure, floors, self.round_to, uniform=uniform)
-        if option == "speedup":
-            if value <= speed_so_far:
-                return structure.full
-            search = SpeedSearch(served, analysis, choices, progress)
-            if analysis is self.dense:
-                search.require_reachable(value)
-            wanted = (value / speed_so_far) ** (1 / steps_left)
-            return search.counts(wanted, estimate(choices.groups))
-        if option == "global":
-            cost = channels([structure.by_atom[atom] for atom in floors])
-            whole = channels([self.dense.structure.by_name[name] for name in self.floors])
-            dense, share = whole(self.dense.structure.full), 1 - value
-        else:
-            noun = option.removeprefix("keep_")
-            cost, dense, share = getattr(structure, noun), getattr(self.dense, noun), value
-        if analysis is self.dense:
-            require_reachable(choices.least(cost), dense, share, option)
-        now = cost(structure.full)
-        if now <= dense * share:
-            return structure.full
-        budget = dense * share * (now / (dense * share)) ** (1 - 1 / steps_left)
-        return choices.within(cost, budget, estimate(choices.groups))
+        return Choices(structure, floors, self.round_to)
 
-    def _toward(self, analysis: Analysis, final: Counts, steps_left: int) -> Counts:
-        full = analysis.structure.full
-        if steps_left == 1:
-            return {**full, **final}
-        shares = {atom: (count / full[atom]) ** (1 / steps_left) for atom, count in final.items()}
-        counts = choose_counts(analysis.structure, shares, self.round_to, once=False)
-        # A group that is down to one unit is no group at the next step, and its partners change.
-        is_past = any(counts[a] < max(count, min(2, full[a])) for a, count in final.items())
-        return full if is_past else counts
+    @cached_property
+    def as_json(self) -> str:
+        return json.dumps({"structure": self.dense.to_json(), "floors": self.floors})
+
+    def require_reachable(self, least: int) -> None:
+        require_reachable(least, self.dense_cost, self.share, self.goal.option)
 
 
 def _caps(analysis: Analysis, max_ratio: Ratio) -> dict[str, float]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
+from prunus.base.arguments import did_you_mean, some
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
@@ -20,11 +20,14 @@ from prunus.coupling.magnitude import magnitude
 from prunus.coupling.structure import Group
 from prunus.cuts.width.budgets import channels_per_unit
 
+FromWeights = Literal["l1", "l2", "lamp", "fpgm", "bn_scale", "random"]
+FromData = Literal["activation", "taylor", "fisher", "hessian", "obs"]
 Importance = str | Callable[[Group], Any]
+UnitImportance = FromWeights | FromData | Literal["magnitude"] | Callable[[Group], Any]
 Tensors = Mapping[str, Tensor]
 
-FROM_WEIGHTS = ("l1", "l2", "lamp", "fpgm", "bn_scale", "random")
-FROM_DATA = ("activation", "taylor", "fisher", "hessian", "obs")
+FROM_WEIGHTS: tuple[str, ...] = get_args(FromWeights)
+FROM_DATA: tuple[str, ...] = get_args(FromData)
 # Their scores are estimates of the damage to the model's output.
 DAMAGES = ("activation", "fisher", "hessian", "obs")
 # Their scores have a scale of its own in each group.
@@ -39,9 +42,8 @@ def resolve(importance: Importance | None, has_data: bool) -> Importance:
     names, name = FROM_WEIGHTS + FROM_DATA, str(importance).strip().lower().replace("-", "_")
     name = "l2" if name == "magnitude" else name
     if name not in names:
-        near = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1))
         raise PrunusError(
-            f"There is no importance {importance!r}.{near} "
+            f"There is no importance {importance!r}.{did_you_mean(name, names)} "
             f"Pass a function of a group, or one of {', '.join(names)}."
         )
     if name in FROM_DATA and not has_data:
@@ -69,8 +71,8 @@ def _with_unseen(scores: Scores, groups: Sequence[Group], calibration: Calibrati
     unseen = [group for group in groups if not scores[group.name].any()]
     if not unseen:
         return scores
-    more = f" and {len(unseen) - 1} more" * (len(unseen) > 1)
-    calibration.note(f"Ranked by magnitude, as the data shows no effect: {unseen[0].name}{more}.")
+    names = some([group.name for group in unseen])
+    calibration.note(f"Ranked by magnitude, as the data shows no effect: {names}.")
     usual = statistics.median([float(s.sum()) for s in scores.values() if s.any()] or [1.0])
     found = _from_weights("lamp", unseen, named_tensors(calibration.model))
     return scores | {name: usual * s / s.sum().clamp(min=1e-300) for name, s in found.items()}

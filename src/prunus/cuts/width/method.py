@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
-from prunus.base.ranks import Ranks
 from prunus.calibration.batchnorm import reestimate
 from prunus.calibration.dense_fit import fit_to_dense
-from prunus.calibration.passes import Calibration
 from prunus.calibration.refit import refit
 from prunus.calibration.scores import Scores
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Counts, Group
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.plan.report import Report
+from prunus.cuts.plan.plan import Report
+from prunus.cuts.session import Session
 from prunus.cuts.width.importance import (
     DAMAGES,
     Importance,
@@ -29,7 +28,7 @@ from prunus.cuts.width.importance import (
     resolve,
     steepened,
 )
-from prunus.surgery import SetValue, Surgery
+from prunus.surgery import SetValue
 
 Refit = bool | Literal["bias"]
 
@@ -55,13 +54,12 @@ class Method:
         return Method(importance, refit, reestimate_bn)
 
 
-@dataclass
 class PruningStep:
-    method: Method
-    analysis: Analysis
-    calibration: Calibration | None
-    ranks: Ranks
-    scores: Scores = field(default_factory=dict)
+    def __init__(self, session: Session, analysis: Analysis, method: Method) -> None:
+        self.session, self.analysis, self.method = session, analysis, method
+        self.calibration = session.calibration(analysis)
+        self.ranks = session.ranks
+        self.scores: Scores = {}
 
     def _ranked(self, groups: Sequence[Group]) -> Scores:
         missing = [group for group in groups if group.name not in self.scores]
@@ -83,12 +81,12 @@ class PruningStep:
     def comparable(self, groups: Sequence[Group]) -> Scores:
         return per_channel(self.method.importance, self._ranked(groups), groups)
 
-    def cut(self, counts: Counts, selected: Iterable[str], surgery: Surgery) -> Report:
+    def cut(self, counts: Counts, selected: Iterable[str]) -> Report:
         groups = [g for g in self.analysis.groups if counts[g.atom] < g.section_size]
         keep, values = self.choose(groups, counts)
         plan = self.analysis.plan_for(keep, selected)
         plan.scores = {name: scores for name, scores in self.scores.items() if name in keep}
-        calibration, model = self.calibration, self.analysis.model
+        calibration, surgery, model = self.calibration, self.session.surgery, self.session.model
         is_inexact = self.method.refit is True and not all(group.exact for group in groups)
         dense = None
         if calibration and is_inexact:
@@ -96,8 +94,7 @@ class PruningStep:
                 dense = shared_copy(model)
             except PrunusError as error:
                 calibration.note(f"The cut model was not fitted to the dense one: {error}")
-        report = plan.apply_with(model, values)
-        surgery.edits += report.edits
+        report = plan.apply_in(surgery, values)
         del values
         if not calibration:
             return report
@@ -107,9 +104,10 @@ class PruningStep:
             )
         if self.method.reestimate_bn:
             surgery.apply(SetValue(*item) for item in reestimate(calibration).items())
-        for check in plan.checks if dense is not None or self.method.reestimate_bn else ():
-            check.run(model)
-        return replace(report, notes=(*calibration.notes, *report.notes))
+        if dense is not None or self.method.reestimate_bn:
+            for check in plan.checks:
+                check.run(model)
+        return report.noting(*calibration.notes)
 
     def choose(
         self, groups: list[Group], counts: Counts

@@ -18,8 +18,7 @@ from prunus.coupling.counts import Array
 from prunus.coupling.findings import Findings
 from prunus.coupling.structure import Counts
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.plan.plan import Plan
-from prunus.cuts.plan.report import Report, Speedup
+from prunus.cuts.plan.plan import Plan, Report, Speedup
 from prunus.cuts.width.allocation import allocate, damages
 from prunus.cuts.width.budgets import ADVICE, Choices
 from prunus.cuts.width.ladders import Cost, height
@@ -51,7 +50,7 @@ def checked(report: Report, speed: Speedup, wanted: float) -> Report:
             f" That is more than {TOLERANCE:.0%} from the {wanted:g} asked for: the machine's load "
             "varies, or the widths allow nothing nearer."
         )
-    return replace(report, speedup=speed, notes=(*report.notes, note))
+    return replace(report, speedup=speed).noting(note)
 
 
 class SpeedSearch:
@@ -111,5 +110,5 @@ class SpeedSearch:
             for group in structure.groups
         }
         with warnings.catch_warnings(action="ignore"):  # the real cut gives them
-            Plan(keep, structure).apply(model)
+            Plan.of_units(keep, structure).apply(model)
         return measure_speedup(self.dense, model, self.findings).factor

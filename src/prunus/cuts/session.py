@@ -1,0 +1,102 @@
+"""What every verb does first: find the model, check it, read the data and open a transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call, as_call, listed
+from prunus.base.ranks import Distributed, Ranks
+from prunus.base.support import as_served, require_supported, unwrap
+from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.calibration.gradients import Loss
+from prunus.calibration.memory import MAX_MEMORY
+from prunus.calibration.passes import Calibration
+from prunus.cuts.analysis import Analysis
+from prunus.surgery import Surgery
+
+
+@dataclass
+class Session:
+    """One call of a verb. Every change goes through ``surgery``."""
+
+    served: nn.Module  # the model as it is timed
+    surgery: Surgery
+    ranks: Ranks
+    examples: list[Call]
+    batches: list[Batch] | None  # this rank's
+    loss: Loss | None
+    max_memory: int
+    progress: Progress
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> nn.Module:
+        """Without its wrappers."""
+        return self.surgery.model
+
+    def analyze(self, uniform: bool = False) -> Analysis:
+        """Of the model as it is now."""
+        self.progress("Analysing", 0, 1)
+        analysis = Analysis(self.model, self.examples, uniform)
+        self.progress("Analysing", 1, 1)
+        return analysis
+
+    def calibration(self, analysis: Analysis) -> Calibration | None:
+        if self.batches is None:
+            return None
+        return Calibration(
+            self.model,
+            analysis.findings,
+            self.batches,
+            self.loss,
+            self.progress,
+            self.notes,
+            self.max_memory,
+            self.ranks,
+        )
+
+
+@contextmanager
+def open_session(
+    model: nn.Module,
+    example: Any,
+    more_examples: Iterable[Any] = (),
+    *,
+    data: Iterable[Any] | None = None,
+    loss: Loss | None = None,
+    max_memory: int = MAX_MEMORY,
+    distributed: Distributed = False,
+    progress: Progress | None = None,
+    needs_example: bool = True,
+) -> Iterator[Session]:
+    """If the block raises, on any rank, the model is put back as it was.
+
+    Where no example is needed and none is given, the first batch serves as one.
+    """
+    _check_data_options(max_memory, loss, data)
+    require_supported(unwrap(model))
+    examples = [as_call(example)] if needs_example or example is not None else []
+    ranks = Ranks.of(distributed)
+    with Surgery(model) as surgery, ranks.together():
+        batches = None
+        if data is not None:
+            everyones = read_batches(data, examples[0] if examples else None)
+            examples = examples or [everyones[0].call]
+            batches = ranks.share(data, everyones)
+        if examples:
+            examples += map(as_call, listed(more_examples))
+        served, progress = as_served(model), progress or silent
+        yield Session(served, surgery, ranks, examples, batches, loss, int(max_memory), progress)
+
+
+def _check_data_options(max_memory: int, loss: Any, data: Any) -> None:
+    if not isinstance(max_memory, int | float) or not 1 << 10 <= max_memory < 1 << 60:
+        raise PrunusError(f"max_memory is a number of bytes, such as 4 << 30, not {max_memory!r}.")
+    if loss is not None and (data is None or not callable(loss)):
+        raise PrunusError("loss is a function of the model's output and the batch, and needs data.")
