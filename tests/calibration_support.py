@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import prunus
+from prunus.base.inputs import as_call
 
 
 def mlp(*widths, bias=True, seed=0):
@@ -32,7 +33,7 @@ def duplicate(layer, dim=0):
 
 @torch.no_grad()
 def error(model, dense, batch):
-    call = prunus.inputs.as_call(batch)
+    call = as_call(batch)
     ours, theirs = (getattr(out, "logits", out).float() for out in (call(model), call(dense)))
     return float((ours - theirs).norm() / theirs.norm())
 

@@ -252,7 +252,7 @@ def test_damaged_and_newer_plans_are_refused():
         with pytest.raises(prunus.PrunusError, match="not a whole prunus plan"):
             prunus.Plan.from_json(bad)
     with pytest.raises(prunus.PrunusError, match="newer"):
-        prunus.Plan.from_json(text.replace('"prunus_plan": 1', '"prunus_plan": 2'))
+        prunus.Plan.from_json(text.replace('"prunus_plan": 1', '"prunus_plan": 3'))
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from prunus.coupling.findings import examine
 from prunus.coupling.magnitude import best_units, magnitude, require_finite_weights
 from prunus.coupling.selection import DEFAULT_KINDS, Kinds, Ratio, Selection, Selectors
 from prunus.coupling.structure import Block, Counts, Frozen, Group
-from prunus.cuts.depth.finding import Blocks
-from prunus.cuts.depth.naming import resolve
-from prunus.cuts.depth.removal import plan_removal
+from prunus.cuts.blocks.finding import Blocks
+from prunus.cuts.blocks.naming import resolve
+from prunus.cuts.blocks.removal import plan_removal
 from prunus.cuts.plan.curves import find_curves
 from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.width_cut import WidthCut

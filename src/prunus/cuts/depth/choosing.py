@@ -12,9 +12,9 @@ from prunus.calibration.data import Batch, Progress
 from prunus.coupling.selection import Selectors, as_list
 from prunus.coupling.structure import BLOCK_KINDS
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.depth.naming import resolve, touching
+from prunus.cuts.blocks.naming import resolve, touching
+from prunus.cuts.blocks.stubbing import Refusal, Replacement
 from prunus.cuts.depth.ranking import least_useful
-from prunus.cuts.depth.stubbing import Refusal, Replacement
 from prunus.cuts.plan.plan import Plan
 
 

@@ -15,9 +15,9 @@ from prunus.base.ranks import Ranks
 from prunus.base.running import dry_run
 from prunus.calibration.data import Batch, Progress, reporting_padding
 from prunus.calibration.distances import Logits, compared, divergence, logits_of, relative_error
-from prunus.cuts.depth.finding import Blocks
-from prunus.cuts.depth.reference import unfused
-from prunus.cuts.depth.stubbing import Replacement, outermost
+from prunus.cuts.blocks.finding import Blocks
+from prunus.cuts.blocks.reference import unfused
+from prunus.cuts.blocks.stubbing import Replacement, outermost
 from prunus.surgery.stub import Stub
 
 # After the first round only this many of the cheapest candidates are measured again.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from prunus.cuts.depth.graph import Graph
+from prunus.cuts.blocks.graph import Graph
 from prunus.tracing.tape import Node, Role, Scope, Trait, Value
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from prunus.base import attributes
 from prunus.base.attributes import RECORD, Attribute, Path
 from prunus.base.state import join
-from prunus.cuts.depth.stubbing import Refusal, parents
+from prunus.cuts.blocks.stubbing import Refusal, parents
 from prunus.surgery import Edit, Restructure, SetAttribute
 from prunus.surgery.layers import layer_keys
 from prunus.surgery.stub import Stub

@@ -14,8 +14,8 @@ from prunus.base.comparing import difference, rounding
 from prunus.base.inputs import Inputs
 from prunus.base.private import OpOverload, schema
 from prunus.base.running import Watcher, dry_run
-from prunus.cuts.depth.residuals import Edge
-from prunus.cuts.depth.stubbing import Refusal, Replacement
+from prunus.cuts.blocks.residuals import Edge
+from prunus.cuts.blocks.stubbing import Refusal, Replacement
 from prunus.surgery.stub import Stub
 from prunus.tracing.recorder import source_line
 from prunus.tracing.rules.lookup import rule_for

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from prunus.coupling.findings import Findings
 from prunus.coupling.kinds import attention_products
-from prunus.cuts.depth.residuals import Branch, find_branches, is_heavy
+from prunus.cuts.blocks.residuals import Branch, find_branches, is_heavy
 from prunus.tracing.tape import Node, Scope, Value
 
 _ELSEWHERE = 1  # the bit for the model's outputs and streams; each branch has one of its own

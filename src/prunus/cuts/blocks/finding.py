@@ -11,9 +11,9 @@ from torch import nn
 from prunus.base.state import join
 from prunus.coupling.findings import Findings
 from prunus.coupling.structure import Block
-from prunus.cuts.depth.graph import Graph, common_scope
-from prunus.cuts.depth.residuals import Branch, is_heavy
-from prunus.cuts.depth.stubbing import Refusal, Stubbing, parents
+from prunus.cuts.blocks.graph import Graph, common_scope
+from prunus.cuts.blocks.residuals import Branch, is_heavy
+from prunus.cuts.blocks.stubbing import Refusal, Stubbing, parents
 from prunus.surgery.layers import layer_keys
 from prunus.tracing.tape import Node, Scope
 

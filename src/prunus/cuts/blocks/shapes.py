@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from prunus.coupling.matrices import is_transposed
-from prunus.cuts.depth.graph import Graph
-from prunus.cuts.depth.residuals import main_input
+from prunus.cuts.blocks.graph import Graph
+from prunus.cuts.blocks.residuals import main_input
 from prunus.surgery.stub import Result
 from prunus.tracing.algebra.axes import find
 from prunus.tracing.tape import Scope, Value

@@ -7,8 +7,8 @@ from typing import Any
 from prunus.base.errors import PrunusError
 from prunus.coupling.selection import Selector, Selectors, as_list, matching
 from prunus.coupling.structure import BLOCK_KINDS, KINDS, Block
-from prunus.cuts.depth.finding import Blocks
-from prunus.cuts.depth.stubbing import parents
+from prunus.cuts.blocks.finding import Blocks
+from prunus.cuts.blocks.stubbing import parents
 
 
 def resolve(blocks: Blocks, selectors: Selectors) -> list[str]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.base.state import count_parameters, join
-from prunus.cuts.depth import reference
-from prunus.cuts.depth.finding import Blocks, count_macs
-from prunus.cuts.depth.stacks import Stacks, index_paths, orphans, renumber
-from prunus.cuts.depth.stubbing import Refusal, Replacement, outermost, parents
+from prunus.cuts.blocks import reference
+from prunus.cuts.blocks.finding import Blocks, count_macs
+from prunus.cuts.blocks.stacks import Stacks, index_paths, orphans, renumber
+from prunus.cuts.blocks.stubbing import Refusal, Replacement, outermost, parents
 from prunus.cuts.plan.block_cut import BlockCut
 from prunus.cuts.plan.cut import Totals
 from prunus.cuts.plan.plan import Plan

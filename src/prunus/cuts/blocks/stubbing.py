@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from prunus.base.state import join
-from prunus.cuts.depth.graph import Graph
-from prunus.cuts.depth.residuals import Branch, flowing, is_heavy, main_input
-from prunus.cuts.depth.shapes import zeros_for
-from prunus.cuts.depth.zeros import ZeroProof
+from prunus.cuts.blocks.graph import Graph
+from prunus.cuts.blocks.residuals import Branch, flowing, is_heavy, main_input
+from prunus.cuts.blocks.shapes import zeros_for
+from prunus.cuts.blocks.zeros import ZeroProof
 from prunus.surgery import Restructure
 from prunus.surgery.edits import STUB
 from prunus.surgery.stub import Result, argument_name, positional_names
