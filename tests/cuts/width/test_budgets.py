@@ -132,7 +132,7 @@ def device(monkeypatch):
         return Speedup(1 / seconds, 0.01, 1, seconds)
 
     monkeypatch.setattr(speed, "measure_speedup", measure)
-    monkeypatch.setattr(prunus.pruning, "measure_speedup", measure)
+    monkeypatch.setattr("prunus.cuts.width.steps.measure_speedup", measure)
     return measure
 
 
@@ -165,7 +165,7 @@ def test_the_speedup_of_a_compiled_model_is_measured_compiled(device, monkeypatc
         return device(dense, model, findings)
 
     monkeypatch.setattr(speed, "measure_speedup", measure)
-    monkeypatch.setattr(prunus.pruning, "measure_speedup", measure)
+    monkeypatch.setattr("prunus.cuts.width.steps.measure_speedup", measure)
     model, x = mlp(32, 256, 256, 8).eval(), torch.randn(4, 32)
     fast = prunus.compile(model, codegen=False)
     fast(x)
