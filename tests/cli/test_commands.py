@@ -11,9 +11,11 @@ import pytest
 import torch
 
 import prunus
-from prunus.cli import main, models
+from prunus.checkpoint.opening import open_model
+from prunus.cli import main
 from prunus.cli.budgets import parse_shares
-from prunus.cli.meta import MetaValues
+from prunus.libraries import opening
+from prunus.libraries.meta import MetaValues
 
 FACTORIES = """
 import torch
@@ -109,7 +111,7 @@ READ_VALUES = {
 def test_models_that_read_masks_and_positions_run_on_meta_too(run, tmp_path, monkeypatch, name):
     (tmp_path / "config.json").write_text(json.dumps(READ_VALUES[name]))
     real = run("inspect", tmp_path, "--json")
-    monkeypatch.setattr(models, "SMALL_MODEL", 0)
+    monkeypatch.setattr(opening, "SMALL_MODEL", 0)
     meta = run("inspect", tmp_path, "--json")
     assert "meta device" in meta["notes"][0] and meta["macs"] == real["macs"]
     found, wanted = ([(g["name"], g["size"]) for g in each["groups"]] for each in (meta, real))
@@ -134,7 +136,7 @@ def test_a_language_model_calibrates_itself_and_the_result_is_a_model_too(run, l
     )
     run("prune", llama, "--ratio", 0.5, "--no-calibration", "--out", tmp_path / "sliced")
     dense, refitted, sliced = (
-        models.open_model(str(folder)).model.model.layers[0].mlp.down_proj.weight
+        open_model(str(folder)).model.model.layers[0].mlp.down_proj.weight
         for folder in (llama, out, tmp_path / "sliced")
     )
     assert torch.isin(sliced, dense).all() and not torch.isin(refitted, dense).all()
@@ -167,7 +169,7 @@ def test_one_component_of_a_pipeline(run, tmp_path):
     assert sum(p.numel() for p in prunus.load(out).parameters()) == report["params_after"]
 
 
-def test_torchvision_is_rebuilt_as_its_pretrained_form(run, tmp_path, monkeypatch):
+def test_torchvision_without_a_connection(run, tmp_path, monkeypatch):
     import torchvision
 
     def fetch(*_, **__):
@@ -178,8 +180,6 @@ def test_torchvision_is_rebuilt_as_its_pretrained_form(run, tmp_path, monkeypatc
     assert "--random-weights" in run(*arguments, "--out", tmp_path / "out", status=1)
     report = run(*arguments, "--out", tmp_path / "out", "--random-weights", "--json")
     assert run("inspect", tmp_path / "out", "--json")["params"] == report["params_after"]
-    recipe = {"name": "googlenet", "pretrained": True}
-    assert models.skeleton(models.LIBRARIES["torchvision"], recipe).transform_input
 
 
 def test_a_factorys_model_is_saved_reopened_and_compared(run, code, tmp_path):
@@ -229,7 +229,7 @@ def test_compare_reports_the_models_own_perplexity(run, llama, tmp_path):
 )
 def test_labels_are_names_or_indices(run, tmp_path, labels, accuracy):
     folder = folders.transformer_folder(tmp_path / "model", "BertForSequenceClassification")
-    model = models.open_model(str(folder)).model
+    model = open_model(str(folder)).model
     model.classifier.bias.data = torch.tensor([0.0, 9.0])
     prunus.save(model, tmp_path / "kind")
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"a film,{x}\n" for x in labels))
@@ -258,13 +258,14 @@ def test_ratios_by_selector_come_after_the_general_one():
     ("model", "options", "message"),
     [
         (":mlp", ["--ratio", "0.5"], "--input"),
-        (":mlp", ["--ratio", "0.5", "--input", "2x5"], "rejects"),
+        (":mlp", ["--ratio", "0.5", "--input", "2x5"], "Give another with --input"),
         (":mlp", ["--ratio", "0.5", "--input", "2xfour"], "Cannot read --input"),
         (":mlp", ["--ratio", "0.5", "--input", "99999x99999"], "limit"),
         (":with_example", ["--ratio", "30"], "not including 1"),
         (":with_example", ["--ratio", "half"], "not a share"),
         (":with_example", [], "--ratio"),
         (":with_example", ["--drop-blocks", "0.5", "--round-to", "8"], "pruning widths"),
+        (":with_example", ["--drop-blocks", "0.5", "--reestimate-bn"], "pruning widths"),
         (":mlp", ["--ratio", "0.5", "--input", "a.py:x", "--input", "2x4"], "Give it alone"),
         (
             ":with_example",
@@ -296,3 +297,8 @@ def test_the_program_refuses_a_full_folder_without_a_traceback(code):
     done = subprocess.run([sys.executable, "-m", "prunus.cli", *arguments], capture_output=True)
     assert done.returncode == 1 and not done.stdout
     assert b"already exists" in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_other_errors_get_no_advice_on_the_input(run, code, tmp_path):
+    options = "--ratio", 0.5, "--kinds", "heads", "--out", tmp_path / "out"
+    assert "--input" not in run("prune", f"{code}:with_example", *options, status=1)

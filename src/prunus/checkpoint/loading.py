@@ -15,7 +15,7 @@ from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.manifest import Manifest
-from prunus.libraries.base import Library
+from prunus.libraries.base import Library, explaining
 from prunus.libraries.empty import build_empty, transient_tensors
 from prunus.libraries.files import Location
 from prunus.libraries.registry import LIBRARIES, library_of
@@ -25,8 +25,10 @@ from prunus.libraries.stock.guard import guard_saving
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
     """Load what ``prunus.save`` wrote. Nothing in the folder is unpickled, imported or run.
 
-    ``model`` is a freshly built dense model, which is resized in place and returned. Without it,
-    transformers, diffusers and timm models are rebuilt, on the CPU and in evaluation mode.
+    Args:
+        folder: What ``prunus.save`` wrote.
+        model: A freshly built dense model, which is resized in place and returned. Without it,
+            the model's library rebuilds it, on the CPU and in evaluation mode.
     """
     path = Path(folder).expanduser()
     manifest = Manifest.read(path)
@@ -70,15 +72,9 @@ def _building(path: Path, manifest: Manifest) -> Iterator[Library]:
             f"{path} names {manifest.library!r}, and prunus builds models only with "
             f"{', '.join(LIBRARIES)}. Pass a freshly built model as model=."
         )
-    try:
+    advice = f". The folder is damaged, or needs another version of {manifest.library}."
+    with explaining(f"{manifest.library} cannot build the model in {path}", advice):
         yield LIBRARIES[manifest.library]
-    except PrunusError:
-        raise
-    except Exception as error:
-        raise PrunusError(
-            f"{manifest.library} cannot build the model in {path} ({type(error).__name__}: "
-            f"{error}). The folder is damaged, or needs another version of {manifest.library}."
-        ) from error
 
 
 @contextmanager

@@ -29,11 +29,16 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     Where the model's own config describes it, as after ``uniform=True``, the folder also loads
     with its library's ``from_pretrained``. Any other folder makes that call fail.
+
+    Args:
+        model: Any module, pruned or not, also inside DDP or a compiling wrapper.
+        folder: Where it goes. Nothing is ever overwritten.
     """
     model = unwrap(model)
     require_supported(model)
     values, transient = named_tensors(model), transient_tensors(model)
-    if empty := [name for name, x in values.items() if x.is_meta and name not in transient]:
+    empty = [name for name, x in values.items() if x.is_meta and name not in transient]
+    if empty:
         raise PrunusError(f"{empty[0]} is on the meta device and has no values. Load them first.")
     values = {name: tensor for name, tensor in values.items() if not tensor.is_meta}
     library, edits = library_of(model), history(model)

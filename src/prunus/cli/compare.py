@@ -15,9 +15,9 @@ import prunus
 from prunus.base import timing
 from prunus.base.inputs import Call
 from prunus.cli import measures, options, output
-from prunus.cli.data.reading import read_data
 from prunus.cli.examples import describe, open_with_example, with_input_advice
-from prunus.cli.models import Opened, open_model
+from prunus.libraries.data.batches import read_data
+from prunus.libraries.opening import MODEL_FORMS, Opened
 
 SIDES = ("dense", "pruned")
 ROWS = {
@@ -32,7 +32,7 @@ ROWS = {
 
 
 def compare(
-    dense: Annotated[str, Argument(metavar="DENSE", help=options.MODEL_FORMS)],
+    dense: Annotated[str, Argument(metavar="DENSE", help=MODEL_FORMS)],
     pruned: Annotated[str, Argument(metavar="PRUNED", help="The same forms as DENSE.")],
     *,
     data: options.DataOptions,
@@ -46,7 +46,7 @@ def compare(
     """Compare size, MACs, latency and memory and, with --data, outputs and quality."""
     with output.working() as progress:
         first, example = open_with_example(dense, loading, progress)
-        second = open_model(pruned, loading, dense=first.model)
+        second = loading.open(pruned, dense=first.model)
         batches = [] if data.path is None else read_data(first, example, data, label_column)
         result = costs([first, second], example, seconds, progress)
         if batches:
@@ -66,7 +66,7 @@ def costs(
     calls: dict[str, Callable[[], object]] = {}
     for side, opened in zip(SIDES, models, strict=True):
         progress("Measuring", len(calls), 3)
-        call = opened.adopt(example)  # the two may differ in dtype
+        call = opened.place(example)  # the two may differ in dtype
         with with_input_advice(opened, call):
             analysis = prunus.analyze(opened.model, call)
         result[side] = {

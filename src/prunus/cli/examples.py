@@ -1,58 +1,43 @@
-"""The example input: from --input, from a factory, or from what the model says about itself."""
+"""What the commands say while they load a model, its example and its data."""
 
 from __future__ import annotations
 
-import inspect
-import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_call
-from prunus.cli.factories import call_factory, is_factory
-from prunus.cli.models import Opened, open_model, parse_dtype
-from prunus.cli.options import ModelOptions
-from prunus.cli.output import OnProgress
-from prunus.libraries.registry import library_of
-
-MAX_ELEMENTS = 2**31
-SPEC = re.compile(r"(?:(?P<name>[A-Za-z_][\w.]*)\s*=)?(?P<shape>[^:=]*)(?::(?P<dtype>.+))?")
-FORM = "such as --input 1x3x224x224, or --input input_ids=1x128:int64 for a named one"
+from prunus.base.inputs import Call, Inputs
+from prunus.cli.options import DataOptions, ModelOptions
+from prunus.cli.output import OnProgress, note
+from prunus.libraries.data.batches import read_data, sampled_text
+from prunus.libraries.examples import FORM, make_example
+from prunus.libraries.opening import Opened
+from prunus.libraries.transformers_inputs import is_causal
+from prunus.surgery.checks import outputs
 
 
 def open_with_example(
     name: str, options: ModelOptions, progress: OnProgress, config_only: bool = False
 ) -> tuple[Opened, Call]:
     progress("Loading", 0, 1)
-    opened = open_model(name, options, config_only=config_only)
+    opened = options.open(name, config_only=config_only)
     example = make_example(opened, options.inputs)
     progress("Loading", 1, 1)
     return opened, example
 
 
-def make_example(opened: Opened, specs: Sequence[str] | None = None) -> Call:
-    """The example for a model. Named ``specs`` replace or add to the automatic one's arguments."""
-    torch.manual_seed(0)
-    if specs and any(map(is_factory, specs)):
-        if len(specs) > 1:
-            raise PrunusError("--input file.py:function gives the whole example. Give it alone.")
-        example = as_call(call_factory(specs[0]))
-    elif specs:
-        example = _from_specs(opened, specs)
-    elif (automatic := _automatic(opened)) is not None:
-        example = automatic
-    else:
-        arguments = ", ".join(inspect.signature(opened.model.forward).parameters)
-        raise PrunusError(
-            f"{opened.name} does not say what input it takes. Give its arguments ({arguments}) "
-            f"with --input, {FORM}."
-        )
-    return opened.adopt(example)
+def calibration(
+    opened: Opened, example: Call, options: DataOptions, progress: OnProgress
+) -> list[Call] | None:
+    """Batches to calibrate on. With no path, only a language model gets any: it writes them."""
+    if options.path is not None:
+        return [batch.call for batch in read_data(opened, example, options)]
+    if not is_causal(opened.model):
+        return None
+    note("No --data was given, so the model writes its own calibration text.")
+    return [batch.call for batch in sampled_text(opened, options, progress)]
 
 
 def describe(example: Call) -> dict[str, list[int]]:
@@ -65,57 +50,15 @@ def describe(example: Call) -> dict[str, list[int]]:
 
 @contextmanager
 def with_input_advice(opened: Opened, example: Call) -> Iterator[None]:
-    """If the model itself rejects the example, say how to give another one."""
+    """If the block fails and the model itself rejects the example, say how to give another one."""
     try:
         yield
     except PrunusError as error:
-        if "rejects the example" not in str(error):
-            raise
-        advice = f"The example was {describe(example)}. Give another with --input, {FORM}."
-        if opened.on_meta:
-            advice += " If it cannot run on the meta device, pass --weights or --random-weights."
-        raise PrunusError(f"{error}\n{advice}") from error
-
-
-def _automatic(opened: Opened) -> Call | None:
-    if opened.own_example is not None:
-        return as_call(opened.own_example)
-    try:
-        return library_of(opened.model).example(opened.model)
-    except (AttributeError, KeyError, TypeError, ValueError):  # a config unlike the usual ones
-        return None
-
-
-def _from_specs(opened: Opened, specs: Sequence[str]) -> Inputs:
-    parsed = [_parse(spec) for spec in specs]
-    args = [_tensor(opened, *spec) for spec in parsed if not spec[0]]
-    automatic = None if args else _automatic(opened)
-    kwargs: dict[str, Any] = dict(automatic.kwargs) if isinstance(automatic, Inputs) else {}
-    for name, shape, dtype in parsed:
-        if name:
-            *parents, last = name.split(".")
-            owner = kwargs
-            for parent in parents:
-                owner = owner.setdefault(parent, {})
-            owner[last] = _tensor(opened, name, shape, dtype)
-    return Inputs(*args, **kwargs)
-
-
-def _parse(spec: str) -> tuple[str, list[int], torch.dtype | None]:
-    match = SPEC.fullmatch(spec.strip())
-    sizes = re.split(r"[xX\u00d7*,\s]+", match["shape"].strip("()[], ")) if match else [""]
-    if not match or not all(size.isdecimal() and len(size) < 12 and int(size) for size in sizes):
-        raise PrunusError(f"Cannot read --input {spec!r}. Give positive sizes, {FORM}.")
-    shape = [int(size) for size in sizes]
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise PrunusError(f"--input {spec} is over the limit of {MAX_ELEMENTS:,} elements.")
-    return match["name"] or "", shape, parse_dtype(match["dtype"]) if match["dtype"] else None
-
-
-def _tensor(opened: Opened, name: str, shape: list[int], dtype: torch.dtype | None) -> Tensor:
-    meaning = name or getattr(opened.model, "main_input_name", "")
-    if "mask" in meaning:
-        return torch.ones(shape, dtype=dtype or torch.long)
-    dtype = dtype or (torch.long if meaning.endswith(("input_ids", "labels")) else torch.float)
-    # 0 and 1 are valid indices of nearly any embedding.
-    return torch.randn(shape) if dtype.is_floating_point else torch.randint(2, shape).to(dtype)
+        try:
+            outputs(opened.model, example)
+        except Exception:
+            advice = f"The example was {describe(example)}. Give another with --input, {FORM}."
+            if opened.on_meta:
+                advice += " If it cannot run on meta, pass --weights or --random-weights."
+            raise PrunusError(f"{error}\n{advice}") from error
+        raise

@@ -10,8 +10,8 @@ from typer import Option
 import prunus
 from prunus.cli import options, output
 from prunus.cli.examples import describe, open_with_example, with_input_advice
-from prunus.cli.meta import MetaValues
 from prunus.display import export_path
+from prunus.libraries.meta import MetaValues
 
 
 def inspect(
@@ -32,7 +32,7 @@ def inspect(
             opened, example = open_with_example(model, loading, progress, config_only=not weights)
         progress("Analysing", 0, 1)
         following = values.following() if opened.on_meta else nullcontext()
-        with with_input_advice(opened, example), following:
+        with following, with_input_advice(opened, example):
             analysis = prunus.analyze(opened.model, example)
     if as_json:
         output.show_json({"model": model, "example": describe(example), **analysis.to_dict()})

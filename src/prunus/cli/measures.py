@@ -18,8 +18,8 @@ from prunus.base.memory import LiveBytes
 from prunus.base.nested import tensors_in
 from prunus.base.timing import Timing
 from prunus.cli import output
-from prunus.cli.data.batches import FolderClass, LabelledBatch
-from prunus.cli.models import Opened
+from prunus.libraries.data.batches import FolderClass, LabelledBatch
+from prunus.libraries.opening import Opened
 from prunus.libraries.transformers_inputs import is_causal
 
 UNLABELLED = ("", "none", "nan", "-1")
@@ -90,7 +90,7 @@ def _main_output(opened: Opened, call: Call) -> tuple[Tensor, bool]:
     """The logits, else the first floating-point output; and whether it scores classes."""
     torch.manual_seed(0)
     try:
-        result = opened.adopt(call)(opened.model)
+        result = opened.place(call)(opened.model)
     except Exception as error:
         raise PrunusError(f"{opened.name} rejects the data: {error}") from error
     if isinstance(result, Mapping) and isinstance(result.get("logits"), Tensor):

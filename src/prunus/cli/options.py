@@ -9,12 +9,12 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from torch import nn
 from typer import Argument, Option
 
-MODEL_FORMS = (
-    "A Hub id or folder (transformers, diffusers, timm, or saved by prunus), "
-    "torchvision:NAME, timm:NAME or file.py:factory."
-)
+from prunus.checkpoint.opening import open_model
+from prunus.libraries.data.sources import DataSource
+from prunus.libraries.opening import MODEL_FORMS, Opened, Weights
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_FORMS, show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -53,9 +53,15 @@ class ModelOptions:
         str | None, Option(help="float32, bfloat16 or float16. Default: as it loads.")
     ] = None
 
+    def open(self, name: str, config_only: bool = False, dense: nn.Module | None = None) -> Opened:
+        weights: Weights = "none" if config_only else "stored"
+        weights = "random" if self.random_weights else weights
+        place = {"subfolder": self.subfolder, "device": self.device}
+        return open_model(name, **place, dtype=self.dtype, weights=weights, dense=dense)
+
 
 @dataclass(frozen=True)
-class DataOptions:
+class DataOptions(DataSource):
     path: Annotated[
         str | None,
         Option(

@@ -11,9 +11,8 @@ import prunus
 from prunus import checkpoint
 from prunus.base.errors import PrunusError
 from prunus.cli import budgets, options, output
-from prunus.cli.data.reading import calibration
 from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
-from prunus.cli.examples import open_with_example, with_input_advice
+from prunus.cli.examples import calibration, open_with_example, with_input_advice
 from prunus.cli.results import show_saved
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
@@ -74,10 +73,11 @@ def prune(
     goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
     if not goal and not depth:
         raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
-    if not goal and (max_ratio or global_ranking or round_to or importance or refit or steps > 1):
+    for_widths = max_ratio, global_ranking, round_to, importance, refit, steps > 1, reestimate_bn
+    if not goal and any(for_widths):
         raise PrunusError(
-            "--max-ratio, --global-ranking, --round-to, --importance, --refit and --steps are for "
-            "pruning widths. Add --ratio or a budget, or leave them out."
+            "--max-ratio, --global-ranking, --round-to, --importance, --refit, --steps and "
+            "--reestimate-bn are for pruning widths. Add --ratio or a budget, or leave them out."
         )
     if max_ratio:
         goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")

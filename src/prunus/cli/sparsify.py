@@ -17,9 +17,8 @@ from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST
 from prunus.cli import options, output
 from prunus.cli.budgets import parse_shares
-from prunus.cli.data.reading import calibration
-from prunus.cli.examples import make_example, with_input_advice
-from prunus.cli.models import open_model
+from prunus.cli.examples import calibration, with_input_advice
+from prunus.libraries.examples import make_example
 from prunus.masks.config_file import read_entries
 from prunus.masks.formats import Masks
 from prunus.masks.masking import needs_data, resolve_importance
@@ -64,7 +63,7 @@ def sparsify(
     checkpoint.require_free(out)
     with output.working() as progress:
         progress("Loading", 0, 1)
-        opened = open_model(model, loading)
+        opened = loading.open(model)
         try:
             example = make_example(opened, loading.inputs)
         except prunus.PrunusError:

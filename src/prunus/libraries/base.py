@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -120,3 +121,14 @@ def check_complete(model: nn.Module, info: dict[str, Any], source: object) -> No
     if any(x.dim() > 1 for name, x in model.state_dict().items() if name in missing):
         raise PrunusError(f"{problem} Check that config.json belongs to these weights.")
     warnings.warn(f"{problem} They have fresh values.", stacklevel=2)
+
+
+@contextmanager
+def explaining(problem: str, advice: str = "") -> Iterator[None]:
+    """Libraries raise whatever they like on files and data that are off."""
+    try:
+        yield
+    except PrunusError:
+        raise
+    except Exception as error:
+        raise PrunusError(f"{problem}: {type(error).__name__}: {error}{advice}") from error

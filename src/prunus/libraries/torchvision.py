@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import inspect
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from prunus.base.extras import require
 from prunus.base.inputs import Inputs
 from prunus.libraries.base import Library, Preprocessing, Recipe
 from prunus.libraries.files import Location
+from prunus.libraries.patches import torchvision_without_download
 
 # A torchvision model does not know its own name, so the recipe that built it stays on it.
 RECIPE = "_prunus_recipe"
@@ -32,12 +32,7 @@ class Torchvision(Library):
     def build(self, recipe: Recipe) -> Any:
         builder = _builder(recipe["name"])
         if recipe.get("pretrained"):
-            # Asking for weights changes the model (frozen norms, input scaling, auxiliary heads).
-            weights = require("torchvision.models").WeightsEnum
-            with (
-                mock.patch.object(weights, "get_state_dict", return_value={}),
-                mock.patch.object(nn.Module, "load_state_dict"),
-            ):
+            with torchvision_without_download():
                 model = builder(weights="DEFAULT")
         else:
             # Detectors and segmenters download their backbone's weights unless told not to.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,12 +15,12 @@ from torch import Tensor
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_calls
-from prunus.cli import output
-from prunus.cli.data.media import read_audio, read_image, standard_images
-from prunus.cli.data.sources import Medium, Samples
-from prunus.cli.models import Opened
-from prunus.cli.options import DataOptions
 from prunus.libraries import transformers_inputs as hf
+from prunus.libraries.base import explaining
+from prunus.libraries.data.media import read_audio, read_image, standard_images
+from prunus.libraries.data.sources import DataSource, Medium, Samples, read_samples
+from prunus.libraries.factories import call_factory, is_factory
+from prunus.libraries.opening import Opened
 
 WINDOWS = 32
 DEFAULT_SAMPLES = {"text": 256, "image": 256, "audio": 64}
@@ -34,6 +35,19 @@ class LabelledBatch:
     call: Call
     labels: list[Any] | None = None
     """One for each sample, as the data spells it."""
+
+
+def read_data(
+    opened: Opened, example: Call, options: DataSource, label_column: str | None = None
+) -> list[LabelledBatch]:
+    """The batches that ``options.path`` holds, ready for the model."""
+    assert options.path is not None
+    with explaining(f"Could not prepare {options.path} for {opened.name}"):
+        if is_factory(options.path):
+            return from_factory(opened, call_factory(options.path), example, options)
+        samples = read_samples(media(opened, example), options)
+        samples.label(label_column)
+        return prepare(opened, example, samples, options)
 
 
 def media(opened: Opened, example: Call) -> Medium:
@@ -53,7 +67,7 @@ def media(opened: Opened, example: Call) -> Medium:
 
 
 def prepare(
-    opened: Opened, example: Call, samples: Samples, options: DataOptions
+    opened: Opened, example: Call, samples: Samples, options: DataSource
 ) -> list[LabelledBatch]:
     medium, tools = media(opened, example), opened.preprocessing
     if medium == "text":
@@ -75,7 +89,8 @@ def prepare(
     batches = []
     for start in range(0, len(chosen), options.batch_size):
         part = chosen[start : start + options.batch_size]
-        inputs = opened.place(collate([read(samples.items[index]) for index in part]))
+        items = [read(samples.items[index]) for index in part]
+        inputs: Any = opened.place(collate(items))
         if hf.has_decoder(opened.model):
             inputs = hf.with_own_answers(opened.model, inputs)
         batches.append(LabelledBatch(inputs, labels and [labels[index] for index in part]))
@@ -107,10 +122,11 @@ def _image_shape(example: Call) -> list[int]:
 
 def _standard_transform(example: Call) -> Any:
     channels, height, width = _image_shape(example)
-    output.note(
+    warnings.warn(
         f"The model has no image transform, so images are cropped to {height}x{width} and "
         + ("scaled to 0..1. " if channels == 1 else "normalised as for ImageNet. ")
-        + "For another, pass --data file.py:function."
+        + "For another, pass --data file.py:function.",
+        stacklevel=2,
     )
     return partial(standard_images, channels=channels, height=height, width=width)
 
@@ -133,7 +149,7 @@ class FolderClass:
     folders: int
 
 
-def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[LabelledBatch]:
+def _windows(opened: Opened, samples: Samples, options: DataSource) -> list[LabelledBatch]:
     count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
     text = ("\n" if samples.running_text else "\n\n").join(samples.items).strip()
     # Of a long text, tokenize only some stretches that are far longer than a window.
@@ -147,7 +163,7 @@ def _windows(opened: Opened, samples: Samples, options: DataOptions) -> list[Lab
 
 
 def sampled_text(
-    opened: Opened, options: DataOptions, progress: output.OnProgress
+    opened: Opened, options: DataSource, progress: Callable[[str, int, int], None]
 ) -> list[LabelledBatch]:
     count, length = options.samples or WINDOWS, hf.max_tokens(opened.model, options.length)
     rounds, parts = math.ceil(count / SAMPLING_BATCH), []
@@ -158,11 +174,12 @@ def sampled_text(
         def report(tokens: int, before: int = done * length) -> None:
             progress("Writing calibration text", before + tokens, rounds * length)
 
-        parts.append(hf.sample_tokens(opened.model, size, length, report))
+        with explaining(f"{opened.name} could not write text, so it needs --data"):
+            parts.append(hf.sample_tokens(opened.model, size, length, report))
     return _token_batches(opened, torch.cat(parts), options)
 
 
-def _token_batches(opened: Opened, ids: Tensor, options: DataOptions) -> list[LabelledBatch]:
+def _token_batches(opened: Opened, ids: Tensor, options: DataSource) -> list[LabelledBatch]:
     return [
         LabelledBatch(opened.place(Inputs(input_ids=part)))
         for part in ids.split(options.batch_size)
@@ -170,7 +187,7 @@ def _token_batches(opened: Opened, ids: Tensor, options: DataOptions) -> list[La
 
 
 def from_factory(
-    opened: Opened, made: Any, example: Call, options: DataOptions
+    opened: Opened, made: Any, example: Call, options: DataSource
 ) -> list[LabelledBatch]:
     """Batches as the user's function made them. An item past the model's arguments is the label."""
     if not isinstance(made, Iterable) or isinstance(made, Tensor | Mapping | str):
@@ -181,12 +198,11 @@ def from_factory(
     batches = []
     for raw in islice(made, limit):
         call, labels = next(as_calls([raw], shape)), None
-        if isinstance(call, Inputs):
-            if isinstance(raw, tuple | list) and len(raw) > len(call.args):
-                last = raw[-1]
-                labels = last.tolist() if isinstance(last, Tensor) and last.dim() == 1 else None
-            call = opened.place(call)
-        batches.append(LabelledBatch(call, labels))
+        if isinstance(call, Inputs) and isinstance(raw, tuple | list) and len(raw) > len(call.args):
+            labels = (
+                raw[-1].tolist() if isinstance(raw[-1], Tensor) and raw[-1].dim() == 1 else None
+            )
+        batches.append(LabelledBatch(opened.place(call), labels))
     if not batches:
         raise PrunusError(f"{options.path} is empty: it returned no batches.")
     return batches

@@ -127,7 +127,11 @@ def _records(path: Path, text: str, separator: str) -> list[tuple[int, list[str]
     except csv.Error as error:
         if separator in ("\t", NO_SEPARATOR):  # in most TSV files a quote is just a character
             return read(quoting=csv.QUOTE_NONE)
-        if "end of data" not in str(error) or len(text) > MAX_CHARACTERS // 2:
+        # A blank line at the end is a row of its own, unless an open quote swallows it.
+        *_, last = csv.reader(
+            io.StringIO(f"{text}\n\n"), delimiter=separator, skipinitialspace=True
+        )
+        if not last or len(text) > MAX_CHARACTERS // 2:  # a long file may have been cut short
             return read(skipinitialspace=True)
         raise PrunusError(f"{path} opens a quote that it never closes. Close it.") from error
 

@@ -9,13 +9,12 @@ import pytest
 import torch
 
 from prunus import PrunusError
-from prunus.cli.data import tables
-from prunus.cli.data.media import read_audio, read_image
-from prunus.cli.data.reading import calibration, read_data
-from prunus.cli.data.sources import read_samples
-from prunus.cli.examples import make_example
-from prunus.cli.models import open_model
-from prunus.cli.options import DataOptions
+from prunus.checkpoint.opening import open_model
+from prunus.libraries.data import tables
+from prunus.libraries.data.batches import read_data, sampled_text
+from prunus.libraries.data.media import read_audio, read_image
+from prunus.libraries.data.sources import DataSource, read_samples
+from prunus.libraries.examples import make_example
 
 TEXTS = ["a fine, warm film", "dull café"]
 SAME_TABLE = {
@@ -38,12 +37,12 @@ def write(path, text):
 
 def batches_of(model_folder, path, **options):
     opened = open_model(str(model_folder))
-    return read_data(opened, make_example(opened), DataOptions(str(path), **options))
+    return read_data(opened, make_example(opened), DataSource(str(path), **options))
 
 
 @pytest.mark.parametrize("name", SAME_TABLE)
 def test_tables_as_people_save_them(tmp_path, name):
-    samples = read_samples("text", DataOptions(write(tmp_path / name, SAME_TABLE[name])))
+    samples = read_samples("text", DataSource(write(tmp_path / name, SAME_TABLE[name])))
     samples.label(None)
     assert samples.items == TEXTS
     assert [int(label) for label in samples.labels] == [1, 0]
@@ -54,11 +53,12 @@ def test_tables_as_people_save_them(tmp_path, name):
     [
         ("one.csv", 'text\nwarm, fine\n"too, long"\n', ["warm, fine", "too, long"]),
         ("open.tsv", 'text\tlabel\n"never\t0\nagain\t1\n', ['"never', "again"]),
+        ("stray.csv", 'text,label\n"a" film,0\nwarm,1\n', ["a film", "warm"]),
         ("lines.csv", 'text,label\n"two\nlines",0\n', ["two\nlines"]),
     ],
 )
 def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
-    assert read_samples("text", DataOptions(write(tmp_path / name, text))).items == items
+    assert read_samples("text", DataSource(write(tmp_path / name, text))).items == items
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
 )
 def test_unusable_files_name_the_cause(tmp_path, name, text, column, message):
     with pytest.raises(PrunusError, match=message):
-        read_samples("text", DataOptions(write(tmp_path / name, text), column))
+        read_samples("text", DataSource(write(tmp_path / name, text), column))
 
 
 def test_parquet_with_text_and_embedded_images(tmp_path):
@@ -95,8 +95,8 @@ def test_parquet_with_text_and_embedded_images(tmp_path):
     table = datasets.Dataset.from_dict({"Body": TEXTS, "image": images, "label": [1, 0]})
     table.cast_column("image", datasets.Image()).to_parquet(tmp_path / "rows.parquet")
     path = str((tmp_path / "rows.parquet").rename(tmp_path / "rows [1].parquet"))
-    assert read_samples("text", DataOptions(path, "body")).items == TEXTS
-    samples = read_samples("image", DataOptions(path))
+    assert read_samples("text", DataSource(path, "body")).items == TEXTS
+    samples = read_samples("image", DataSource(path))
     assert [read_image(item).getpixel((0, 0)) for item in samples.items] == [
         (255, 0, 0),
         (0, 0, 255),
@@ -117,12 +117,12 @@ def test_hub_data_sets_are_streamed_by_id_config_and_split(monkeypatch):
         }
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert read_samples("text", DataOptions("someone/reviews:v1.0@test")).items == TEXTS
+    assert read_samples("text", DataSource("someone/reviews:v1.0@test")).items == TEXTS
     assert asked == [{"streaming": True, "path": "someone/reviews", "name": "v1.0"}]
     with pytest.raises(PrunusError, match="It has: train, test"):
-        read_samples("text", DataOptions("someone/reviews@dev"))
+        read_samples("text", DataSource("someone/reviews@dev"))
     with pytest.raises(PrunusError, match="no file or folder"):
-        read_samples("text", DataOptions("mistyped.txt"))
+        read_samples("text", DataSource("mistyped.txt"))
     assert len(asked) == 2
 
 
@@ -152,10 +152,9 @@ def test_conversations_go_through_the_chat_template(tmp_path):
 
 def test_a_language_model_without_data_writes_the_same_text_each_time(tmp_path):
     opened = open_model(str(folders.transformer_folder(tmp_path, "GPT2LMHeadModel")))
-    options = DataOptions(samples=3)
+    options = DataSource(samples=3)
     first, again = (
-        calibration(opened, make_example(opened), options, lambda *_: None)[0].kwargs["input_ids"]
-        for _ in range(2)
+        sampled_text(opened, options, lambda *_: None)[0].call.kwargs["input_ids"] for _ in range(2)
     )
     assert first.shape == (3, 32) and torch.equal(first, again)
     assert not torch.equal(first[0], first[1])

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from prunus.base.errors import PrunusError
-from prunus.cli.data import tables
-from prunus.cli.data.tables import Table
-from prunus.cli.options import DataOptions
+from prunus.libraries.data import tables
+from prunus.libraries.data.tables import Table
 
 Medium = Literal["text", "image", "audio"]
 
@@ -34,6 +33,17 @@ MEDIA_ROWS = 2_000
 TEXT_ROWS = 20_000
 
 
+@dataclass(frozen=True)
+class DataSource:
+    """Where the data is, and how much of it to take."""
+
+    path: str | None = None
+    column: str | None = None
+    samples: int | None = None
+    length: int = 256
+    batch_size: int = 8
+
+
 @dataclass
 class Samples:
     name: str
@@ -54,7 +64,7 @@ class Samples:
             raise _no_columns(self.name)
 
 
-def read_samples(medium: Medium, options: DataOptions) -> Samples:
+def read_samples(medium: Medium, options: DataSource) -> Samples:
     name = options.path or ""
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
@@ -80,17 +90,17 @@ def _is_hub_id(name: str) -> bool:
     return bool(tables.HUB_ID.fullmatch(name)) and not local
 
 
-def _row_limit(medium: Medium, options: DataOptions) -> int:
+def _row_limit(medium: Medium, options: DataSource) -> int:
     return max(TEXT_ROWS if medium == "text" else MEDIA_ROWS, options.samples or 0)
 
 
-def _read_table(path: Path, medium: Medium, options: DataOptions) -> Table:
+def _read_table(path: Path, medium: Medium, options: DataSource) -> Table:
     if path.suffix.lower() in DELIMITED:
         return tables.read_delimited(path, [options.column] if options.column else COLUMNS[medium])
     return tables.read_files([path], _row_limit(medium, options))
 
 
-def _from_table(table: Table, folder: Path, medium: Medium, options: DataOptions) -> Samples:
+def _from_table(table: Table, folder: Path, medium: Medium, options: DataSource) -> Samples:
     if not table.rows:
         return Samples(table.name, [])
     column = table.column(options.column, COLUMNS[medium], "--column")
@@ -120,7 +130,7 @@ def _item(value: Any, folder: Path, medium: Medium) -> Any:
     return value if isinstance(value, bytes) else None
 
 
-def _from_folder(folder: Path, medium: Medium, options: DataOptions) -> Samples:
+def _from_folder(folder: Path, medium: Medium, options: DataSource) -> Samples:
     files = sorted(_visible_files(folder))
     for file in files:
         if medium != "text" and file.parent == folder and file.name.lower() in INDEX_FILES:
@@ -150,7 +160,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return found
 
 
-def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataOptions) -> Samples:
+def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataSource) -> Samples:
     if options.column:
         raise _no_columns(name)
     other = [kind for kind in SUFFIXES if files[0].suffix.lower() in SUFFIXES[kind]]

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from prunus.base.nested import leaves, map_leaves
 from prunus.base.private import OpOverload
 from prunus.base.running import Watcher, written
+from prunus.libraries.patches import autocast_on_meta
 
 MAX_BYTES = 4 << 20
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -31,14 +31,7 @@ class MetaValues:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        start = torch.autocast.__init__
-
-        def autocast(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-            if device_type == "meta":  # which torch refuses, even to switch autocast off
-                device_type, args, kwargs = "cpu", (), {"enabled": False}
-            start(self, device_type, *args, **kwargs)
-
-        with mock.patch.object(torch.autocast, "__init__", autocast), _Literals(), self._values:
+        with autocast_on_meta(), _Literals(), self._values:
             yield
 
 
