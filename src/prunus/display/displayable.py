@@ -19,24 +19,41 @@ FORMATS = {".html": "html", ".htm": "html", ".json": "json", ".dot": "dot", ".gv
 
 class Displayable(ABC):
     @abstractmethod
-    def to_dict(self) -> dict[str, Any]: ...
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that JSON can hold."""
 
     @abstractmethod
-    def _summary(self) -> Summary: ...
+    def _summary(self) -> Summary:
+        """What a terminal and a notebook show."""
 
     @abstractmethod
-    def _overview(self, with_curves: bool) -> dict[str, Any]: ...
+    def _overview(self, with_curves: bool) -> dict[str, Any]:
+        """What the page and the graph show: ``to_dict`` with a title and described groups."""
 
     def to_html(self, *, title: str | None = None) -> str:
-        """One page that works offline."""
+        """One page that works offline.
+
+        Args:
+            title: The heading. By default, the name of the model's class.
+        """
         return page.to_html(self._titled(title, with_curves=True))
 
     def to_dot(self, *, title: str | None = None) -> str:
-        """The blocks and groups as a Graphviz graph."""
+        """The blocks and groups as a Graphviz graph.
+
+        Args:
+            title: The graph's label. By default, the name of the model's class.
+        """
         return dot.to_dot(self._titled(title, with_curves=False))
 
     def export(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
-        """Write a ``.html``, ``.json`` or ``.dot`` file."""
+        """Write a ``.html``, ``.json`` or ``.dot`` file.
+
+        Args:
+            path: The file, whose ending chooses the format. Missing folders are created, and an
+                existing file is replaced.
+            title: The heading of a page or graph. By default, the name of the model's class.
+        """
         target = export_path(path)
         match FORMATS[target.suffix.lower()]:
             case "html":

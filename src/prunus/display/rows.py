@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 MAX_ROWS = 40
+MAX_WIDTHS = 3  # more different widths than this in one family of layers are shown as a range
+QUANTIZED_TITLES = ("Weight", "Bits", "Activations", "Kept in higher precision because")
 
 Row = tuple[str, ...]
 
-_IN_NAME = re.compile(r"(?<![^.])\d+(?![^.:,# ])")
-_IN_TEXT = re.compile(r"(?<=\w\.)(?<!\d\.)\d+(?=[.,: )]|$)")
-_INSTALLED = re.compile(r"(?:[A-Za-z]:)?[/\\][^,()]*?[/\\](?:site|dist)-packages[/\\]")
+_NUMBER_IN_NAME = re.compile(r"(?<![^.])\d+(?![^.:,# ])")
+_NUMBER_IN_TEXT = re.compile(r"(?<=\w\.)(?<!\d\.)\d+(?=[.,: )]|$)")
+_SITE_PACKAGES = re.compile(r"(?:[A-Za-z]:)?[/\\][^,()]*?[/\\](?:site|dist)-packages[/\\]")
 
 
 class Rows(NamedTuple):
@@ -26,138 +28,211 @@ Summary = list[str | Rows]
 
 
 def of_analysis(data: dict[str, Any]) -> Summary:
-    totals = f"{quantity(data['params'])} parameters, {quantity(data['macs'])} MACs"
-    counts = f"{_count(data['groups'], 'group')}, {_count(data['blocks'], 'block')}"
-    groups = [(g["name"], g["kind"], str(g["size"]), remarks(g)) for g in data["groups"]]
-    blocks = [
-        (b["name"], b["kind"], quantity(b["params"]), quantity(b["macs"]), _yes(b["droppable"]))
-        for b in data["blocks"]
-    ]
+    costs = f"{quantity(data['params'])} parameters, {quantity(data['macs'])} MACs"
+    counts = f"{count(len(data['groups']), 'group')}, {count(len(data['blocks']), 'block')}"
     return [
-        f"{totals}, {counts}",
-        fold(["Group", "Kind", "Units", ""], groups),
-        fold(["Block", "Kind", "Parameters", "MACs", "Droppable"], blocks),
+        f"{costs}, {counts}",
+        fold(["Group", "Kind", "Units", ""], map(_group_row, data["groups"])),
+        fold(["Block", "Kind", "Parameters", "MACs", "Droppable"], map(_block_row, data["blocks"])),
         _frozen(data),
         *data["notes"],
     ]
 
 
 def of_report(data: dict[str, Any]) -> Summary:
-    totals = [
-        f"{title}: {change(data[f'{key}_before'], data[f'{key}_after'])}"
-        for title, key in (("Parameters", "params"), ("MACs", "macs"))
+    summary: Summary = [f"{title}: {text}" for title, text in totals(data)]
+    if data.get("quality"):
+        summary.append(_quality_line(data["quality"]))
+    left_alone = [(name, short(why)) for name, why in data["left_alone"].items()]
+    summary += [
+        fold(["Group", "Kind", "Units"], _width_rows(data["groups"])),
+        fold(["Dropped", "Kind"], dropped_rows(data), spell_out=True),
+        fold(QUANTIZED_TITLES, quantized_rows(data)),
+        fold(["Left alone", "Why"], left_alone),
     ]
+    # Frozen widths explain nothing to someone who only dropped blocks or quantised.
+    if data["groups"] or not (data["dropped"] or data.get("quantized")):
+        summary.append(_frozen(data))
+    return [*summary, *data["notes"]]
+
+
+def totals(data: dict[str, Any]) -> list[tuple[str, str]]:
+    """A report's headline: each total's title, and how it changed."""
+    found = []
+    if "bytes_before" in data:
+        found.append(("Bytes", change(data["bytes_before"], data["bytes_after"], unit="B")))
+    found.append(("Parameters", change(data["params_before"], data["params_after"])))
+    found.append(("MACs", change(data["macs_before"], data["macs_after"])))
+    return found
+
+
+def dropped_rows(data: dict[str, Any]) -> list[Row]:
+    """Whole layers, and then the blocks that went without their layer."""
     blocks = {block["name"]: block for block in data["blocks"]}
-    dropped: list[Row] = [(layer, "whole layer") for layer in data["dropped_layers"]]
-    dropped += [
-        (name, blocks[name]["kind"] if name in blocks else "")
-        for name in data["dropped"]
-        if blocks.get(name, {}).get("layer") not in data["dropped_layers"]
-    ]
+    rows: list[Row] = [(layer, "whole layer") for layer in data["dropped_layers"]]
+    for name in data["dropped"]:
+        block = blocks.get(name, {"layer": None, "kind": ""})  # a plan from JSON has no blocks
+        if block["layer"] not in data["dropped_layers"]:
+            rows.append((name, block["kind"]))
+    return rows
+
+
+def quantized_rows(data: dict[str, Any]) -> list[Row]:
+    """Those kept in higher precision come first, so that the end of a table never hides them."""
+    weights = sorted(data.get("quantized", ()), key=lambda weight: not weight["reason"])
     return [
-        *totals,
-        fold(["Group", "Kind", "Units"], _widths(data["groups"])),
-        fold(["Dropped", "Kind"], dropped, spell_out=True),
-        fold(["Left alone", "Why"], ((k, short(why)) for k, why in data["left_alone"].items())),
-        *([_frozen(data)] if data["groups"] or not dropped else []),
-        *data["notes"],
+        (weight["name"], str(weight["bits"]), weight["activations"], short(weight["reason"]))
+        for weight in weights
     ]
 
 
-def fold(titles: Sequence[str], rows: Iterable[Row], spell_out: bool = False) -> Rows:
+def frozen_by_reason(data: dict[str, Any]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for frozen in data["frozen"]:
+        found[short(frozen["reason"])].append(f"{frozen['tensor']}, dim {frozen['dim']}")
+    return found
+
+
+def fold(
+    titles: Sequence[str],
+    rows: Iterable[Row],
+    spell_out: bool = False,
+    limit: int | None = MAX_ROWS,
+) -> Rows:
     """Rows that differ only in layer numbers become one. ``*`` stands for all the layers."""
-    folded: dict[Row, list[Row]] = {}
+    families: dict[Row, list[Row]] = defaultdict(list)
     for row in rows:
-        key = (_pattern(row[0]), *(_IN_TEXT.sub("*", cell) for cell in row[1:]))
-        folded.setdefault(key, []).append(row)
-    kinds = Counter(key[0] for key in folded)
-    result = []
-    for (name, *cells), alike in list(folded.items())[:MAX_ROWS]:
-        name = _numbered([row[0] for row in alike], spell_out or kinds[name] > 1)
-        result.append((f"{name} (x{len(alike)})", *cells) if len(alike) > 1 else alike[0])
-    if len(folded) > MAX_ROWS:
-        result.append((f"and {len(folded) - MAX_ROWS} more rows",))
-    return Rows(titles, result)
+        cells = [_NUMBER_IN_TEXT.sub("*", cell) for cell in row[1:]]
+        families[_pattern(row[0]), *cells].append(row)
+    families_per_pattern = Counter(key[0] for key in families)
+
+    folded = []
+    for (pattern, *cells), family in itertools.islice(families.items(), limit):
+        if len(family) == 1:
+            folded.append(family[0])
+            continue
+        is_partial = spell_out or families_per_pattern[pattern] > 1
+        name = _family_name([row[0] for row in family], is_partial)
+        folded.append((f"{name} (x{len(family)})", *cells))
+    if len(families) > len(folded):
+        folded.append((f"and {len(families) - len(folded)} more rows",))
+    return Rows(titles, folded)
 
 
 def quantity(number: float) -> str:
-    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if number >= size * 0.9995:
-            return f"{number / size:.3g}{unit}"
+            return f"{number / size:.3g}{prefix}"
     return f"{number:.0f}"
 
 
-def change(before: float, after: float) -> str:
-    return f"{quantity(before)} -> {quantity(after)}" + (
-        f" ({after / before:.0%})" if before else ""
-    )
+def change(before: float, after: float, unit: str = "") -> str:
+    text = f"{quantity(before)}{unit} -> {quantity(after)}{unit}"
+    return f"{text} ({after / before:.0%})" if before else text
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def quality_value(measure: str, value: float) -> str:
+    if measure == "top-1 agreement":
+        return f"{value:.1%}"
+    if measure == "rank correlation":
+        return f"{value:.3f}"
+    if measure == "perplexity":
+        return f"{value:.1f}" if value < 1e4 else f"{value:.3g}"
+    return f"{value:.3g}"
+
+
+def quality_change(quality: dict[str, Any]) -> str:
+    """Perplexity is a model's own. The other measures compare it with the dense model."""
+    measure = quality["measure"]
+    after = quality_value(measure, quality["after"])
+    if measure == "perplexity":
+        return f"{measure} {quality_value(measure, quality['before'])} -> {after}"
+    return f"{measure} {after}"
+
+
+def quality_basis(quality: dict[str, Any]) -> str:
+    samples = f"on {count(quality['samples'], 'held-out sample')}"
+    if quality["measure"] == "perplexity":
+        return samples
+    return f"against the dense model, {samples}"
 
 
 def remarks(group: dict[str, Any]) -> str:
-    found = {
-        f"{group['sections']} sections": group["sections"] > 1,
-        f"multiples of {group['multiple']}": group["multiple"] > 1,
-        "tied": group["tied_to"],
-        "not exact": not group["exact"],
-    }
-    return ", ".join(text for text, applies in found.items() if applies)
-
-
-def _count(items: Sequence[Any], noun: str) -> str:
-    return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
-
-
-def _yes(condition: bool) -> str:
-    return "yes" if condition else "no"
-
-
-def _pattern(name: str) -> str:
-    return _IN_NAME.sub("*", name)
-
-
-def _numbered(names: list[str], spell_out: bool) -> str:
-    """``layers.{0-3,7}.mlp``. Where several numbers vary, not every combination need occur."""
-    columns = (sorted(set(map(int, c))) for c in zip(*map(_IN_NAME.findall, names), strict=False))
-    texts = iter([_ranges(c) if spell_out or len(c) == 1 else "*" for c in columns])
-    return _IN_NAME.sub(lambda match: next(texts, match[0]), names[0])
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    text = ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
-    return f"{{{text}}}" if len(numbers) > 1 else text
-
-
-def _widths(groups: list[dict[str, Any]]) -> list[Row]:
-    """A budget leaves every layer another width. More than a few are shown as their range."""
-    keys = [(_pattern(group["name"]), group["size"]) for group in groups]
-    kept: dict[tuple[str, int], set[int]] = {}
-    for key, group in zip(keys, groups, strict=True):
-        kept.setdefault(key, set()).add(group["kept"])
-    rows: list[Row] = []
-    for key, group in zip(keys, groups, strict=True):
-        after = f"{min(kept[key])} to {max(kept[key])}" if len(kept[key]) > 3 else group["kept"]
-        rows.append((group["name"], group["kind"], f"{group['size']} -> {after}"))
-    return rows
+    found = []
+    if group["sections"] > 1:
+        found.append(f"{group['sections']} sections")
+    if group["multiple"] > 1:
+        found.append(f"multiples of {group['multiple']}")
+    if group["tied_to"]:
+        found.append("tied")
+    if not group["exact"]:
+        found.append("not exact")
+    return ", ".join(found)
 
 
 def short(text: str) -> str:
     """A library's files are named from its package on."""
-    return _INSTALLED.sub("", text)
+    return _SITE_PACKAGES.sub("", text)
 
 
-def frozen_by_reason(data: dict[str, Any]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for frozen in data["frozen"]:
-        where = f"{frozen['tensor']}, dim {frozen['dim']}"
-        found.setdefault(short(frozen["reason"]), []).append(where)
-    return found
+def _quality_line(quality: dict[str, Any]) -> str:
+    line = f"Quality: {quality_change(quality)} {quality_basis(quality)}"
+    return f"{line}. THE MODEL IS RUINED." if quality["ruined"] else line
+
+
+def _group_row(group: dict[str, Any]) -> Row:
+    return (group["name"], group["kind"], str(group["size"]), remarks(group))
+
+
+def _block_row(block: dict[str, Any]) -> Row:
+    costs = (quantity(block["params"]), quantity(block["macs"]))
+    return (block["name"], block["kind"], *costs, "yes" if block["droppable"] else "no")
+
+
+def _width_rows(groups: list[dict[str, Any]]) -> list[Row]:
+    """A budget leaves every layer another width. More than a few are shown as their range."""
+    family_widths = defaultdict(set)
+    for group in groups:
+        family_widths[_pattern(group["name"]), group["size"]].add(group["kept"])
+    rows: list[Row] = []
+    for group in groups:
+        widths = family_widths[_pattern(group["name"]), group["size"]]
+        after = f"{min(widths)} to {max(widths)}" if len(widths) > MAX_WIDTHS else group["kept"]
+        rows.append((group["name"], group["kind"], f"{group['size']} -> {after}"))
+    return rows
 
 
 def _frozen(data: dict[str, Any]) -> Rows:
-    rows = (
-        (first + f" and {len(others)} more" * bool(others), reason)
-        for reason, (first, *others) in frozen_by_reason(data).items()
-    )
+    rows = []
+    for reason, (first, *others) in frozen_by_reason(data).items():
+        rows.append((f"{first} and {len(others)} more" if others else first, reason))
     return fold(["Frozen", "Why"], rows)
+
+
+def _pattern(name: str) -> str:
+    return _NUMBER_IN_NAME.sub("*", name)
+
+
+def _family_name(names: list[str], spell_out: bool) -> str:
+    """``layers.{0-3,7}.mlp``. Where several numbers vary, not every combination need occur."""
+    texts = []
+    for position in zip(*map(_NUMBER_IN_NAME.findall, names), strict=False):
+        numbers = sorted(set(map(int, position)))
+        texts.append(_ranges(numbers) if spell_out or len(numbers) == 1 else "*")
+    remaining = iter(texts)
+    return _NUMBER_IN_NAME.sub(lambda match: next(remaining, match[0]), names[0])
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(numbers) > 1 else text

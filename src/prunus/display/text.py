@@ -15,8 +15,10 @@ from prunus.display.rows import Row, Rows, Summary, fold
 
 
 def renderable(summary: Summary) -> RenderableType:
-    parts = ([Text(part)] if isinstance(part, str) else _table(part) for part in summary)
-    return Group(*(item for part in parts for item in part))
+    items: list[RenderableType] = []
+    for part in summary:
+        items += [Text(part)] if isinstance(part, str) else _table(part)
+    return Group(*items)
 
 
 def table(titles: Sequence[str], rows: Iterable[Row]) -> list[RenderableType]:
@@ -25,12 +27,15 @@ def table(titles: Sequence[str], rows: Iterable[Row]) -> list[RenderableType]:
 
 
 def _table(rows: Rows) -> list[RenderableType]:
+    """After a blank line, or nothing at all if there are no rows."""
+    if not rows.rows:
+        return []
     result = Table(box=None, pad_edge=False)
     for title in rows.titles:
         result.add_column(title, overflow="fold")
     for row in rows.rows:
         result.add_row(*map(Text, row))
-    return [Text(), result] if rows.rows else []
+    return [Text(), result]
 
 
 def as_text(renderable: Any) -> str:
@@ -46,10 +51,9 @@ def notebook_html(summary: Summary) -> str:
         if isinstance(part, str):
             parts.append(f"<p>{escape(part)}</p>")
         elif part.rows:
+            head = _row("th", part.titles)
             body = "".join(_row("td", row) for row in part.rows)
-            parts.append(
-                f"<table><thead>{_row('th', part.titles)}</thead><tbody>{body}</tbody></table>"
-            )
+            parts.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
     return f'<div class="tex2jax_ignore">{"".join(parts)}</div>'
 
 
