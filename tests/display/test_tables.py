@@ -8,10 +8,11 @@ from xml.etree import ElementTree
 import model_folders as folders
 import pytest
 import torch
-from display_support import MARKUP, Stack, X
+from display_support import MARKUP, Amended, Stack, X, quality, quantization, uncut_report
 
 import prunus
 from prunus.display import quantity
+from prunus.display.overview import Curve
 from prunus.display.rows import MAX_ROWS, fold, short
 
 
@@ -33,6 +34,35 @@ def test_a_report_says_which_layers_differ_and_which_went():
     assert ["layers.{3,7}.mlp.0", "(x2)", "hidden", "16", "->", "8"] in lines
     lines = words(prunus.drop_blocks(model, X, names="layers.[12]"))
     assert ["layers.{1-2}", "(x2)", "whole", "layer"] in lines
+
+
+@pytest.mark.parametrize(
+    ("measured", "expected"),
+    [
+        (quality(), "perplexity 29.2 -> 36.5 on 8 held-out samples"),
+        (quality("top-1 agreement", 1, 0.875), "top-1 agreement 87.5% against the dense model"),
+        (quality("rank correlation", 1, 0.9591), "rank correlation 0.959 against the dense model"),
+        (quality("relative error", 0, 0.0123), "relative error 0.0123 against the dense model"),
+        (
+            quality(after=float("inf"), ruined=True),
+            "perplexity 29.2 -> inf on 8 held-out samples. THE MODEL IS RUINED.",
+        ),
+    ],
+)
+def test_quality_follows_the_totals_in_a_terminal_and_a_notebook(measured, expected):
+    report = Amended(uncut_report(1), quality=measured)
+    line = str(report).splitlines()[2]
+    assert line.startswith(f"Quality: {expected}")
+    assert ("RUINED" in line) == measured["ruined"]
+    assert ElementTree.fromstring(report._repr_html_())[2].text == line
+
+
+def test_quantisation_shows_its_bytes_and_folds_its_layers():
+    lines = [" ".join(line) for line in words(Amended(uncut_report(6), **quantization(6)))]
+    assert lines[0] == "Bytes: 4MB -> 1.04MB (26%)"
+    start = lines.index("head.weight 32 float too sensitive")
+    assert lines[start + 1] == "layers.*.mlp.0.weight (x6) 8 static"
+    assert "Frozen Why" not in lines
 
 
 def test_many_different_widths_become_their_range():
@@ -97,6 +127,10 @@ def test_a_curve_shows_the_ranking_that_chose_the_units():
     curve = prunus.prune(model, X, ratio=0.25, round_to=1).curves["layers.0.mlp.0"]
     assert curve.values == pytest.approx([rank / 16 for rank in range(16, 0, -1)], abs=1e-3)
     assert curve.kept == [1] * 12 + [0] * 4
+
+
+def test_equal_scores_do_not_blur_the_cut_in_a_curve():
+    assert Curve.of("Importance", torch.ones(6), keep=[1, 4, 5]).kept == [1, 1, 1, 0, 0, 0]
 
 
 def test_query_heads_that_go_with_their_key_value_head_are_counted():

@@ -1,4 +1,4 @@
-"""Everything that the page and the graph show, as plain data."""
+"""Each group as the page and the graph show it, in plain data."""
 
 from __future__ import annotations
 
@@ -11,59 +11,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunus.coupling.structure import Structure
+from prunus.coupling.structure import Counts, Member, Structure
 from prunus.display.rows import remarks
 from prunus.tracing.algebra.polynomial import Polynomial
 
-POINTS = 48  # of a curve
+MAX_RUNS = 48  # of a curve
 
 
 @dataclass(frozen=True)
 class Curve:
-    """A group's units from the most to the least important, in at most ``POINTS`` equal runs."""
+    """A group's units from the most to the least important, in at most ``MAX_RUNS`` runs."""
 
     measure: str
     values: list[float]  # the mean of each run, as a share of the largest
     kept: list[float] = field(default_factory=list)  # the share of each run that stays
+    lengths: list[int] = field(default_factory=list)  # the number of units in each run
 
     @staticmethod
     def of(measure: str, scores: Tensor, keep: Collection[int] | None = None) -> Curve:
-        ranked, order = scores.detach().cpu().double().nan_to_num(0, 0, 0).sort(descending=True)
-        stays = torch.isin(order, torch.tensor(list(keep or ()), device="cpu")).double()
-        runs = min(POINTS, len(ranked))
-        values = torch.stack([run.mean() for run in ranked.tensor_split(runs)])
-        values = values / (values.abs().max() or 1)
-        kept = [round(float(run.mean()), 2) for run in stays.tensor_split(runs)] if keep else []
-        return Curve(measure, [round(value, 3) for value in values.tolist()], kept)
+        scores = scores.detach().cpu().double().nan_to_num(0, 0, 0)
+        stays = torch.zeros_like(scores)
+        stays[list(keep or ())] = 1
+        # Among equal scores those that stay come first, so that ties do not blur the cut.
+        order = stays.argsort(descending=True, stable=True)
+        order = order[scores[order].argsort(descending=True, stable=True)]
+        runs = order.tensor_split(min(MAX_RUNS, len(order)))
+
+        means = [float(scores[run].mean()) for run in runs]
+        largest = max(map(abs, means)) or 1
+        values = [round(mean / largest, 3) for mean in means]
+        kept = [round(float(stays[run].mean()), 6) for run in runs] if keep else []
+        return Curve(measure, values, kept, [len(run) for run in runs])
 
 
 def describe_groups(
     structure: Structure, keep: Mapping[str, Collection[int]], curves: Mapping[str, Curve]
 ) -> list[dict[str, Any]]:
+    """Figures that end in ``_after`` follow ``keep``, and know nothing of dropped blocks."""
     kept = structure.remaining(keep)
-    params, macs = (_costs(total, structure) for total in (structure.params, structure.macs))
+    counts = structure.counts(keep)
+    costs = {
+        "params": _costs(structure.params, structure.full),
+        "macs": _costs(structure.macs, structure.full),
+        "params_after": _costs(structure.params, counts),
+        "macs_after": _costs(structure.macs, counts),
+    }
+    shapes_after = _shapes_after(structure, keep)
+
+    def describe(member: Member) -> dict[str, Any]:
+        shapes = {"shape": structure.shapes[member.tensor], "after": shapes_after[member.tensor]}
+        return {"tensor": member.tensor, "dim": member.dim, **shapes}
+
     return [
         {
             "name": group.name,
             "kind": group.kind,
             "size": group.size,
             "kept": kept[group.name],
-            "params": params[group.atom],
-            "macs": macs[group.atom],
+            **{key: by_atom[group.atom] for key, by_atom in costs.items()},
             "remarks": remarks(vars(group)),
             "tied_to": group.tied_to,
-            "members": [[m.tensor, m.dim, structure.shapes[m.tensor]] for m in group.members],
+            "members": [describe(member) for member in group.members],
             "curve": vars(curves[group.name]) if group.name in curves else None,
         }
         for group in structure.groups
     ]
 
 
-def _costs(total: Polynomial, structure: Structure) -> Counter[int]:
-    """For each group, the part of the total that shrinks with it."""
+def _costs(total: Polynomial, counts: Counts) -> Counter[int]:
+    """For each group's atom, the part of the total that shrinks with it."""
     costs: Counter[int] = Counter()
     for monomial, factor in total.terms.items():
-        value = int(factor * math.prod(structure.full[atom] ** power for atom, power in monomial))
+        value = int(factor * math.prod(counts[atom] ** power for atom, power in monomial))
         for atom, _ in monomial:
             costs[atom] += value
     return costs
+
+
+def _shapes_after(
+    structure: Structure, keep: Mapping[str, Collection[int]]
+) -> dict[str, list[int]]:
+    shapes = {tensor: list(shape) for tensor, shape in structure.shapes.items()}
+    for (tensor, dim), positions in structure.kept_positions(keep).items():
+        shapes[tensor][dim] = len(positions)
+    return shapes

@@ -1,281 +1,272 @@
-"use strict";
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const groups = new Map(data.groups.map((group) => [group.name, group]));
-const leftAlone = new Map(data.left_alone);
-const harm = new Map(data.harm);
-const dropped = new Set(data.dropped);
-const marks = new Map(); // the tiles and rows of each group or block
-let chosen = null;
+// The page itself. What it shows is a view, which the address holds, so that Back and links work.
+const NAMES_ON_A_CARD = 3;
+const PIXELS_PER_TILE = 170; // the map of a deep model grows, so that its tiles can be clicked
+const DEFAULT_AREA = data.macs ? "macs" : "params";
 
-for (const block of data.blocks) {
-  block.dropped = dropped.has(block.name);
-  block.own = block.groups.map((name) => groups.get(name));
-  for (const group of block.own) {
-    group.block = block;
-    if (block.dropped) group.kept = 0;
-  }
-}
+let view = {}; // the open `item` if any, the `filter` and the map's `area`
+let found = new Set(); // the groups and blocks that pass the filter
+let lastFocus = null; // where the focus returns to when the panel closes
+let isTyping = false; // the letters of one search make one step in the history
+const itemOfNode = new WeakMap(); // for tiles and rows
 
-// Strings become text nodes, so no name is ever parsed as markup.
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  for (const child of children.flat()) node.append(child);
-  return node;
-}
-
-function quantity(number) {
-  const [unit, size] = [["T", 1e12], ["G", 1e9], ["M", 1e6], ["k", 1e3], ["", 1]]
-    .find(([, size]) => number >= size * 0.9995) ?? ["", 1];
-  return Number((number / size).toPrecision(3)) + unit;
-}
-
-const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-const percent = (share) => `${Math.round(100 * share)}%`;
-const words = (kind) => kind.replace("_", " ");
-const width = (g) => (g.kept < g.size ? `${g.size} → ${g.kept}` : `${g.size}`);
-const faint = (text) => element("p", "faint", text);
-const harmOf = (block) => (harm.get(block.name) ?? harm.get(block.layer))?.toPrecision(2);
-
-function terms(pairs) {
-  return pairs.filter(([, value]) => value).map(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
-}
-
-function table(titles, rows) {
-  const head = element("tr", "", titles.map((title) => element("th", "", title)));
-  return element("table", "", element("thead", "", head), element("tbody", "", rows));
-}
-
-const row = (className, cells) => element("tr", className, cells.map((cell) => element("td", "", cell)));
-
-// A long name wraps at its dots.
-const breakable = (name) => name.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]);
-
-function link(item) {
-  const button = element("button", "", item.name);
-  button.onclick = () => choose(item);
-  return button;
-}
-
-function mark(node, item) {
-  node.onclick = () => choose(item);
-  node.classList.toggle("chosen", item === chosen);
-  marks.set(item, [...(marks.get(item) ?? []).filter((each) => each.tagName !== node.tagName), node]);
-  return node;
-}
-
-function filled(node, group) {
-  node.style.setProperty("--kept", percent(group.kept / group.size));
-  return node;
-}
-
-// Bars from the most to the least important unit. The part of each that was removed is red.
-function curve({ values, kept }) {
-  const make = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const svg = make("svg");
-  const floor = Math.min(0, ...values);
-  svg.setAttribute("viewBox", `0 0 ${values.length} ${1 - floor}`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  for (const part of kept.length ? ["kept", "cut"] : ["kept"]) {
-    const bars = values.map((value, x) => {
-      const stays = kept[x] ?? 1;
-      const [left, right] = part === "kept" ? [x, x + stays] : [x + stays, x + 1];
-      return right > left ? `M${left} ${1 - floor}V${1 - value}H${right}V${1 - floor}Z` : "";
-    });
-    const path = svg.appendChild(make("path"));
-    path.setAttribute("class", part);
-    path.setAttribute("d", bars.join(""));
-  }
-  return svg;
-}
-
-// A strip treemap: items stay in execution order, in rows that keep them near the given shape.
-function layOut(items, weigh, box, shape) {
-  const total = sum(items, weigh);
-  const share = Math.max(1 / items.length / 12, Math.min(1 / items.length, 100 / (box.w * box.h)));
-  const least = (total || 1) * share; // so that everything can be clicked
-  const sized = items.map((item) => ({ item, area: Math.max(weigh(item), least) }));
-  const scale = (box.w * box.h) / sum(sized, (each) => each.area);
-  const heightOf = (strip) => (sum(strip, (each) => each.area) * scale) / box.w;
-  const misfit = (strip) => {
-    const height = heightOf(strip);
-    return sum(strip, (each) => Math.abs(Math.log((each.area * scale) / height ** 2 / shape))) / strip.length;
+function viewInAddress() {
+  const query = new URLSearchParams(location.hash.slice(1));
+  return {
+    item: items.find((item) => query.get(item.type) === item.name),
+    filter: query.get("filter") ?? "",
+    area: ["macs", "params"].includes(query.get("area")) ? query.get("area") : DEFAULT_AREA,
   };
-  const strips = [];
-  for (const each of sized) {
-    const last = strips.at(-1);
-    if (last && misfit([...last, each]) <= misfit(last) + 0.05) last.push(each);
-    else strips.push([each]);
-  }
-  if (strips.length > 1 && misfit(strips.at(-1)) > 1.2) strips.at(-2).push(...strips.pop());
-  const placed = [];
-  let y = box.y;
-  for (const strip of strips) {
-    const h = heightOf(strip);
-    let x = box.x;
-    for (const { item, area } of strip) {
-      placed.push([item, { x, y, w: (area * scale) / h, h }]);
-      x += (area * scale) / h;
-    }
-    y += h;
-  }
-  return placed;
 }
 
-function tile(className, box, gap, label, title) {
-  const [w, h] = [Math.max(box.w - gap, 1), Math.max(box.h - gap, 1)];
-  const fits = w > 30 && h > 14;
-  const node = element("div", fits ? className : `${className} tiny`, fits ? label : "");
-  Object.assign(node.style, { left: `${box.x}px`, top: `${box.y}px`, width: `${w}px`, height: `${h}px` });
-  node.title = title;
+function addressOf({ item, filter, area }) {
+  const query = new URLSearchParams();
+  if (item) query.set(item.type, item.name);
+  if (filter) query.set("filter", filter);
+  if (area !== DEFAULT_AREA) query.set("area", area);
+  return `${location.href.split("#")[0]}#${query}`;
+}
+
+// A jump within the page is a step of its own even if the view stays, so that Back scrolls back.
+function go(changes, { typed = false, jump = false } = {}) {
+  const last = addressOf(view);
+  show({ ...view, ...changes });
+  const next = addressOf(view);
+  if (next === last && !jump) return;
+  if (typed && isTyping) history.replaceState(null, "", next);
+  else history.pushState(null, "", next);
+  isTyping = typed;
+}
+
+function show(next) {
+  const last = view;
+  view = next;
+  if (view.filter !== last.filter) drawLists();
+  if (view.item !== last.item || !byId("detail").hasChildNodes()) drawPanel();
+  if (view.area !== last.area) drawMap(); // last, since a scroll bar takes some of its width
+  for (const node of document.querySelectorAll("#map div, .item")) highlight(node);
+  byId("filter").value = view.filter;
+  byId("area").value = view.area;
+}
+
+function openPanel(item) {
+  if (!byId("panel").contains(document.activeElement)) lastFocus = document.activeElement;
+  go({ item });
+  focusPanel();
+}
+
+function focusPanel() {
+  byId("panel").focus({ preventScroll: true });
+  byId("detail").querySelector("h3").scrollIntoView({ block: "nearest" });
+}
+
+function followAddress() {
+  const last = view.item;
+  isTyping = false;
+  show(viewInAddress());
+  if (view.item && view.item !== last) focusPanel();
+}
+
+function closePanel() {
+  go({ item: undefined });
+  lastFocus?.focus({ preventScroll: true });
+}
+
+// Until something is opened, a wide window shows the group that saved most.
+function defaultItem() {
+  const saved = (group) => group.macs - group.macs_after;
+  const bySaving = narrowed.toSorted((a, b) => saved(b) - saved(a));
+  const droppedBlocks = data.blocks.filter((block) => block.dropped);
+  return [...bySaving, ...droppedBlocks, ...data.groups, ...data.blocks][0];
+}
+const firstShown = defaultItem();
+
+function drawPanel() {
+  const item = view.item ?? firstShown;
+  const link = (other) => button(other.name, () => openPanel(other));
+  const nothing = isQuantized ? "No widths or blocks were changed." : "There is nothing to prune. The reasons are under Frozen widths.";
+  byId("detail").replaceChildren(item ? details(item, link) : faint(nothing));
+  byId("panel").classList.toggle("open", Boolean(view.item));
+  byId("panel").scrollTop = 0;
+}
+
+function standFor(item, node) {
+  itemOfNode.set(node, item);
+  node.onclick = () => openPanel(item);
+  highlight(node);
   return node;
 }
 
-const shorten = (name) => name.match(/(^|\.)((\d+)([.:].*)?)$/)?.[2] ?? name; // from the first number on
+function highlight(node) {
+  const item = itemOfNode.get(node);
+  node.classList.toggle("chosen", item === (view.item ?? firstShown));
+  node.classList.toggle("filtered-out", !found.has(item));
+}
 
 function drawMap() {
   const map = byId("map");
-  const cost = (item) => item[byId("cost").value];
-  const rest = { name: "Outside the blocks", kind: "rest", own: data.groups.filter((group) => !group.block) };
-  for (const key of ["params", "macs"]) rest[key] = Math.max(data[key] - sum(data.blocks, (b) => b[key]), 0);
-  const whole = { x: 0, y: 0, w: map.clientWidth, h: map.clientHeight };
-  const tiles = [];
-  for (const [block, box] of layOut([...data.blocks, rest], cost, whole, 1.7)) {
-    const title = `${block.name}\n${quantity(block.params)} parameters, ${quantity(block.macs)} MACs`;
-    const label = box.w > 7 * block.name.length ? block.name : shorten(block.name);
-    const gap = Math.min(3, box.w / 8, box.h / 8);
-    tiles.push(mark(tile(`block ${block.kind}${block.dropped ? " dropped" : ""}`, box, gap, label, title), block));
-    const top = box.h > 32 && box.w > 33 ? 16 : gap / 2;
-    const inner = { x: box.x + gap / 2, y: box.y + top, w: box.w - 2 * gap + 1, h: box.h - top - 1.5 * gap + 1 };
-    for (const [group, place] of block.dropped ? [] : layOut(block.own, cost, inner, 0.6)) {
-      const named = place.w > 7 * (group.name.length + 10) ? `${group.name}: ` : "";
-      const text = [named + width(group), `${group.kept}`].find((each) => 6.5 * each.length + 6 < place.w) ?? "";
-      const kind = block === rest ? group.kind : block.kind;
-      const node = tile(`unit ${kind}`, place, 1, text, `${group.name}\n${words(group.kind)}: ${width(group)}`);
-      tiles.push(mark(filled(node, group), group));
-    }
-  }
-  map.replaceChildren(element("span", "", tiles));
+  map.style.minHeight = `${Math.min((PIXELS_PER_TILE * items.length) / map.clientWidth, 600)}px`;
+  const tiles = [...mapTiles(map.clientWidth, map.clientHeight, view.area)];
+  map.replaceChildren(element("span", "", tiles.map(([item, node]) => standFor(item, node))));
 }
 
-function groupDetail(group) {
-  const members = group.members.map(([tensor, dim, shape]) => row("", [breakable(tensor), `${dim}`, shape.join(" × ")]));
-  const facts = [
-    ["Kind", words(group.kind)],
-    ["Units", width(group)],
-    ["Parameters", quantity(group.params)],
-    ["MACs", quantity(group.macs)],
-    ["Block", group.block && link(group.block)],
-    ["Remarks", group.remarks],
-    ["Tied to", group.tied_to.join(", ")],
-    ["Left alone", leftAlone.get(group.name)],
+function drawLists() {
+  const shownGroups = matching(data.groups, view.filter);
+  const shownBlocks = matching(data.blocks, view.filter);
+  const matches = matcher(view.filter);
+  const shownWeights = data.quantized.rows.filter((cells) => matches(cells.join(" ")));
+  found = new Set([...shownGroups, ...shownBlocks, ...matching([outside], view.filter)]);
+  drawGroups(shownGroups);
+  drawBlocks(shownBlocks);
+  drawQuantized(shownWeights);
+  drawFrozen();
+  const counts = [
+    `${shownGroups.length} of ${count(data.groups.length, "group")}`,
+    `${shownBlocks.length} of ${count(data.blocks.length, "block")}`,
   ];
-  const kept = group.curve?.kept ?? [];
-  const isOrdered = kept.every((share, index) => share <= (kept[index - 1] ?? 1));
-  const removed = !kept.length ? "" : isOrdered ? " Red ones were removed." : " Red ones were removed, not by this order alone.";
-  const plot = group.curve && group.kept
-    ? [element("h4", "", group.curve.measure), curve(group.curve), faint(`Units from the largest to the smallest.${removed}`)]
-    : [];
-  return [element("dl", "", ...terms(facts)), plot, element("h4", "", "Members"), table(["Tensor", "Dim", "Shape"], members)];
+  if (isQuantized) counts.unshift(`${shownWeights.length} of ${count(data.quantized.rows.length, "weight")}`);
+  byId("matches").textContent = view.filter ? counts.join(", ") : "";
 }
 
-function blockDetail(block) {
-  const facts = [
-    ["Kind", block.modules && words(block.kind)],
-    ["Layer", block.layer],
-    ["Parameters", quantity(block.params)],
-    ["MACs", quantity(block.macs)],
-    ["State", block.modules && state(block)],
-    ["Why", block.reason || leftAlone.get(block.name) || leftAlone.get(block.layer)],
-    ["Harm if dropped", harmOf(block)],
-  ];
-  const list = (title, items) => (items.length ? [element("h4", "", title), element("ul", "", items.map((item) => element("li", "", item)))] : []);
-  return [element("dl", "", ...terms(facts)), list("Groups", block.own.map(link)), list("Modules", block.modules ?? [])];
+function drawTable(id, titles, entries, makeRow) {
+  if (entries.length) fillTable(byId(id), titles, entries, makeRow);
+  else byId(id).replaceChildren(faint(view.filter ? "Nothing matches the filter." : `This model has no ${id}.`));
 }
 
-const state = (block) => (block.dropped ? "dropped" : block.droppable ? "droppable" : "cannot be dropped");
-
-function choose(item) {
-  for (const node of marks.get(chosen) ?? []) node.classList.remove("chosen");
-  chosen = item;
-  for (const node of marks.get(item) ?? []) node.classList.add("chosen");
-  const parts = item.members ? groupDetail(item) : blockDetail(item);
-  byId("detail").className = item.kind;
-  byId("detail").replaceChildren(element("h3", "", item.name), ...parts.flat());
+function itemRow(item, cells) {
+  const name = element("button", "", breakable(item.name));
+  const kind = element("span", "kind", kindOf(item));
+  return standFor(item, row(`item ${item.kind}`, [name, kind, ...cells]));
 }
 
-// Rows are made as they scroll into view, since thousands take a browser seconds to lay out.
-function drawTable(id, items, titles, cells) {
-  const box = byId(id);
-  if (!items.length) return box.append(faint(`This model has no ${id}.`));
-  const body = box.appendChild(table(titles, [])).tBodies[0];
-  let matching = items;
-  const extend = () => {
-    for (const item of matching.slice(body.rows.length, body.rows.length + 60)) {
-      const first = [element("button", "", item.name), element("span", "kind", words(item.kind))];
-      body.append(mark(row(item.kind, [...first, ...cells(item)]), item));
-    }
-  };
-  extend();
-  box.onscroll = () => box.scrollTop + 2 * box.clientHeight > box.scrollHeight && extend();
-  byId("filter").addEventListener("input", (event) => {
-    const wanted = event.target.value.trim().toLowerCase();
-    matching = items.filter((item) => `${item.name} ${item.kind} ${words(item.kind)}`.toLowerCase().includes(wanted));
-    body.replaceChildren();
-    extend();
-  });
+function drawGroups(shown) {
+  const titles = ["Name", "Kind", "Units", "Parameters", "MACs", "Importance"];
+  drawTable("groups", titles, shown, (group) => itemRow(group, [
+    [filled(element("span", "meter"), group), widthOf(group)],
+    costOf(group, "params"),
+    costOf(group, "macs"),
+    group.curve && group.kept ? curve(group.curve) : "",
+  ]));
 }
 
-function drawSummary() {
-  const total = (key) => {
-    const [before, after] = [data[key], data[`${key}_after`]];
-    if (after === undefined) return quantity(before);
-    return `${quantity(before)} → ${quantity(after)}` + (before ? ` (${percent(after / before)})` : "");
-  };
-  const cut = data.groups.filter((group) => group.kept && group.kept < group.size).length;
-  const totals = [
-    ["Parameters", total("params")],
-    ["MACs", total("macs")],
-    cut ? ["Groups narrowed", `${cut} of ${groups.size}`] : ["Groups", `${groups.size}`],
-    dropped.size ? ["Blocks dropped", `${dropped.size} of ${data.blocks.length || dropped.size}`] : ["Blocks", `${data.blocks.length}`],
-  ];
-  byId("totals").append(...terms(totals).map((pair) => element("div", "", pair)));
-  byId("notes").append(...data.notes.map((note) => element("p", "", note)));
-  const keys = [...new Set(data.blocks.map((block) => block.kind))].map((kind) => [kind, words(kind)]);
-  if (cut) keys.push(["pale", "units removed"]);
-  if (dropped.size) keys.push(["dropped", "dropped"]);
-  byId("legend").append(...keys.map(([kind, text]) => element("span", "", element("i", kind), text)));
+function drawBlocks(shown) {
+  const titles = ["Name", "Kind", beforeTheCut("Parameters"), beforeTheCut("MACs"), "State", harm.size ? "Harm" : ""];
+  drawTable("blocks", titles, shown, (block) => itemRow(block, [
+    quantity(block.params),
+    quantity(block.macs),
+    stateOf(block),
+    harmOf(block) ?? "",
+  ]));
 }
+
+// Repeated layers are folded, until a filter asks for some of them.
+function drawQuantized(shown) {
+  const { titles, folded } = data.quantized;
+  drawTable("quantized", titles, view.filter ? shown : folded, ([name, ...cells]) => row("", [breakable(name), ...cells]));
+  byId("quantized").parentElement.hidden = !isQuantized;
+}
+
+const firstOf = (names) => (names.length > 1 ? `${names[0]} and ${names.length - 1} more` : names[0]);
 
 function drawFrozen() {
-  const reasons = data.frozen.map(([why, tensors]) => {
-    const count = element("span", "faint", ` · ${tensors[0]}` + (tensors.length > 1 ? ` and ${tensors.length - 1} more` : ""));
-    return element("details", "", element("summary", "", why, count), element("ul", "", tensors.map((name) => element("li", "", name))));
-  });
-  byId("frozen").append(element("div", "", reasons.length ? reasons : faint("Nothing is frozen.")));
+  const matches = matcher(view.filter);
+  const reasons = [];
+  for (const [why, all] of data.frozen) {
+    const tensors = all.filter((tensor) => matches(`${tensor} frozen`));
+    if (!tensors.length) continue;
+    const summary = element("summary", "", why, element("span", "faint", ` · ${firstOf(tensors)}`));
+    reasons.push(element("details", "", summary, list(tensors)));
+  }
+  const nothing = data.frozen.length ? "Nothing matches the filter." : "Nothing is frozen.";
+  byId("frozen").replaceChildren(element("div", "", reasons.length ? reasons : faint(nothing)));
 }
 
-drawSummary();
-if (!data.macs) byId("cost").value = "params";
-drawTable("groups", data.groups, ["Name", "Kind", "Units", "Parameters", "MACs", "Importance"], (group) => [
-  [filled(element("span", "meter"), group), width(group)],
-  quantity(group.params),
-  quantity(group.macs),
-  group.curve && group.kept ? curve(group.curve) : "",
-]);
-drawTable("blocks", data.blocks, ["Name", "Kind", "Parameters", "MACs", "State", harm.size ? "Harm" : ""], (block) => [
-  quantity(block.params),
-  quantity(block.macs),
-  state(block),
-  harmOf(block) ?? "",
-]);
-drawFrozen();
-drawMap(); // last, since a scroll bar takes some of its width
-byId("cost").onchange = drawMap;
-addEventListener("resize", drawMap);
+function drawHeader() {
+  const totals = data.report?.totals ?? [["Parameters", quantity(data.params)], ["MACs", quantity(data.macs)]];
+  const counts = [];
+  if (narrowed.length) counts.push(["Groups narrowed", `${narrowed.length} of ${groups.size}`]);
+  if (!data.report) counts.push(["Groups", `${groups.size}`], ["Blocks", `${data.blocks.length}`]);
+  byId("totals").append(...terms([...totals, ...counts]).map((pair) => element("div", "", pair)));
+}
 
-const saved = (group) => (group.kept ? group.macs * (1 - group.kept / group.size) : 0);
-const first = data.groups.reduce((best, group) => (saved(group) > saved(best) ? group : best), data.groups[0]) ?? data.blocks[0];
-if (first) choose(first);
-else byId("detail").append(faint("There is nothing to prune. The reasons are under Frozen."));
+function drawNotes() {
+  const notes = [...data.notes];
+  if (data.report?.dropped_layers.length) notes.push("Layers go by their numbers before the cut.");
+  if (dropped.size && !data.blocks.length) notes.push("Groups are shown as they were before the blocks were dropped.");
+  byId("notes").append(...notes.map((note) => element("p", "", note)));
+}
+
+function drawLegend() {
+  const keys = new Map(data.blocks.map((block) => [block.kind, kindOf(block)]));
+  if (narrowed.length) keys.set("pale", "units removed");
+  if (dropped.size) keys.set("dropped", "dropped");
+  for (const [className, text] of keys) byId("legend").append(element("span", "", element("i", className), text));
+  for (const option of byId("area").options) option.text = beforeTheCut(option.text);
+}
+
+function card(name, title, headline, text) {
+  return element("div", `card ${name}`, element("h2", "", title), element("strong", "", headline), faint(text));
+}
+
+function jumpTo(id, text, filter = "") {
+  return button(text, () => {
+    go({ filter, item: undefined }, { jump: true });
+    byId(id).parentElement.scrollIntoView();
+  });
+}
+
+function qualityCard(quality) {
+  if (!quality) return card("quality", "Quality", "Not measured", "No data was given to measure it on.");
+  if (quality.ruined) return card("quality ruined", "Quality: the model is ruined", quality.change, quality.basis);
+  return card("quality", "Quality", quality.change, quality.basis);
+}
+
+function droppedCard(names) {
+  if (!dropped.size) return card("depth", "Dropped blocks", "None", "");
+  // A plan from JSON knows the blocks that it drops, and no others.
+  const headline = data.blocks.length ? jumpTo("blocks", `${dropped.size} of ${data.blocks.length}`, "dropped") : `${dropped.size}`;
+  const shown = names.slice(0, NAMES_ON_A_CARD);
+  if (names.length > shown.length) shown.push("and more");
+  return card("depth", "Dropped blocks", headline, shown.join(", "));
+}
+
+function frozenCard() {
+  if (!data.frozen.length) return card("frozen", "Frozen widths", "None", "");
+  const dimensions = new Set(data.frozen.flatMap(([, tensors]) => tensors));
+  const headline = `${count(dimensions.size, "dimension")}, for ${count(data.frozen.length, "reason")}`;
+  const [why, tensors] = data.frozen[0];
+  return card("frozen", "Frozen widths", jumpTo("frozen", headline), `${firstOf(tensors)}: ${why}`);
+}
+
+function quantizedCard(rows) {
+  const kept = rows.filter(([, , , reason]) => reason).length;
+  const headline = jumpTo("quantized", `${rows.length - kept} of ${rows.length}`);
+  return card("precision", "Quantised weights", headline, kept ? `${kept} kept in higher precision` : "");
+}
+
+function drawCards() {
+  const isAboutPruning = wasCut || !isQuantized;
+  const cards = byId("cards");
+  if (data.report) cards.append(qualityCard(data.report.quality));
+  if (isQuantized) cards.append(quantizedCard(data.quantized.rows));
+  if (data.report && isAboutPruning) cards.append(droppedCard(data.report.dropped_names));
+  if (isAboutPruning) cards.append(frozenCard());
+}
+
+drawHeader();
+drawCards();
+drawNotes();
+drawLegend();
+followAddress();
+
+byId("filter").oninput = (event) => go({ filter: event.target.value }, { typed: true });
+byId("filter").onkeydown = (event) => {
+  const [first] = found;
+  if (event.key === "Enter" && view.filter && first) openPanel(first);
+};
+byId("area").onchange = (event) => go({ area: event.target.value });
+byId("close").onclick = closePanel;
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && view.item) closePanel();
+});
+addEventListener("popstate", followAddress);
+addEventListener("resize", drawMap);

@@ -127,6 +127,8 @@ def quantity(number: float) -> str:
 
 
 def change(before: float, after: float, unit: str = "") -> str:
+    if before == after:
+        return f"{quantity(before)}{unit}"
     text = f"{quantity(before)}{unit} -> {quantity(after)}{unit}"
     return f"{text} ({after / before:.0%})" if before else text
 
@@ -141,7 +143,7 @@ def quality_value(measure: str, value: float) -> str:
     if measure == "rank correlation":
         return f"{value:.3f}"
     if measure == "perplexity":
-        return f"{value:.1f}" if value < 1e4 else f"{value:.3g}"
+        return f"{value:.1f}" if value < 1000 else f"{value:.5g}"
     return f"{value:.3g}"
 
 

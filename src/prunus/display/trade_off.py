@@ -75,7 +75,8 @@ def plot(points: Points, title: str) -> str:
     width = PANEL_WIDTH * len(costs)
     height = top + PANEL_HEIGHT * len(merits) + LINE_HEIGHT
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}")
-    svg.attrib |= {"width": str(width), "font-family": "sans-serif", "font-size": "12"}
+    svg.attrib |= {"width": str(width), "height": str(height)}
+    svg.attrib |= {"font-family": "sans-serif", "font-size": "12"}
     _add(svg, "title", printable)
     _add(svg, "rect", width=width, height=height, fill="white")
     for line, heading in enumerate(headings, start=1):
