@@ -17,9 +17,9 @@ from prunus.base.extras import require
 from prunus.checkpoint import tensors
 from prunus.libraries.stock.recipes import dense_settings
 from prunus.surgery import history
-from prunus.training.callbacks import PrunerArguments, advance, figures
+from prunus.training.callbacks import ScheduledCallback, advance, figures
 from prunus.training.optimizers import DEEPSPEED
-from prunus.training.pruner import GradualPruner
+from prunus.training.options import explains_options
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
 
 __all__ = ["PruningCallback", "load_checkpoint"]
@@ -30,63 +30,69 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def load_checkpoint(folder: str | os.PathLike[str], model: Model) -> Model:
-    """Resize a freshly built model, load the weights of a Trainer's checkpoint, and return it."""
+    """Resize a freshly built model, load the weights of a Trainer's checkpoint, and return it.
+
+    Args:
+        folder: A ``checkpoint-N`` folder of a run with ``PruningCallback``.
+        model: A model of the dense shapes, or one that this run has pruned less far.
+    """
     path = Path(folder).expanduser()
     edits = read_file(path / STATE, EDITS)[EDITS]
     restore(model, edits, tensors.read(sorted(path.glob("model*.safetensors"))))
     return model
 
 
-class PruningCallback(require("transformers").TrainerCallback):  # type: ignore[misc]
-    """Takes the options of ``prunus.GradualPruner``, counted in optimizer steps or in epochs.
+@explains_options
+class PruningCallback(ScheduledCallback, require("transformers").TrainerCallback):  # type: ignore[misc]
+    """A ``prunus.GradualPruner`` for the ``Trainer``. Pass it to the ``Trainer``'s constructor.
 
-    The example defaults to a training batch. ``start`` and ``end`` may be shares of the run, and
-    default to 0.1 and 0.6. Pass the callback to the ``Trainer``'s constructor.
+    A float ``start`` or ``end`` is a share of the run, and they default to 0.1 and 0.6.
+
+    Args:
+        example: One input as for ``prunus.prune``. By default, two rows of the training set.
+        interval: Whether steps are those of the optimizer, or epochs.
     """
 
-    def __init__(self, example: Any = None, *, interval: str = "step", **options: Any) -> None:
-        self._recipe = PrunerArguments(example, interval, options)
-        self.pruner: GradualPruner | None = None
-        self._waiting: dict[str, Tensor] = {}
-        self._hook: Any = None
+    _waiting: dict[str, Tensor] | None = None
+    _hook: Any = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if self._recipe.options.resizes and model is not None:
+        if self._options.resizes and model is not None:
             self._hook = model.register_load_state_dict_pre_hook(self._set_aside)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        model, recipe = parts["model"], self._recipe
+        model = parts["model"]
         if args.deepspeed:
             raise PrunusError(DEEPSPEED)
         if self._hook is not None:
             self._hook.remove()
         if self.pruner is not None:
             self.pruner.remove()
-        waiting, self._waiting = self._waiting, {}
+        waiting, self._waiting = self._waiting or {}, None
         saved = _saved_state(args, state) if state.global_step else None
         if saved is None and _misfits(model, waiting):
             raise PrunusError(
                 f"The weights that were loaded have other shapes, and no {STATE} says how they "
                 "were cut. Name the folder in TrainingArguments(resume_from_checkpoint=...) too."
             )
-        needs_example = recipe.example is None and recipe.options.removes_units
-        self.pruner = recipe.build(
+        needs_example = self._example is None and self._options.removes_units
+        self.pruner = self._build(
             model,
             parts["optimizer"],
-            state.num_train_epochs if recipe.by_epoch else state.max_steps,
+            state.num_train_epochs if self._by_epoch else state.max_steps,
             saved,
             _small_batch(parts["train_dataloader"]) if needs_example else None,
         )
         if saved is not None and waiting:
             model.load_state_dict(waiting, strict=False)
-        if recipe.options.resizes and hasattr(type(model), "save_pretrained"):
+        if self._options.resizes and hasattr(type(model), "save_pretrained"):
             _stop_saving_dense(model)
             own = vars(model).get("save_pretrained")
             model.save_pretrained = partial(_save_with_dense_config, model, own)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An epoch ends here rather than in on_epoch_end, so that a checkpoint includes its event.
-        steps = int(state.epoch) if self._recipe.by_epoch else state.global_step
+        steps = int(state.epoch) if self._by_epoch else state.global_step
         if self.pruner is not None and advance(self.pruner, steps):
             # Earlier checkpoints are better only by being denser, and no longer fit the model.
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
@@ -145,7 +151,8 @@ def _saved_state(args: Any, state: Any) -> dict[str, Any] | None:
     named = args.resume_from_checkpoint
     folders = [Path(named)] if isinstance(named, str) else []
     for file in (folder / STATE for folder in (*folders, _checkpoint(args, state))):
-        if file.is_file() and (saved := read_file(file, "pruner"))["step"] == state.global_step:
+        saved = read_file(file, "pruner") if file.is_file() else {}
+        if saved.get("step") == state.global_step:
             return dict(saved["pruner"])
     warnings.warn(f"Found no {file}, so pruning starts afresh from this step.", stacklevel=2)
     return None

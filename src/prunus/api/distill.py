@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,11 @@ from prunus.base.arguments import whole
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.ranks import is_shared_out
-from prunus.base.support import require_supported, unwrap
-from prunus.calibration.data import Progress, require_batches, silent
+from prunus.calibration.data import Progress, require_batches
 from prunus.coupling.selection import Selectors
+from prunus.cuts.session import Session, open_session
 from prunus.masks.formats import MaskSource
-from prunus.training.distillation import Distillation, modes
+from prunus.training.distillation import Distillation, Outputs, modes
 from prunus.training.pruner import GradualPruner
 
 PROBE_BATCHES = 2
@@ -60,18 +60,31 @@ def distill(
     masks: MaskSource | None = None,
     accelerator: Any = None,
     progress: Progress | None = None,
-    outputs: str = "auto",
+    outputs: Outputs = "auto",
     temperature: float = 1.0,
     hidden_weight: float = 1.0,
     layers: Selectors | None = None,
 ) -> Recovery:
     """Train the model in place to imitate the teacher. The loss is ``Distillation``'s.
 
-    ``masks`` are held. If anything fails, or the loss does not fall, no weight changes.
+    If anything fails, or the loss does not fall, no weight changes.
+
+    Args:
+        model: The pruned model.
+        example: One input, as for ``prunus.prune``.
+        teacher: A copy of the model from before it was pruned.
+        data: Batches in the form of the example, with no labels needed. They repeat as needed.
+        steps: The number of batches to train on.
+        lr: The peak of the learning rate.
+        masks: Masks, or their file, which are held at zero.
+        accelerator: An ``accelerate.Accelerator`` of your own.
+        progress: Called with the name of a stage, the steps done in it and their total.
+        outputs: Whether the outputs are compared as "logits", by Kullback-Leibler divergence, or as
+            "values", by relative squared error. "auto" takes those named ``logits`` for logits.
+        temperature: That of the divergence.
+        hidden_weight: The weight of the hidden states' error.
+        layers: The modules whose outputs are those states. By default, the repeated ones.
     """
-    model = unwrap(model)
-    require_supported(model)
-    _require_sound(model, data, steps, lr)
     loss_for = partial(
         Distillation,
         example=example,
@@ -81,15 +94,27 @@ def distill(
         hidden_weight=hidden_weight,
         layers=layers,
     )
+    # The data may be endless, so the session does not read it.
+    with open_session(model, example, progress=progress) as session:
+        _require_sound(session.model, data, steps, lr)
+        result = _train(session, loss_for, data, steps, lr, masks, accelerator)
+    if not result.loss_after < result.loss_before:
+        warnings.warn(str(result), stacklevel=2)
+    return result
+
+
+def _train(
+    session: Session,
+    loss_for: Callable[[nn.Module], Distillation],
+    data: Iterable[Any],
+    steps: int,
+    lr: float,
+    masks: MaskSource | None,
+    accelerator: Any,
+) -> Recovery:
+    model = session.model
     measure = loss_for(model)
-    on_cpu = next(model.parameters()).device.type == "cpu"
-    accelerator = accelerator or require("accelerate").Accelerator(
-        cpu=on_cpu,
-        device_placement=False,
-        kwargs_handlers=[
-            require("accelerate").DistributedDataParallelKwargs(find_unused_parameters=True)
-        ],
-    )
+    accelerator = accelerator or _default_accelerator(model)
     batches = _own_batches(data, accelerator)
     probes = list(itertools.islice(batches, PROBE_BATCHES))
     backup = {
@@ -104,18 +129,22 @@ def distill(
             wrapped, optimizer = accelerator.prepare(model, optimizer)
             loss_of = loss_for(wrapped)
             for step, batch in zip(range(steps), itertools.chain(probes, batches), strict=False):
-                (progress or silent)("Distilling", step, steps)
+                session.progress("Distilling", step, steps)
                 _step(_loss(loss_of, batch), optimizer, lr * _share(step, steps), accelerator)
         after = _mean_loss(model, measure, probes, accelerator)
     finally:
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         if not after < before:
             model.load_state_dict(backup, strict=False)
-    (progress or silent)("Distilling", steps, steps)
-    result = Recovery(steps, before, after if after < before else before)
-    if not after < before:
-        warnings.warn(str(result), stacklevel=2)
-    return result
+    session.progress("Distilling", steps, steps)
+    return Recovery(steps, before, after if after < before else before)
+
+
+def _default_accelerator(model: nn.Module) -> Any:
+    accelerate = require("accelerate")
+    on_cpu = next(model.parameters()).device.type == "cpu"
+    unused = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)
+    return accelerate.Accelerator(cpu=on_cpu, device_placement=False, kwargs_handlers=[unused])
 
 
 def _require_sound(model: nn.Module, data: object, steps: object, lr: object) -> None:

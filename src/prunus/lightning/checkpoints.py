@@ -18,12 +18,22 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def resize(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
-    """Give the model the checkpoint's shapes. Call it in ``on_load_checkpoint``."""
+    """Give the model the checkpoint's shapes. Call it in ``on_load_checkpoint``.
+
+    Args:
+        model: A model of the dense shapes, or one that the run has pruned less far.
+        checkpoint: What Lightning passes to that hook.
+    """
     restore(model, checkpoint.get(EDITS))
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: Model) -> Model:
-    """Resize a freshly built model, load the checkpoint's weights into it, and return it."""
+    """Resize a freshly built model, load the checkpoint's weights into it, and return it.
+
+    Args:
+        path: A checkpoint that Lightning wrote.
+        model: A model of the dense shapes, or one that the run has pruned less far.
+    """
     checkpoint = read_file(path, "state_dict")
     restore(model, checkpoint.get(EDITS), checkpoint["state_dict"])
     return model

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
-from prunus.lightning.methods import TorchPruneMethod
+from prunus.lightning.methods import MethodName, TorchPruneMethod
 from prunus.masks.formats import take_torch_masks, tensor_names
 from prunus.training.parallel import full, placed_like, ranks_of, reshard
 from prunus.training.pruner import GradualPruner
@@ -48,8 +48,22 @@ class _Holder(GradualPruner):
 class ModelPruning(PrunerCallback):
     """Masks weights after each epoch. Every argument means what it does in Lightning's callback.
 
-    ``amount`` is taken from what is left, so 0.5 gives 50%, 75% and 87.5% zeros. By default the
-    weights then go back to their first values: see ``use_lottery_ticket_hypothesis``.
+    Args:
+        pruning_fn: A method of ``torch.nn.utils.prune``, or a subclass of ``BasePruningMethod``.
+        parameters_to_prune: Pairs of a module and a parameter's name. By default, all.
+        parameter_names: Which of "weight" and "bias" that default covers.
+        use_global_unstructured: Rank the weights of all the parameters together.
+        amount: The share or count to mask, or a function from the epoch to it. It is taken from
+            what is left, so 0.5 gives 50%, 75% and 87.5% zeros.
+        apply_pruning: Whether to prune, or a function from the epoch to that.
+        make_pruning_permanent: False leaves ``_orig`` and ``_mask`` tensors when ``fit`` returns.
+        use_lottery_ticket_hypothesis: Whether the weights go back to their first values after
+            pruning, or a function from the epoch to that.
+        resample_parameters: Draw new weights in place of those first values.
+        pruning_dim: The dimension along which a structured method masks.
+        pruning_norm: The norm by which "ln_structured" ranks.
+        verbose: 1 logs the whole sparsity, and 2 that of each parameter too.
+        prune_on_train_epoch_end: False prunes after each validation instead.
     """
 
     PARAMETER_NAMES = ("weight", "bias")
@@ -57,7 +71,7 @@ class ModelPruning(PrunerCallback):
 
     def __init__(
         self,
-        pruning_fn: Callable[..., Any] | str,
+        pruning_fn: MethodName | Callable[..., Any],
         parameters_to_prune: Targets = (),
         parameter_names: Sequence[str] | None = None,
         use_global_unstructured: bool = True,
@@ -68,7 +82,7 @@ class ModelPruning(PrunerCallback):
         resample_parameters: bool = False,
         pruning_dim: int | None = None,
         pruning_norm: float | None = None,
-        verbose: int = 0,
+        verbose: Literal[0, 1, 2] = 0,
         prune_on_train_epoch_end: bool = True,
     ) -> None:
         with configuring():
@@ -101,7 +115,13 @@ class ModelPruning(PrunerCallback):
     def sanitize_parameters_to_prune(
         pl_module: nn.Module, parameters_to_prune: Targets = (), parameter_names: Sequence[str] = ()
     ) -> Targets:
-        """By default, each parameter with such a word in its name, as ``weight_hh_l0`` has."""
+        """By default, each parameter with such a word in its name, as ``weight_hh_l0`` has.
+
+        Args:
+            pl_module: The model in training.
+            parameters_to_prune: Pairs of a module and a parameter's name, to be checked.
+            parameter_names: The words to look for if there are no such pairs.
+        """
         if not parameters_to_prune:
             return [
                 (module, key)
@@ -121,11 +141,19 @@ class ModelPruning(PrunerCallback):
         return parameters_to_prune
 
     def filter_parameters_to_prune(self, parameters_to_prune: Targets = ()) -> Targets:
-        """Override this to choose among the parameters."""
+        """Override this to choose among the parameters.
+
+        Args:
+            parameters_to_prune: Pairs of a module and a parameter's name.
+        """
         return parameters_to_prune
 
     def apply_pruning(self, amount: float) -> None:
-        """Mask ``amount`` more of the parameters."""
+        """Mask more of the parameters.
+
+        Args:
+            amount: A share of the weights that are left, or a count.
+        """
         _require_amount(amount)
         pruner, weights = self._running(), self._weights()
         before = pruner.held()
@@ -140,7 +168,11 @@ class ModelPruning(PrunerCallback):
         self._running().rewind(self._resampled() if self._resample_parameters else {})
 
     def make_pruning_permanent(self, module: nn.Module) -> None:
-        """Fold in the masks of ``torch.nn.utils.prune``. Those held here are already zeros."""
+        """Fold in the masks of ``torch.nn.utils.prune``. Those held here are already zeros.
+
+        Args:
+            module: The model in training.
+        """
         take_torch_masks(module)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -175,7 +207,8 @@ class ModelPruning(PrunerCallback):
         self._seed, self._pruned_at, self._found = torch.initial_seed(), [], {}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if (state := self._loaded) is None:
+        state = self._loaded
+        if state is None:
             return
         with configuring():
             self._running().load_state_dict(state["pruner"])
@@ -252,16 +285,18 @@ class ModelPruning(PrunerCallback):
 
     def _resampled(self) -> dict[str, Tensor]:
         names, wanted = tensor_names(self._module), self._weights()
-        ranks, fresh = ranks_of(self._module), {}
+        ranks = ranks_of(self._module)
+        fresh: dict[str, Tensor] = {}
         with self._own_randomness():
             for module in dict.fromkeys(module for module, _ in self._parameters_to_prune):
-                if callable(reset := getattr(module, "reset_parameters", None)):
-                    kept = {key: value.clone() for key, value in module.state_dict().items()}
-                    reset()
-                    for parameter in module.parameters(recurse=False):
-                        if (name := names[id(parameter)]) in wanted:
-                            fresh[name] = ranks.first(full(parameter).clone())
-                    module.load_state_dict(kept)
+                reset = getattr(module, "reset_parameters", None)
+                if not callable(reset):
+                    continue
+                kept = {key: value.clone() for key, value in module.state_dict().items()}
+                reset()
+                own = (names[id(parameter)] for parameter in module.parameters(recurse=False))
+                fresh |= {n: ranks.first(full(wanted[n]).clone()) for n in own if n in wanted}
+                module.load_state_dict(kept)
         return fresh
 
     @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -14,6 +14,7 @@ from prunus.base.arguments import choice
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 
+MethodName = Literal["l1_unstructured", "random_unstructured", "ln_structured", "random_structured"]
 METHODS = {
     "l1_unstructured": prune.L1Unstructured,
     "random_unstructured": prune.RandomUnstructured,

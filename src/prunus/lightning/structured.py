@@ -6,25 +6,28 @@ from typing import Any
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
 from prunus.lightning.checkpoints import follow_checkpoints
-from prunus.training.callbacks import PrunerArguments, advance
+from prunus.training.callbacks import ScheduledCallback, advance
+from prunus.training.options import explains_options
 
 
-class StructuredPruning(PrunerCallback):
-    """Takes the options of ``prunus.GradualPruner``, counted in optimizer steps or in epochs.
+@explains_options
+class StructuredPruning(ScheduledCallback, PrunerCallback):
+    """A ``prunus.GradualPruner`` for Lightning's ``Trainer``.
 
-    The example defaults to the module's ``example_input_array``. ``start`` and ``end`` may be
-    shares of the run, and default to 0.1 and 0.6.
+    A float ``start`` or ``end`` is a share of the run, and they default to 0.1 and 0.6.
+
+    Args:
+        example: One input as for ``prunus.prune``. By default, ``example_input_array``.
+        interval: Whether steps are those of the optimizer, or epochs.
     """
 
-    def __init__(self, example: Any = None, *, interval: str = "step", **options: Any) -> None:
-        with configuring():
-            self._recipe = PrunerArguments(example, interval, options)
-        self._loaded: dict[str, Any] | None = None
-        self._module: Any = None
+    __init__ = configuring()(ScheduledCallback.__init__)
+    _loaded: dict[str, Any] | None = None
+    _module: Any = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and self._spawns(trainer) and self._recipe.options.resizes:
+        if stage == "fit" and self._spawns(trainer) and self._options.resizes:
             raise Misconfiguration(
                 "Spawned or forked processes cannot hand a shrunk model back to this one. "
                 "Use strategy='ddp'."
@@ -36,7 +39,7 @@ class StructuredPruning(PrunerCallback):
         if state is None and self.pruner is not None and self._module is pl_module:
             state = self.pruner.state_dict()  # a second fit goes on where the first stopped
         with configuring():
-            self.pruner = self._recipe.build(
+            self.pruner = self._build(
                 pl_module,
                 list(trainer.optimizers),
                 self._length(trainer),
@@ -44,15 +47,15 @@ class StructuredPruning(PrunerCallback):
                 trainer.precision_plugin.convert_input(pl_module.example_input_array),
             )
         self._loaded, self._module = None, pl_module
-        if self._recipe.by_epoch:  # a run that resumes after an epoch's last batch skips its end
+        if self._by_epoch:  # a run that resumes after an epoch's last batch skips its end
             advance(self.pruner, trainer.current_epoch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if self.pruner is not None and not self._recipe.by_epoch:
+        if self.pruner is not None and not self._by_epoch:
             advance(self.pruner, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.pruner is not None and self._recipe.by_epoch:
+        if self.pruner is not None and self._by_epoch:
             advance(self.pruner, trainer.current_epoch + 1)
         self._log_figures(pl_module)
 
@@ -63,7 +66,7 @@ class StructuredPruning(PrunerCallback):
         self._loaded = state_dict
 
     def _length(self, trainer: Any) -> float:
-        if self._recipe.by_epoch:
+        if self._by_epoch:
             return float(trainer.max_epochs or -1)
         # Lightning counts the step of each optimizer.
         each = len(trainer.optimizers) if trainer.max_steps == -1 else 1

@@ -33,7 +33,12 @@ def as_nni(masks: Mapping[Weight, Tensor]) -> Masks:
 
 
 def save_masks(masks: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
-    """Write masks to a safetensors file, at one byte an entry."""
+    """Write masks to a safetensors file, at one byte an entry.
+
+    Args:
+        masks: What ``sparsify`` returns: a mask for each module's name and tensor's name.
+        path: The file, whose name should end in ``.safetensors``.
+    """
     flat = {
         join(module, key): _as_boolean(join(module, key), mask).cpu().contiguous()
         for module, key, mask in _entries(masks)
@@ -45,24 +50,39 @@ def save_masks(masks: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[s
 
 
 def load_masks(path: str | os.PathLike[str]) -> Masks:
-    """Read a ``.safetensors`` file, or one from ``torch.save`` without running any code in it."""
+    """Read a ``.safetensors`` file, or one from ``torch.save`` without running any code in it.
+
+    Args:
+        path: A file from ``save_masks``, or the masks that NNI made.
+    """
     file = Path(path).expanduser()
+    if file.suffix.lower() != ".safetensors":
+        return nested(read_plain(file, " A safetensors file needs the suffix .safetensors."))
     try:
-        if file.suffix.lower() == ".safetensors":
-            content = safetensors.torch.load_file(file)
-        else:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+        return nested(safetensors.torch.load_file(file))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise PrunusError(f"Could not read masks from {path}: {error!r}") from error
+
+
+def read_plain(path: str | os.PathLike[str], advice: str = "") -> Any:
+    """What ``torch.save`` wrote, if that is only tensors and plain values."""
+    try:
+        return torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise PrunusError(
             f"{path} is not a torch.save file of plain dicts and tensors, and prunus unpickles "
-            "nothing else. A safetensors file needs the suffix .safetensors."
+            f"nothing else.{advice}"
         ) from error
     except Exception as error:
-        raise PrunusError(f"Could not read masks from {path}: {error!r}") from error
-    masks: Masks = {}
-    for module, key, mask in _entries(content):
-        masks.setdefault(module, {})[key] = mask
-    return masks
+        raise PrunusError(f"Could not read {path}: {error!r}") from error
+
+
+def nested(masks: Any) -> Masks:
+    """In NNI's format, also from flat ``module.tensor`` keys."""
+    result: Masks = {}
+    for module, key, mask in _entries(masks):
+        result.setdefault(module, {})[key] = mask
+    return result
 
 
 def read_masks(model: nn.Module, source: MaskSource) -> dict[str, Tensor]:

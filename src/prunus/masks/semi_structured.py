@@ -23,6 +23,9 @@ def to_semi_structured(model: nn.Module) -> list[str]:
     """Compress the 2:4 weights of the linear layers in place, and return those layers' names.
 
     This is for inference, and comes last: prunus cannot mask, cut or save the result.
+
+    Args:
+        model: A model in half precision on a CUDA GPU, masked with ``pattern="2:4"``.
     """
     model = unwrap(model)
     require_supported(model)

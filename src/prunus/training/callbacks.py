@@ -2,31 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 
 from prunus.base.arguments import choice
 from prunus.base.inputs import Inputs, as_call
+from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.analysis import Analysis
-from prunus.training.options import INTERVALS, PrunerOptions
+from prunus.masks.formats import MaskSource
+from prunus.training.options import PrunerOptions, Ranking, Regularizer, hints_at_options
 from prunus.training.pruner import GradualPruner
+from prunus.training.schedule import Curve
+
+Interval = Literal["step", "epoch"]
 
 
-class PrunerArguments:
-    """A pruner's arguments, checked at once and used when training starts."""
+class ScheduledCallback:
+    """Takes a pruner's arguments, checks them at once, and uses them when training starts."""
 
-    def __init__(self, example: Any, interval: str, options: Mapping[str, Any]) -> None:
-        self.options = PrunerOptions.read(options, shares=True)
-        self.by_epoch = choice("interval", interval, INTERVALS) == "epoch"
-        self.example = example
+    pruner: GradualPruner | None = None
+
+    @hints_at_options
+    def __init__(
+        self,
+        example: Any = None,
+        *,
+        interval: Interval = "step",
+        ratio: Ratio | None = None,
+        keep_macs: float | None = None,
+        keep_params: float | None = None,
+        sparsity: Ratio | None = None,
+        masks: MaskSource | None = None,
+        shrink: bool = True,
+        pattern: str = "unstructured",
+        global_ranking: bool = False,
+        max_ratio: Ratio | None = None,
+        kinds: Kinds | None = None,
+        only: Selectors | None = None,
+        ignore: Selectors | None = None,
+        round_to: int | None = None,
+        more_examples: Iterable[Any] = (),
+        schedule: Curve | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        every: int | None = None,
+        importance: Ranking | None = None,
+        regularizer: Regularizer | None = None,
+        strength: float = 1e-4,
+        rewind_to: int | None = None,
+    ) -> None:
+        self._options = PrunerOptions.read(locals(), shares=True)
+        self._by_epoch = choice("interval", interval, get_args(Interval)) == "epoch"
+        self._example = example
         if example is not None and not isinstance(example, Analysis):
             as_call(example)
 
-    def build(
+    def _build(
         self,
         model: nn.Module,
         optimizer: Any,
@@ -36,10 +71,10 @@ class PrunerArguments:
     ) -> GradualPruner:
         """``length`` is that of the run, in the pruner's steps. ``example`` is a fallback."""
         device = next(model.parameters()).device
-        if self.example is not None or not self.options.removes_units:
-            example = self.example
-        more = [_on(device, each) for each in self.options.more_examples]
-        options = replace(self.options, more_examples=more).for_run(length)
+        if self._example is not None or not self._options.removes_units:
+            example = self._example
+        more = [_on(device, each) for each in self._options.more_examples]
+        options = replace(self._options, more_examples=more).for_run(length)
         return GradualPruner(
             model, _on(device, example), optimizer=optimizer, state=state, **options
         )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +21,22 @@ from prunus.coupling.selection import Selectors, as_list, matching
 from prunus.tracing.variants import outputs_of
 from prunus.training.matching import Matcher, repeated_layers
 
+Outputs = Literal["auto", "logits", "values"]
 States = dict[str, list[Tensor]]
 
 
 class Distillation:
     """``loss, output = distillation(batch)`` runs both models, and gives the pruned one's output.
 
-    Outputs named ``logits`` are compared by their Kullback-Leibler divergence, and others by their
-    relative squared error. ``outputs="logits"`` or ``"values"`` says which they are.
-    ``hidden_weight`` weighs the error of the states after ``layers`` (default: the repeated ones).
+    Args:
+        model: The pruned model, which may go on shrinking.
+        example: One input, as for ``prunus.prune``.
+        teacher: A copy of the model from before it was pruned.
+        outputs: Whether the outputs are compared as "logits", by Kullback-Leibler divergence, or as
+            "values", by relative squared error. "auto" takes those named ``logits`` for logits.
+        temperature: That of the divergence.
+        hidden_weight: The weight of the hidden states' error.
+        layers: The modules whose outputs are those states. By default, the repeated ones.
     """
 
     def __init__(
@@ -38,7 +45,7 @@ class Distillation:
         example: Any,
         *,
         teacher: nn.Module,
-        outputs: str = "auto",
+        outputs: Outputs = "auto",
         temperature: float = 1.0,
         hidden_weight: float = 1.0,
         layers: Selectors | None = None,
@@ -54,13 +61,18 @@ class Distillation:
             raise PrunusError(f"temperature must be above 0, not {temperature!r}.")
         if not (isinstance(hidden_weight, int | float) and 0 <= hidden_weight < math.inf):
             raise PrunusError(f"hidden_weight must be at least 0, not {hidden_weight!r}.")
-        self._outputs = choice("outputs", outputs, ("auto", "logits", "values"))
+        self._outputs = choice("outputs", outputs, get_args(Outputs))
         self._temperature, self._hidden = temperature, hidden_weight
         self._example = as_call(example)
         self._layers = self._read_layers(layers) if hidden_weight else []
         self._matcher = Matcher(self._student, self._teacher, self._example)
 
     def __call__(self, batch: Any) -> tuple[Tensor, Any]:
+        """The loss, and the pruned model's output.
+
+        Args:
+            batch: Inputs in the form of the example. Labels after them are ignored.
+        """
         (call,) = as_calls([batch], self._example)
         masks: list[Tensor] = []
         with torch.no_grad(), modes(self._teacher), reporting_padding(self._teacher, masks.extend):
@@ -81,7 +93,8 @@ class Distillation:
             return list(repeated_layers(self._student, self._teacher))
         ours, theirs = (dict(model.named_modules()) for model in (self._student, self._teacher))
         names = set().union(*(matching(each, ours, (), "layer") for each in as_list(layers)))
-        if unknown := names - theirs.keys():
+        unknown = names - theirs.keys()
+        if unknown:
             raise PrunusError(f"layers names {min(unknown)!r}, which the teacher lacks.")
         return [name for name in ours if name in names]
 

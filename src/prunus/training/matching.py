@@ -74,11 +74,11 @@ class Matcher:
             with torch.autocast(next(self._teacher.parameters()).device.type, enabled=False):
                 findings = Analysis(self._teacher, [self._example]).findings
             self._groups = findings.structure.groups
-            self._layouts = {
-                scope.name: [findings.atoms.layout(axis) for axis in floats[0].axes]
-                for scope in findings.tape.runs[0].scopes
-                if (floats := [v for v in scope.outputs if v.dtype.is_floating_point])
-            }
+            self._layouts = {}
+            for scope in findings.tape.runs[0].scopes:
+                floats = [value for value in scope.outputs if value.dtype.is_floating_point]
+                if floats:
+                    self._layouts[scope.name] = list(map(findings.atoms.layout, floats[0].axes))
         return self._layouts
 
 

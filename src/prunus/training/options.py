@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 from prunus.base.arguments import choice, whole
 from prunus.base.errors import PrunusError
@@ -22,49 +24,94 @@ from prunus.masks.patterns import Pattern
 from prunus.training.schedule import CURVES
 
 GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")
-IMPORTANCES = ("magnitude", "l2", "bn_scale", "taylor", "fisher", "movement")
+Ranking = Literal["magnitude", "l2", "bn_scale", "taylor", "fisher", "movement"]
+Regularizer = Literal["group_lasso", "bn_slimming"]
 FROM_GRADIENTS = ("taylor", "fisher", "movement")
-REGULARIZERS = ("group_lasso", "bn_slimming")
-INTERVALS = ("step", "epoch")
 
 # Where a callback knows the length of the run, pruning takes this part of it by default.
 DEFAULT_SPAN = 0.1, 0.6
 
+_EXPLAINED = """
+    ratio: The share of each group's units to remove, or a mapping from selectors to shares.
+    keep_macs: The share of the example's multiply-accumulates to keep.
+    keep_params: The share of the parameters to keep.
+    sparsity: The share of single weights to mask, or a mapping from selectors to shares.
+    masks: Masks of your own, or their file, which are held at zero.
+    shrink: False masks whole units, and leaves the tensors their shapes.
+    pattern: With ``sparsity``: "unstructured", "channel", N:M such as "2:4", or blocks such as
+        "4x4".
+    global_ranking: Rank the units or weights of all layers together.
+    max_ratio: The most that any group may lose, or a mapping. With a budget, 0.9 by default.
+    kinds: The kinds of group to cut. By default hidden, heads and kv_heads.
+    only: Selectors (names, globs, kinds or modules) of all that may be pruned.
+    ignore: Selectors of what to leave whole.
+    round_to: Widths become multiples of this. By default 8 or 16, for wide layers.
+    more_examples: Further inputs, which reach code that the example does not.
+    schedule: How the goal is approached. "cubic" by default, or "one_shot" without an ``end``.
+    start: The step after which gradual pruning begins, or at which one-shot pruning happens.
+    end: The step of the last event, which reaches the goal.
+    every: The steps between events. By default there are ten events.
+    importance: How units or weights are ranked. By default "magnitude".
+    regularizer: A penalty that drives whole units towards zero, until the last event.
+    strength: The weight of that penalty.
+    rewind_to: After each event, the weights and the optimizer go back to this step.
+"""
+
+Class = TypeVar("Class", bound=type)
+P = ParamSpec("P")
+
+
+def explains_options(cls: Class) -> Class:
+    """Continue the ``Args:`` with which the class's docstring ends."""
+    cls.__doc__ = inspect.cleandoc(cls.__doc__ or "") + _EXPLAINED
+    return cls
+
+
+def hints_at_options(function: Callable[P, None]) -> Callable[P, None]:
+    """A misspelt keyword gets a ``PrunusError`` that names the nearest option."""
+    known = list(inspect.signature(function).parameters)[1:]
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        for name in kwargs:
+            choice("The option", name, known, exact=True)
+        function(*args, **kwargs)
+
+    return checked
+
 
 @dataclass
 class PrunerOptions:
-    ratio: Ratio | None = None
-    keep_macs: float | None = None
-    keep_params: float | None = None
-    sparsity: Ratio | None = None
-    masks: MaskSource | None = None
+    ratio: Ratio | None
+    keep_macs: float | None
+    keep_params: float | None
+    sparsity: Ratio | None
+    masks: MaskSource | None
 
-    shrink: bool = True
-    pattern: str = "unstructured"
-    global_ranking: bool = False
-    max_ratio: Ratio | None = None
-    kinds: str | Iterable[str] | None = None
-    only: Selectors | None = None
-    ignore: Selectors | None = None
-    round_to: int | None = None
-    more_examples: Iterable[Any] = ()
+    shrink: bool
+    pattern: str
+    global_ranking: bool
+    max_ratio: Ratio | None
+    kinds: str | Iterable[str] | None
+    only: Selectors | None
+    ignore: Selectors | None
+    round_to: int | None
+    more_examples: Iterable[Any]
 
-    schedule: str | None = None
-    start: Any = None
-    end: Any = None
-    every: int | None = None
+    schedule: str
+    start: Any
+    end: Any
+    every: int | None
 
-    importance: str | None = None
-    regularizer: str | None = None
-    strength: float = 1e-4
-    rewind_to: int | None = None
+    importance: str
+    regularizer: str | None
+    strength: float
+    rewind_to: int | None
 
     @staticmethod
-    def read(given: Mapping[str, Any], shares: bool = False) -> PrunerOptions:
+    def read(arguments: Mapping[str, Any], shares: bool = False) -> PrunerOptions:
         """With ``shares``, ``start`` and ``end`` may be shares of a run of yet unknown length."""
-        for name in given:
-            choice("The option", name, [field.name for field in fields(PrunerOptions)], exact=True)
-        options = PrunerOptions(**given)
+        options = PrunerOptions(*(arguments[field.name] for field in fields(PrunerOptions)))
         options._read_goal()
         options._read_method()
         options._read_schedule(shares)
@@ -102,8 +149,9 @@ class PrunerOptions:
         """What a saved state must agree on."""
         value = getattr(self, self.goal)
         text = f"{self.goal}={float(value) if isinstance(value, Real) else '...'}"
-        text += ", global_ranking=True" * (self.global_ranking and self.goal == "ratio")
-        return text + ", shrink=False" * (self.removes_units and not self.shrink)
+        if self.global_ranking and self.goal == "ratio":
+            text += ", global_ranking=True"
+        return f"{text}, shrink=False" if self.removes_units and not self.shrink else text
 
     def for_run(self, length: float) -> dict[str, Any]:
         """As keyword arguments, with shares of the run turned into steps."""
@@ -153,11 +201,12 @@ class PrunerOptions:
 
     def _read_method(self) -> None:
         if self.regularizer is not None:
-            self.regularizer = choice("regularizer", self.regularizer, REGULARIZERS)
+            self.regularizer = choice("regularizer", self.regularizer, get_args(Regularizer))
         default = "bn_scale" if self.regularizer == "bn_slimming" else "magnitude"
-        self.importance = choice("importance", self.importance or default, IMPORTANCES)
+        self.importance = choice("importance", self.importance or default, get_args(Ranking))
         self.importance = "magnitude" if self.importance == "l2" else self.importance
-        if not (_is_number(self.strength) and 0 <= self.strength < math.inf):
+        is_number = isinstance(self.strength, Real) and not isinstance(self.strength, bool)
+        if not (is_number and 0 <= self.strength < math.inf):
             raise PrunusError(f"strength must be a number of at least 0, not {self.strength!r}.")
         whole("rewind_to", self.rewind_to, 0)
         if not self.removes_units:
@@ -195,7 +244,3 @@ class PrunerOptions:
         for name in names:
             if getattr(self, name) is not None:
                 raise PrunusError(f"{name} has no meaning with {self.goal}. Leave it out.")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)

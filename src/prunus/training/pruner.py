@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,17 +14,25 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.state import count_parameters, named_tensors
 from prunus.base.support import require_supported, unwrap
+from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Plan
 from prunus.cuts.session import open_session
 from prunus.cuts.width.goals import Target
-from prunus.masks.formats import Masks, read_masks
+from prunus.masks.formats import Masks, MaskSource, nested, read_masks
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
 from prunus.training.holding import HeldMasks
-from prunus.training.options import FROM_GRADIENTS, PrunerOptions
+from prunus.training.options import (
+    FROM_GRADIENTS,
+    PrunerOptions,
+    Ranking,
+    Regularizer,
+    explains_options,
+    hints_at_options,
+)
 from prunus.training.rewinding import Ticket
-from prunus.training.schedule import Schedule
+from prunus.training.schedule import Curve, Schedule
 from prunus.training.structured import UnitPruning
 from prunus.training.weights import WeightPruning
 
@@ -33,18 +41,21 @@ FORMAT = 1
 TAYLOR_STEPS = 16
 
 
+@explains_options
 class GradualPruner:
     """Prunes on a schedule. Call ``step()`` after each optimizer step, or after each epoch.
 
     Give one goal. ``ratio``, ``keep_macs`` and ``keep_params`` remove whole units, and need an
     example. ``sparsity`` masks single weights. ``masks`` holds your own masks at zero.
 
-    The other options are ``schedule``, ``start``, ``end`` and ``every`` (when); ``importance``,
-    ``global_ranking``, ``max_ratio``, ``pattern``, ``kinds``, ``only``, ``ignore``, ``round_to``
-    and ``more_examples`` (what); and ``shrink``, ``regularizer``, ``strength`` and ``rewind_to``.
-    ``state`` resumes from a ``state_dict()``, also with a model that is already shrunk.
+    Args:
+        model: The model in training, also inside DDP or ``torch.compile``.
+        example: One input as for ``prunus.prune``, or the result of ``prunus.analyze``.
+        optimizer: The optimizer that trains the model, or a list of them.
+        state: A ``state_dict()`` to resume from, also with a model that is already shrunk.
     """
 
+    @hints_at_options
     def __init__(
         self,
         model: nn.Module,
@@ -52,15 +63,36 @@ class GradualPruner:
         *,
         optimizer: Optimizer | list[Optimizer],
         state: Mapping[str, Any] | None = None,
-        **options: Any,
+        ratio: Ratio | None = None,
+        keep_macs: float | None = None,
+        keep_params: float | None = None,
+        sparsity: Ratio | None = None,
+        masks: MaskSource | None = None,
+        shrink: bool = True,
+        pattern: str = "unstructured",
+        global_ranking: bool = False,
+        max_ratio: Ratio | None = None,
+        kinds: Kinds | None = None,
+        only: Selectors | None = None,
+        ignore: Selectors | None = None,
+        round_to: int | None = None,
+        more_examples: Iterable[Any] = (),
+        schedule: Curve | None = None,
+        start: int | None = None,
+        end: int | None = None,
+        every: int | None = None,
+        importance: Ranking | None = None,
+        regularizer: Regularizer | None = None,
+        strength: float = 1e-4,
+        rewind_to: int | None = None,
     ) -> None:
-        self._options = read = PrunerOptions.read(options)
+        self._options = read = PrunerOptions.read(locals())
         self._model = unwrap(model)
         parallel.require_unflattened(self._model)
         parallel.reshard(self._model)
         self._parameters = dict(self._model.named_parameters())
         self._optimizers = optimizers.read_optimizers(optimizer, self._parameters.values())
-        self._schedule = Schedule.of(str(read.schedule), read.start, read.end, read.every)
+        self._schedule = Schedule.of(read.schedule, read.start, read.end, read.every)
         if read.rewind_to is not None and read.rewind_to >= self._schedule.end:
             raise PrunusError(
                 f"rewind_to must come before the last event, at {self._schedule.end}."
@@ -95,11 +127,7 @@ class GradualPruner:
     @property
     def masks(self) -> Masks:
         """What is being held at zero, in the format that ``prunus.shrink`` takes."""
-        masks: Masks = {}
-        for name, mask in self._held.get().items():
-            module, _, key = name.rpartition(".")
-            masks.setdefault(module, {})[key] = mask
-        return masks
+        return nested(self._held.get())
 
     @property
     def plan(self) -> Plan:
@@ -130,14 +158,20 @@ class GradualPruner:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call this before loading the model's weights, since it gives the model their shapes."""
+        """Call this before loading the model's weights, since it gives the model their shapes.
+
+        Args:
+            state: The ``state_dict()`` of a pruner with the same goal.
+        """
         self._require_ours(state)
         parallel.reshard(self._model)
         with _reading_state():
-            steps, progress, ticket = int(state["steps"]), float(state["progress"]), None
+            steps, progress = int(state["steps"]), float(state["progress"])
             masks, tensors = dict(state["masks"]), named_tensors(self._model)
-            if odd := [name for name, mask in masks.items() if mask.shape != tensors[name].shape]:
-                raise ValueError(f"{odd[0]} has another shape")
+            for name, mask in masks.items():
+                if mask.shape != tensors[name].shape:
+                    raise ValueError(f"{name} has another shape")
+            ticket = None
             if state["ticket"] is not None:
                 ticket = Ticket(self._model, self._optimizers)
                 ticket.load_state_dict(state["ticket"])
@@ -209,7 +243,8 @@ class GradualPruner:
             raise PrunusError(
                 "This is not the state_dict() of a GradualPruner, or it is from a newer prunus."
             )
-        if state.get("goal") != (goal := self._options.describe()):
+        goal = self._options.describe()
+        if state.get("goal") != goal:
             raise PrunusError(
                 f"The state was saved with {state.get('goal')}, and this pruner has {goal}. "
                 "Resume with the same goal."
@@ -238,7 +273,8 @@ class GradualPruner:
         )
         if method is None or self._progress >= 1 or not (observes or options.regularizer):
             return
-        if (scale := optimizers.gradient_scale(optimizer)) is None:
+        scale = optimizers.gradient_scale(optimizer)
+        if scale is None:
             return
         stepped = set(map(id, optimizers.parameters_of(optimizer)))
         gradients: dict[str, Tensor] = {

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.libraries.stock.guard import guard_saving
+from prunus.masks.formats import read_plain
 from prunus.surgery import History, history
 
 EDITS = "prunus_edits"
@@ -26,15 +24,7 @@ def edits_of(model: nn.Module) -> str:
 
 def read_file(path: str | os.PathLike[str], key: str) -> dict[str, Any]:
     """A dict from ``torch.save`` that holds ``key``."""
-    try:
-        content = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise PrunusError(
-            f"{path} is damaged, or holds more than tensors and plain values. prunus unpickles "
-            "nothing else."
-        ) from error
-    except Exception as error:
-        raise PrunusError(f"Could not read the checkpoint {path}: {error!r}") from error
+    content = read_plain(path)
     if not isinstance(content, dict) or key not in content:
         raise PrunusError(f"{path} holds no {key!r}. Pass a checkpoint that the trainer wrote.")
     return content
@@ -71,7 +61,8 @@ def _remainder(saved: History, present: History) -> History:
     """The edits that lead from where the model is to where the checkpoint is."""
     wanted = {(edit.tensor, edit.dim): edit for edit in saved.slices}
     for done in present.slices:
-        goal, places = wanted.get((done.tensor, done.dim)), {p: i for i, p in enumerate(done.keep)}
+        goal = wanted.get((done.tensor, done.dim))
+        places = {position: index for index, position in enumerate(done.keep)}
         if goal is None or not places.keys() >= set(goal.keep):
             raise PrunusError(
                 f"The checkpoint holds parts of {done.tensor} that this model has lost since. "

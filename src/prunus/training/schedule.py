@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 DEFAULT_EVENTS = 10
 
+Curve = Literal["one_shot", "linear", "cubic"]
 CURVES: dict[str, Callable[[float], float]] = {
     "one_shot": lambda time: 1.0,
     "linear": lambda time: time,
@@ -27,7 +30,7 @@ class Schedule:
     def of(curve: str, start: int, end: int | None, every: int | None) -> Schedule:
         if curve == "one_shot" or end is None:
             return Schedule(curve, max(start, 1) - 1, max(start, 1), 1)
-        return Schedule(curve, start, end, every or -(-(end - start) // DEFAULT_EVENTS))
+        return Schedule(curve, start, end, every or math.ceil((end - start) / DEFAULT_EVENTS))
 
     def progress(self, step: int) -> float:
         """The share of the target that is due once ``step`` steps are done."""

@@ -75,7 +75,7 @@ class UnitPruning:
         )
 
     def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
-        self.scores.gather(str(self._options.importance), gradients, scale)
+        self.scores.gather(self._options.importance, gradients, scale)
 
     def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
         keep = self._choose(progress, ranks)
@@ -94,7 +94,7 @@ class UnitPruning:
             self.scores.gathered = gathered
 
     def _choose(self, progress: float, ranks: Ranks) -> Keep:
-        target, importance = self._target, str(self._options.importance)
+        target, importance = self._target, self._options.importance
         if importance in FROM_GRADIENTS and not self.scores.gathered:
             raise PrunusError(NO_GRADIENTS)
         now = target.dense.counts(self._keep)
@@ -116,7 +116,7 @@ class UnitPruning:
 
     def _comparable(self, scores: Scores) -> Scores:
         """As ``prune`` compares groups where it has no data."""
-        importance, groups = str(self._options.importance), self._target.groups
+        importance, groups = self._options.importance, self._target.groups
         if self._target.goal.option == "global":
             lowest = min(0.0, *(float(each.min()) for each in scores.values()))
             scores = {name: each - lowest for name, each in scores.items()}

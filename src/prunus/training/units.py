@@ -74,7 +74,8 @@ class UnitMap:
             grid = member.positions
             units = torch.arange(group.size, device="cpu").repeat_interleave(grid.shape[1])
             positions = grid.flatten()
-            if (there := self._present.get((member.tensor, member.dim))) is not None:
+            there = self._present.get((member.tensor, member.dim))
+            if there is not None:
                 stays = torch.isin(positions, there)
                 units, positions = units[stays], torch.searchsorted(there, positions[stays])
             device = self._parameters[member.tensor].device

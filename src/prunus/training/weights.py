@@ -32,7 +32,8 @@ class WeightPruning:
     def __init__(
         self, model: nn.Module, findings: Findings | None, options: PrunerOptions, held: HeldMasks
     ) -> None:
-        self._options, self._held, notes = options, held, list[str]()
+        self._options, self._held = options, held
+        notes: list[str] = []
         selection = options.sparsity, options.global_ranking, options.only, options.ignore
         selected = MaskableWeights(model, findings).requests(
             Pattern.parse(options.pattern), *selection
@@ -46,12 +47,13 @@ class WeightPruning:
 
     def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
         for weight in self._weights:
-            if (gradient := gradients.get(weight.name)) is None:
+            gradient = gradients.get(weight.name)
+            if gradient is None:
                 continue
             values = weight.tensor.detach()
             if weight.name in self._hidden:
                 values = values + self._hidden[weight.name]
-            score = saliency(str(self._options.importance), values, upcast(gradient) / scale)
+            score = saliency(self._options.importance, values, upcast(gradient) / scale)
             self._scores[weight.name] = score + self._scores.get(weight.name, 0)
 
     def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
