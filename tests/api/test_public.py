@@ -6,7 +6,6 @@ import importlib
 import inspect
 import json
 import re
-from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 
@@ -19,7 +18,6 @@ import prunus
 from prunus.api.distill import Recovery
 from prunus.cli import app, main
 from prunus.cuts.plan.plan import Speedup
-from prunus.training.options import PrunerOptions
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 
@@ -27,7 +25,13 @@ SELECT = "kinds=None, only=None, ignore=None"
 CALIBRATE = "data=None, distributed=True, more_examples=(), progress=None"
 RANK = "importance=None, loss=None, global_ranking=False, max_memory=8 << 30, round_to=None"
 DISTIL = "teacher, outputs='auto', temperature=1.0, hidden_weight=1.0, layers=None"
-CALLBACK = "example=None, *, interval='step', **options"
+SCHEDULE = (
+    "ratio=None, keep_macs=None, keep_params=None, sparsity=None, masks=None, shrink=True, "
+    "pattern='unstructured', global_ranking=False, max_ratio=None, round_to=None, "
+    "more_examples=(), schedule=None, start=None, end=None, every=None, importance=None, "
+    f"regularizer=None, strength=1e-4, rewind_to=None, {SELECT}"
+)
+CALLBACK = f"example=None, *, interval='step', {SCHEDULE}"
 SHOWN = {
     "to_dict": "self",
     "to_html": "self, *, title=None",
@@ -64,7 +68,7 @@ SIGNATURES = {
         "Inputs": "*args, **kwargs",
         "Distillation": f"model, example, *, {DISTIL}",
         "Distillation.__call__": "self, batch",
-        "GradualPruner": "model, example=None, *, optimizer, state=None, **options",
+        "GradualPruner": f"model, example=None, *, optimizer, state=None, {SCHEDULE}",
         "GradualPruner.step": "self",
         "GradualPruner.remove": "self",
         "GradualPruner.state_dict": "self",
@@ -96,17 +100,6 @@ SIGNATURES = {
         "resize": "model, checkpoint",
     },
     "prunus.transformers": {"PruningCallback": CALLBACK, "load_checkpoint": "folder, model"},
-}
-# What GradualPruner and the callbacks take as ``**options``.
-OPTIONS = {
-    **dict.fromkeys(["ratio", "keep_macs", "keep_params", "sparsity", "masks", "max_ratio"]),
-    **dict.fromkeys(["kinds", "only", "ignore", "round_to", "importance", "regularizer"]),
-    **dict.fromkeys(["schedule", "start", "end", "every", "rewind_to"]),
-    "shrink": True,
-    "pattern": "unstructured",
-    "global_ranking": False,
-    "more_examples": (),
-    "strength": 1e-4,
 }
 RESULTS = {"Analysis", "Group", "Member", "Frozen", "Block", "Plan", "Report"}
 FIELDS = {
@@ -210,10 +203,6 @@ def test_names_and_signatures(module):
         assert parameters(function) == parameters(eval(f"lambda {promised}: None")), name
 
 
-def test_the_options_of_pruning_during_training():
-    assert asdict(PrunerOptions()) == OPTIONS
-
-
 def test_the_page_lists_the_pinned_attributes():
     assert documented("Attributes") == {kind: public(kind) for kind in FIELDS}
 
@@ -247,7 +236,7 @@ def test_the_attributes_of_callbacks():
     assert_has_only_what_is_listed("PruningCallback", PruningCallback(ratio=0.5), hooks)
 
 
-@pytest.mark.parametrize("function", [prunus.sparsify, prunus.drop_blocks, PrunerOptions])
+@pytest.mark.parametrize("function", [prunus.sparsify, prunus.drop_blocks, prunus.GradualPruner])
 def test_an_option_that_prune_has_too_has_its_default(function):
     ours, theirs = (inspect.signature(each).parameters for each in (function, prunus.prune))
     shared = ours.keys() & theirs.keys() - {"example"}
