@@ -18,6 +18,7 @@ EXTRAS = {
     "diffusers": ("diffusers", "accelerate", "peft"),
     "distill": ("accelerate",),
     "lightning": ("lightning",),
+    "quantize": ("torchao>=0.18",),
     "transformers": ("transformers>=5", "accelerate", "pillow"),
     "vision": ("torchvision", "timm", "pillow"),
 }
@@ -29,6 +30,7 @@ EXTRA_OF = {
     "soundfile": "audio",
     "soxr": "audio",
     "timm": "vision",
+    "torchao": "quantize",
     "torchvision": "vision",
 }
 """By top-level module, where that is not the extra's own name."""

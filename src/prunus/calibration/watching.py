@@ -74,13 +74,16 @@ class WeightOverlay:
 
 
 class LayerWatcher(TorchFunctionMode):
-    """Calls ``on_layer(use, run)`` in place of each of the layers. ``run()`` computes it."""
+    """Calls ``on_layer(use, run)`` in place of each of the layers.
+
+    ``run()`` computes the layer, and ``run(other)`` does so for another activation.
+    """
 
     def __init__(
         self,
         weights: WeightOverlay,
         layers: Mapping[str, Layer],
-        on_layer: Callable[[Use, Callable[[], Tensor]], Tensor],
+        on_layer: Callable[[Use, Callable[..., Tensor]], Tensor],
     ) -> None:
         super().__init__()
         self.weights, self.layers, self.on_layer = weights, layers, on_layer
@@ -99,9 +102,11 @@ class LayerWatcher(TorchFunctionMode):
                 self._casts[result] = views[0]
             return result
 
-        def run() -> Any:
-            options = map_leaves(kwargs, Tensor, self._new)
-            return func(*map_leaves(args, Tensor, self._new), **options)
+        def run(other: Tensor | None = None) -> Any:
+            def new(tensor: Tensor) -> Tensor:
+                return other if other is not None and tensor is activation else self._new(tensor)
+
+            return func(*map_leaves(args, Tensor, new), **map_leaves(kwargs, Tensor, new))
 
         if not is_product(name):
             return run() if len(tensors) > 1 else func(*args, **kwargs)

@@ -37,6 +37,7 @@ class Trait(Flag):
     NONE = 0
     KEEPS_ZERO = auto()  # a channel that is zero in the first input comes out as zero
     KEEPS_CONSTANT = auto()  # so does any other constant
+    KEEPS_FACTOR = auto()  # a positive factor on a channel of the first input comes out on it
     AFFINE = auto()  # in any one input, while the others are held
     ADDS = auto()  # its inputs are the terms of a sum
     MULTIPLIES = auto()  # its inputs are the factors of a product

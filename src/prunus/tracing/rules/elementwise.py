@@ -12,14 +12,15 @@ from prunus.tracing.tape import Role, Trait
 
 @rule(Role.POINTWISE, "add sub", Trait.AFFINE | Trait.ADDS)
 @rule(Role.POINTWISE, "mul", Trait.AFFINE | Trait.KEEPS_ZERO | Trait.MULTIPLIES)
-@rule(Role.POINTWISE, "div neg", Trait.AFFINE | Trait.KEEPS_ZERO)
+@rule(Role.POINTWISE, "div neg", Trait.AFFINE | Trait.KEEPS_ZERO | Trait.KEEPS_FACTOR)
 @rule(
     Role.POINTWISE, "dropout feature_dropout", Trait.AFFINE | Trait.KEEPS_ZERO | Trait.SAME_VALUES
 )
 @rule(Role.POINTWISE, "alpha_dropout feature_alpha_dropout", Trait.SAME_VALUES)
+@rule(Role.POINTWISE, "relu leaky_relu abs", Trait.KEEPS_ZERO | Trait.KEEPS_FACTOR)
 @rule(
     Role.POINTWISE,
-    "relu relu6 gelu silu mish hardswish leaky_relu elu tanh sin abs square nan_to_num",
+    "relu6 gelu silu mish hardswish elu tanh sin square nan_to_num",
     Trait.KEEPS_ZERO,
 )
 @rule(
@@ -74,8 +75,9 @@ _RESAMPLING = _in_each_rank(
 )
 
 
-@rule(Role.WINDOW, _RESAMPLING, Trait.KEEPS_ZERO | Trait.KEEPS_CONSTANT)
-@rule(Role.WINDOW, _in_each_rank("avg_pool{n}d max_unpool{n}d tril triu"), Trait.KEEPS_ZERO)
+@rule(Role.WINDOW, _RESAMPLING, Trait.KEEPS_ZERO | Trait.KEEPS_CONSTANT | Trait.KEEPS_FACTOR)
+@rule(Role.WINDOW, _in_each_rank("avg_pool{n}d"), Trait.KEEPS_ZERO | Trait.KEEPS_FACTOR)
+@rule(Role.WINDOW, _in_each_rank("max_unpool{n}d tril triu"), Trait.KEEPS_ZERO)
 def window(op: OperatorCall) -> None:
     labels = trailing(op.x, _spatial(op)) + [None] * _spatial(op)
     op.couple([(value, labels) for value in op.node.inputs], *[labels] * len(op.node.outputs))
@@ -134,7 +136,7 @@ def pad(op: OperatorCall) -> None:
                 op.shape_env.pin(end, "the code pads by it")
     op.out.axes = tuple(result)
     if not op["value"]:
-        op.node.traits |= Trait.KEEPS_ZERO
+        op.node.traits |= Trait.KEEPS_ZERO | Trait.KEEPS_FACTOR
 
 
 _FOURIER = [f"fft_{kind}fft{n}" for kind in ("", "i", "r", "ir") for n in ("", "2", "n")]
