@@ -200,7 +200,7 @@ def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch, exists, failure):
 
     monkeypatch.setattr(tensors, "write", fail)
     with pytest.raises(PrunusError if isinstance(failure, OSError) else KeyboardInterrupt):
-        prunus.save(mlp(), tmp_path if exists else tmp_path / "new")
+        prunus.save(mlp(), tmp_path if exists else tmp_path / "new" / "deep")
     assert os.listdir(tmp_path) == []
 
 
@@ -308,3 +308,51 @@ def test_recipes_that_would_fetch_or_run_something(saved, recipe, message, offli
     edit_manifest(saved, lambda data: data.update(library=recipe[0], dense=recipe[1]))
     with pytest.raises(PrunusError, match=message):
         prunus.load(saved)
+
+
+@pytest.mark.parametrize("name", ["prunus.safetensors", "model.safetensors"])
+def test_zeroed_weights_are_refused(saved, tmp_path, name):
+    if name == "model.safetensors":
+        saved = tmp_path / "plain"
+        prunus.save(folders.transformer("GPT2LMHeadModel"), saved)
+    (saved / name).write_bytes((saved / name).read_bytes()[:-20] + bytes(20))
+    with pytest.raises(PrunusError, match=f"{name}.*digest"):
+        prunus.load(saved, mlp())
+
+
+def test_a_complex_buffer_is_saved(tmp_path):
+    model, fresh = mlp(), mlp()
+    for each in model, fresh:
+        each.register_buffer("turns", torch.randn(3, dtype=torch.complex128), persistent=False)
+    prunus.save(model, tmp_path)
+    assert torch.equal(prunus.load(tmp_path, fresh).turns, model.turns)
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_a_head_that_the_config_ties_and_the_weights_do_not(tmp_path, uniform):
+    from safetensors.torch import load_file, save_file
+
+    dense = folders.transformer("T5ForConditionalGeneration", tie_word_embeddings=False)
+    dense.save_pretrained(tmp_path / "dense")
+    file = tmp_path / "dense" / "model.safetensors"
+    head = {"lm_head.weight": torch.randn(folders.VOCAB, 32)}
+    save_file({k: v.clone() for k, v in load_file(file).items()} | head, file, {"format": "pt"})
+    model = type(dense).from_pretrained(tmp_path / "dense")
+    ids = folders.example_of(model)["input_ids"]
+    example = {"input_ids": ids, "decoder_input_ids": ids}
+    prunus.prune(model, example, ratio=0.25, uniform=uniform)
+    prunus.save(model, tmp_path / "small")
+    for load in [prunus.load, type(model).from_pretrained][: 1 + uniform]:
+        assert torch.equal(load(tmp_path / "small")(**example).logits, model(**example).logits)
+
+
+@pytest.mark.parametrize("part", ["", "model.layers.1"])
+def test_weights_that_were_cast_are_written_once(tmp_path, part):
+    model = folders.transformer("LlamaForCausalLM", dtype="bfloat16")
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    model.get_submodule(part).float()
+    prunus.save(model, tmp_path)
+    assert not (tmp_path / "prunus.safetensors").exists()
+    loaded = prunus.load(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

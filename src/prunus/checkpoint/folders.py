@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from prunus.base.errors import PrunusError
+from prunus.base.writing import scratch_in
 
 
 def require_free(folder: str | os.PathLike[str]) -> Path:
@@ -41,28 +40,32 @@ def staged(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
     working directory, so it is filled in place, and the file named ``last`` arrives last.
     """
     path = require_free(folder)
-    in_place, moved = path.exists(), list[Path]()
-    staging = (path if in_place else path.parent) / f".prunus-{uuid.uuid4().hex}"
+    in_place = path.exists()
     try:
-        staging.mkdir(parents=True)
-        yield staging
-        _flush(staging)
-        if not in_place:
-            staging.rename(path)  # fails if something was put there meanwhile
-            return
-        if list(path.iterdir()) != [staging]:
-            require_free(folder)
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == last):
-            moved.append(file.rename(path / file.name))
-        moved.clear()
+        with scratch_in(path if in_place else path.parent) as staging:
+            yield staging
+            _flush(staging)
+            if not in_place:
+                staging.rename(path)  # fails if something was put there meanwhile
+                return
+            if list(path.iterdir()) != [staging]:
+                require_free(folder)
+            _move_files(staging, path, last)
     except (OSError, SafetensorError) as error:
         raise PrunusError(
             f"Could not write {folder}: {error}. Nothing was saved. Check the space and access."
         ) from error
-    finally:
+
+
+def _move_files(source: Path, target: Path, last: str) -> None:
+    moved = []
+    try:
+        for file in sorted(source.iterdir(), key=lambda file: file.name == last):
+            moved.append(file.rename(target / file.name))
+    except BaseException:
         for file in moved:
-            file.rename(staging / file.name)
-        shutil.rmtree(staging, ignore_errors=True)
+            file.rename(source / file.name)
+        raise
 
 
 def _flush(folder: Path) -> None:

@@ -45,13 +45,14 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
 
 
 def _read_values(path: Path, manifest: Manifest) -> dict[str, Tensor]:
+    manifest.require_intact(path)
     values = tensors.read(path / name for name in manifest.files)
     if manifest.plain is None:
         return values
     weights = tensors.read(path / name for name in manifest.plain_files)
     # A library may store weights under other names, and in other layouts, than its models use.
     with _building(path, manifest) as library:
-        return named_tensors(library.read_plain(manifest.plain, weights)) | values
+        return tensors.as_stored(library.read_plain(manifest.plain, weights), weights) | values
 
 
 def _rebuild(path: Path, manifest: Manifest) -> nn.Module:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,23 @@ class Manifest:
     plain: Recipe | None
     """How it builds the pruned model directly, in which case ``plain_files`` hold most weights."""
     plain_files: list[str]
+    sha256: dict[str, str] = field(default_factory=dict)
+    """Of each file of tensors. ``write`` computes them. Folders from earlier releases have none."""
 
     def write(self, folder: Path) -> None:
         fields = {"format": "prunus", "format_version": FORMAT_VERSION} | vars(self)
         fields["edits"] = self.edits.to_json()
+        fields["sha256"] = {name: _digest(folder / name) for name in self.files + self.plain_files}
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
         (folder / MANIFEST).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+    def require_intact(self, folder: Path) -> None:
+        for name, digest in self.sha256.items():
+            if not (folder / name).is_file() or _digest(folder / name) != digest:
+                raise PrunusError(
+                    f"{folder / name} is missing, truncated or changed since it was saved: it does "
+                    f"not have the digest that {MANIFEST} states. Copy or save it again."
+                )
 
     @staticmethod
     def read(folder: Path) -> Manifest:
@@ -56,23 +68,29 @@ class Manifest:
                 f"version {FORMAT_VERSION}. Install a newer prunus."
             )
 
-        def field(name: str, kind: Any, valid: Any = None) -> Any:
+        def entry(name: str, kind: Any, valid: Any = None) -> Any:
             value = data.get(name, ...)
             if not isinstance(value, kind) or (valid and not all(map(valid, value))):
                 raise PrunusError(f"{path} is damaged: {name!r} is not valid. Copy it again.")
             return value
 
         return Manifest(
-            field("model_class", str),
-            History.from_json(field("edits", dict)),
-            field("transient", list, lambda name: isinstance(name, str)),
-            field("files", list, _is_file_name),
-            field("library", str),
-            field("dense", dict | None),
-            field("plain", dict | None),
-            field("plain_files", list, _is_file_name),
+            entry("model_class", str),
+            History.from_json(entry("edits", dict)),
+            entry("transient", list, lambda name: isinstance(name, str)),
+            entry("files", list, _is_file_name),
+            entry("library", str),
+            entry("dense", dict | None),
+            entry("plain", dict | None),
+            entry("plain_files", list, _is_file_name),
+            entry("sha256", dict, _is_file_name) if "sha256" in data else {},
         )
 
 
 def _is_file_name(name: Any) -> bool:
     return isinstance(name, str) and Path(name).name == name
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -16,6 +16,7 @@ from prunus.checkpoint.manifest import MANIFEST, Manifest
 from prunus.libraries import opening
 from prunus.libraries.factories import is_factory
 from prunus.libraries.files import Location
+from prunus.libraries.stock.casting import cast
 
 FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
 
@@ -49,10 +50,13 @@ def open_model(
         rebuilds = Manifest.read(folder).dense is not None
         model = load(folder, None if rebuilds else copy.deepcopy(dense))
     else:
-        model = opening.from_library(name, location, weights)
+        model = opening.from_library(name, location, weights, precision)
+        precision = None
+    if precision:
+        cast(model, precision)
     opened = opening.Opened(name, model.eval(), example)
     # diffusers' own ``to`` only adds a warning.
-    nn.Module.to(model, device="meta" if opened.on_meta else target, dtype=precision)
+    nn.Module.to(model, device="meta" if opened.on_meta else target)
     return opened
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
+from prunus.base.writing import scratch_in
 from prunus.checkpoint import tensors
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
@@ -70,7 +71,7 @@ def _write_plain(
         if not library.write_plain(model, folder):
             return {}
         weights = tensors.read(folder.glob("*.safetensors"))
-        stock = named_tensors(library.read_plain(recipe, weights))
+        stock = tensors.as_stored(library.read_plain(recipe, weights), weights)
         for name, ours in named_tensors(model).items():
             if name in stock and not _same_but_for_dtype(stock[name], ours):
                 raise ValueError(f"it would give {name} other values")
@@ -88,7 +89,10 @@ def _write_plain(
 
 def _write_companions(model: nn.Module, library: Library, folder: Path) -> None:
     try:
-        library.write_companions(model, folder)
+        with scratch_in(folder) as scratch:  # so that a failure leaves no half of a file
+            library.write_companions(model, scratch)
+            for file in scratch.iterdir():
+                file.replace(folder / file.name)
     except Exception as error:
         if getattr(error, "errno", None):  # the disk's fault, not the tokenizer's
             raise

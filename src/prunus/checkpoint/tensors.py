@@ -14,11 +14,15 @@ from prunus.base.errors import PrunusError
 from prunus.base.private import storage_id
 from prunus.base.state import named_tensors, point_at
 
+AS_PAIRS = "..real_and_imaginary"  # no tensor's name has two dots in a row
+
 
 def write(tensors: Mapping[str, Tensor], path: Path) -> None:
     packed, seen = {}, set()
     for name, tensor in tensors.items():
         dense = tensor.detach().to_dense().contiguous()
+        if dense.is_complex() and dense.dtype != torch.complex64:  # safetensors has no other
+            name, dense = name + AS_PAIRS, torch.view_as_real(dense.resolve_conj())
         # safetensors refuses views of one storage, such as a recurrent layer's flat weights.
         packed[name] = dense.clone() if storage_id(dense) in seen else dense
         seen.add(storage_id(packed[name]))
@@ -34,7 +38,19 @@ def read(paths: Iterable[Path]) -> dict[str, Tensor]:
             raise PrunusError(
                 f"{path} is missing, truncated or damaged ({error}). Copy or save it again."
             ) from error
+    for name in [name for name in tensors if name.endswith(AS_PAIRS)]:
+        tensors[name.removesuffix(AS_PAIRS)] = torch.complex(*tensors.pop(name).unbind(-1))
     return tensors
+
+
+def as_stored(loaded: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of a model that its library loaded, less any cast that it made on the way."""
+    values = named_tensors(loaded)
+    for name in values.keys() & weights.keys():
+        value, stored = values[name], weights[name]
+        if value.dtype != stored.dtype and torch.equal(value, stored.to(value.dtype)):
+            values[name] = stored
+    return values
 
 
 def fill(model: nn.Module, values: Mapping[str, Tensor]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from prunus.base.errors import PrunusError
+from prunus.base.writing import replacing
 from prunus.display import dot, page, text
 from prunus.display.rows import Summary
 
@@ -62,11 +63,8 @@ class Displayable(ABC):
                 content = self.to_dot(title=title)
             case _:
                 content = json.dumps(self.to_dict(), indent=2) + "\n"
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(content, encoding="utf-8", errors="replace", newline="\n")
-        except OSError as error:
-            raise PrunusError(f"Cannot write {target}: {error}. Choose another path.") from error
+        with replacing(target) as file:
+            file.write_text(content, encoding="utf-8", errors="replace", newline="\n")
 
     def _titled(self, title: str | None, with_curves: bool) -> dict[str, Any]:
         data = self._overview(with_curves)

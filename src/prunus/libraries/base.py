@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
@@ -58,8 +59,10 @@ class Library:
         """A model with fresh weights. This downloads nothing and runs only the library's code."""
         raise NotImplementedError
 
-    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
-        """A model with all of its weights loaded."""
+    def pretrained(
+        self, recipe: Recipe, location: Location | None, dtype: torch.dtype | None
+    ) -> Any:
+        """A model with all of its weights loaded, in this dtype or else their own."""
         raise NotImplementedError
 
     def example(self, model: Any) -> Inputs | None:
@@ -91,6 +94,10 @@ class Configured(Library):
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, getattr(require(self.name), self.base_class))
+
+    def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
+        """Patterns for the names of the weights that the library does not load in this dtype."""
+        raise NotImplementedError
 
     def is_stock(self, model: nn.Module) -> bool:
         return self._exported(type(model).__name__) is type(model)

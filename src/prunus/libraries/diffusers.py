@@ -48,18 +48,24 @@ class Diffusers(Configured):
         config = {key: value for key, value in recipe["config"].items() if not key.startswith("_")}
         return self.model_class(recipe).from_config(config)
 
-    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+    def pretrained(
+        self, recipe: Recipe, location: Location | None, dtype: torch.dtype | None
+    ) -> Any:
         assert location is not None
         cls = self.model_class(recipe)
         location.require_weights("diffusion_pytorch_model")
         model, info = cls.from_pretrained(
             location.name,
             subfolder=location.subfolder or None,
+            torch_dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
         )
         check_complete(model, info, location)
         return model
+
+    def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
+        return list(model._keep_in_fp32_modules or ())
 
     def example(self, model: Any) -> Inputs | None:
         takes = inspect.signature(model.forward).parameters

@@ -17,6 +17,7 @@ from prunus.libraries.empty import skeleton
 from prunus.libraries.factories import call_factory
 from prunus.libraries.files import Location, read_json
 from prunus.libraries.registry import LIBRARIES, library_of
+from prunus.libraries.stock.casting import cast
 
 Weights = Literal["stored", "random", "none"]
 
@@ -83,7 +84,7 @@ def from_factory(name: str) -> tuple[nn.Module, Any]:
     return model, example
 
 
-def from_library(name: str, location: Location, weights: Weights) -> Any:
+def from_library(name: str, location: Location, weights: Weights, dtype: torch.dtype | None) -> Any:
     prefix, colon, rest = name.partition(":")
     source: Location | None = None
     if colon and prefix.lower() in ("torchvision", "timm"):
@@ -93,17 +94,18 @@ def from_library(name: str, location: Location, weights: Weights) -> Any:
         source = location
         library, recipe = _identify(location)
     with explaining(f"{library.name} could not load {name}"):
-        model = _instantiate(library, recipe, source, weights)
+        if weights == "stored":
+            model = library.pretrained(recipe, source, dtype)
+        else:
+            model = _untrained(library, recipe, weights)
+            if dtype:
+                cast(model, dtype)
     if source:
         library.came_from(model, source)
     return model
 
 
-def _instantiate(
-    library: Library, recipe: Recipe, source: Location | None, weights: Weights
-) -> Any:
-    if weights == "stored":
-        return library.pretrained(recipe, source)
+def _untrained(library: Library, recipe: Recipe, weights: Weights) -> Any:
     if weights == "none":
         model = skeleton(library, recipe)
         if count_parameters(model) > SMALL_MODEL:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from prunus.libraries.base import Library
+from prunus.base.state import join
+from prunus.libraries.base import Configured, Library
 from prunus.libraries.diffusers import Diffusers
 from prunus.libraries.timm import Timm
 from prunus.libraries.torchvision import Torchvision
@@ -13,6 +14,14 @@ from prunus.libraries.transformers import Transformers
 LIBRARIES: dict[str, Library] = {
     library.name: library for library in (Transformers(), Diffusers(), Timm(), Torchvision())
 }
+
+
+def configured_parts(model: nn.Module, name: str = "") -> dict[str, nn.Module]:
+    """The outermost modules that are built from a config, by name. That may be the model itself."""
+    if isinstance(library_of(model), Configured):
+        return {name: model}
+    inside = (configured_parts(child, join(name, key)) for key, child in model.named_children())
+    return {name: part for parts in inside for name, part in parts.items()}
 
 
 def library_of(model: nn.Module) -> Library:

@@ -65,12 +65,14 @@ class Timm(Library):
     def build(self, recipe: Recipe) -> Any:
         return _create(recipe, pretrained=False)
 
-    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+    def pretrained(
+        self, recipe: Recipe, location: Location | None, dtype: torch.dtype | None
+    ) -> Any:
         if location is None:
-            return _create(recipe, pretrained=True)
+            return _create(recipe, pretrained=True).to(dtype=dtype)
         location.require_weights("model")
         file = str(location.file("model.safetensors"))
-        return _create(recipe, pretrained=True, file=file, custom_load=False)
+        return _create(recipe, pretrained=True, file=file, custom_load=False).to(dtype=dtype)
 
     def example(self, model: Any) -> Inputs | None:
         return Inputs(torch.randn(1, *_data_config(model)["input_size"]))

@@ -41,7 +41,9 @@ class Torchvision(Library):
         setattr(model, RECIPE, recipe)
         return model
 
-    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+    def pretrained(
+        self, recipe: Recipe, location: Location | None, dtype: torch.dtype | None
+    ) -> Any:
         try:
             model = _builder(recipe["name"])(weights="DEFAULT", progress=False)
         except OSError as error:
@@ -50,7 +52,7 @@ class Torchvision(Library):
                 "Check the connection, or pass --random-weights to go on without them."
             ) from error
         setattr(model, RECIPE, recipe | {"pretrained": True})
-        return model
+        return model.to(dtype=dtype)
 
     def example(self, model: nn.Module) -> Inputs | None:
         task = type(model).__module__.split(".")[2]

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
@@ -51,6 +52,9 @@ class Transformers(Configured):
             "class": type(model).__name__,
             "config": _safe(json.loads(model.config.to_json_string(use_diff=False))),
         }
+        recipe["config"]["dtype"] = str(model.dtype).removeprefix("torch.")  # it may have been cast
+        if untied := _untied(model):
+            recipe["untied"] = untied
         eager = (k for k in IMPLEMENTATIONS if getattr(model.config, f"_{k}", None) == "eager")
         recipe["eager"] = list(eager)
         if generation := getattr(model, "generation_config", None):
@@ -80,12 +84,19 @@ class Transformers(Configured):
             if key in recipe.get("eager", ()):
                 setattr(config, f"_{key}", "eager")
         model = cls._from_config(config)
+        for name in model.all_tied_weights_keys.keys() & recipe.get("untied", ()):
+            owner, _, key = name.rpartition(".")
+            own = nn.Parameter(torch.empty_like(model.get_parameter(name)))
+            model.get_submodule(owner).register_parameter(key, own)
+            del model.all_tied_weights_keys[name]
         if "generation" in recipe:
             settings = _safe(recipe["generation"])
             model.generation_config = require("transformers").GenerationConfig(**settings)
         return model
 
-    def pretrained(self, recipe: Recipe, location: Location | None) -> Any:
+    def pretrained(
+        self, recipe: Recipe, location: Location | None, dtype: torch.dtype | None
+    ) -> Any:
         assert location is not None
         cls, config = self._class_and_config(recipe)
         location.require_weights("model")
@@ -93,6 +104,7 @@ class Transformers(Configured):
             location.name,
             subfolder=location.subfolder,
             config=config,
+            dtype=dtype or "auto",
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -103,6 +115,10 @@ class Transformers(Configured):
             with suppress(Exception):
                 transformers_inputs.companions(location)
         return model
+
+    def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
+        for_float16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
+        return [*(for_float16 or ()), *(model._keep_in_fp32_modules_strict or ())]
 
     def example(self, model: Any) -> Inputs | None:
         return transformers_inputs.example(model)
@@ -141,6 +157,13 @@ class Transformers(Configured):
     def _class_and_config(self, recipe: Recipe) -> tuple[Any, Any]:
         cls = self.model_class(recipe)
         return cls, cls.config_class.from_dict(_safe(recipe["config"]))
+
+
+def _untied(model: Any) -> list[str]:
+    """Weights that the config ties, and that loading kept apart because their values differ."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    return [name for name, source in ties if name in own and own[name] is not own.get(source)]
 
 
 def _origin(model: Any, download: bool = True) -> Location:

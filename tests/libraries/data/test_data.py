@@ -71,7 +71,10 @@ def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
         ("a.csv", "text,text\na,b\n", None, "more than one column"),
         ("a.csv", "text,label\n", None, "empty"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', None, "line 2"),
-        ("a.jsonl", '{"text": [1, 2]}\n', None, "something other than text"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', None, "on line 3"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": 7}\n', None, "other than text .* line 3"),
+        ("a.jsonl", '{"text": "a"}\n[1]\n', None, "line 2 is no JSON object"),
+        ("a.json", '[{"text": "a"}, null]', None, "row 2 is no JSON object"),
         ("a.jsonl", "[" * 100_000, None, "not valid JSON"),
         ("a.jsonl", "", None, "empty"),
         ("a.parquet", "not parquet", None, "as Parquet"),
@@ -182,7 +185,8 @@ def test_image_folders_skip_other_files_and_name_a_broken_image(tmp_path):
     write(images / "._0.png", "resource fork")
     write(images / "notes.txt", "not an image")
     (images / "1.png").rename(images / "1.PNG")
-    (batch,) = batches_of(model, images)
+    with pytest.warns(UserWarning, match=r"Skipped 1 of 3 files .* 1 ending in \.txt"):
+        (batch,) = batches_of(model, images)
     (pixels,) = batch.call.args
     assert pixels.mean((2, 3)).tolist() == [[1, -1, -1], [-1, -1, 1]]
     write(images / "2.jpg", "broken")
@@ -201,3 +205,40 @@ def test_audio_is_mixed_down_and_resampled(tmp_path):
     model = folders.transformer_folder(tmp_path / "model", "Wav2Vec2ForSequenceClassification")
     (batch,) = batches_of(model, tmp_path)
     assert batch.call.kwargs["input_values"].shape == (2, 16_000)
+
+
+def test_rows_without_text_are_counted(tmp_path):
+    path = write(tmp_path / "a.jsonl", '"a"\n{"text": " "}\n{"body": "b"}\n')
+    with pytest.warns(UserWarning, match="Skipped 2 of 3 rows .* nothing in 'text'"):
+        assert read_samples("text", DataSource(path)).items == ["a"]
+
+
+def test_a_link_to_the_folder_itself_adds_no_files(tmp_path):
+    (folders.write_images(tmp_path) / "again").symlink_to(tmp_path)
+    assert len(read_samples("image", DataSource(str(tmp_path))).items) == 2
+
+
+RAMP = np.tile(np.arange(256), (4, 1))
+INK = np.stack([0 * RAMP, 0 * RAMP, 0 * RAMP, 255 - RAMP], -1).astype("u1")
+SAME_RAMP = {
+    "16 bits.png": (RAMP * 257).astype("u2"),
+    "16 bits.pgm": (RAMP * 257).astype("u2"),
+    "12 bits.png": (RAMP * 4095 / 255).astype("u2"),
+    "8 of 16 bits.png": RAMP.astype("u2"),
+    "narrow.png": (RAMP + 30_000).astype("u2"),
+    "32 bits.tif": (RAMP * 2**20).astype("i4"),
+    "signed.tif": (RAMP * 8 - 1000).astype("i4"),
+    "float.tif": (RAMP / 255).astype("f4"),
+    "float with gaps.tif": np.where(RAMP, RAMP, np.nan).astype("f4"),
+    "black ink.png": INK,
+    "black ink, grey.png": INK[..., 2:],
+    "white ink.png": 255 - INK,
+}
+
+
+@pytest.mark.parametrize("name", SAME_RAMP)
+def test_deep_and_transparent_images_keep_their_picture(tmp_path, name):
+    from PIL import Image
+
+    Image.fromarray(SAME_RAMP[name]).save(tmp_path / name)
+    assert np.abs(np.asarray(read_image(tmp_path / name)) - RAMP[..., None]).max() <= 1

@@ -14,20 +14,47 @@ from prunus.base.extras import require
 from prunus.base.inputs import Inputs
 
 MAX_SECONDS = 30
+WHITES = (1, 2**8 - 1, 2**12 - 1, 2**16 - 1)
+LEAST_CONTRAST = 1 / 16
+LIGHT = 200
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def read_image(source: Path | bytes) -> Any:
-    """An upright RGB image."""
+    """An upright RGB image of 8 bits, with no transparency."""
     pillow = require("PIL.Image")
     try:
-        with pillow.open(_file(source)) as image:
-            upright = require("PIL.ImageOps").exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # converting would clip it to white
-                upright = pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+        with pillow.open(_file(source)) as file:
+            image = require("PIL.ImageOps").exif_transpose(file)
+            if image.mode.startswith(("I", "F")):  # converting would clip these
+                image = pillow.fromarray(_eight_bits(np.asarray(image)))
+            if image.has_transparency_data:
+                image = _on_background(image.convert("RGBA"))
+            return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         raise _unreadable(source, "an image", error) from error
+
+
+def _eight_bits(pixels: Any) -> Any:
+    """Files do not say which value is white. Take the usual one, unless that loses the picture."""
+    finite = pixels[np.isfinite(pixels)].astype(np.float64)
+    if not finite.size:
+        raise ValueError("none of its values is a number")
+    low, high = finite.min(), finite.max()
+    black, white = 0, next((white for white in WHITES if high <= white), high)
+    if low < high and (low < 0 or high - low < white * LEAST_CONTRAST):
+        black, white = low, high
+    shares = (np.nan_to_num(pixels.astype(np.float64), nan=black) - black) / (white - black)
+    return (shares.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _on_background(image: Any) -> Any:
+    """On white, as viewers show it, unless what is drawn is itself nearly white."""
+    grey, opacity = (np.asarray(band, np.float64) for band in image.convert("LA").split())
+    is_light = (grey * opacity).sum() > LIGHT * opacity.sum()
+    background = require("PIL.Image").new("RGBA", image.size, "black" if is_light else "white")
+    background.alpha_composite(image)
+    return background
 
 
 def read_audio(source: Path | bytes, rate: int) -> Any:

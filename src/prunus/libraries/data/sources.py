@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -97,7 +99,9 @@ def _row_limit(medium: Medium, options: DataSource) -> int:
 def _read_table(path: Path, medium: Medium, options: DataSource) -> Table:
     if path.suffix.lower() in DELIMITED:
         return tables.read_delimited(path, [options.column] if options.column else COLUMNS[medium])
-    return tables.read_files([path], _row_limit(medium, options))
+    if path.suffix.lower() == ".parquet":
+        return tables.read_parquet([path], _row_limit(medium, options))
+    return tables.read_json_rows(path, _row_limit(medium, options))
 
 
 def _from_table(table: Table, folder: Path, medium: Medium, options: DataSource) -> Samples:
@@ -106,11 +110,24 @@ def _from_table(table: Table, folder: Path, medium: Medium, options: DataSource)
     column = table.column(options.column, COLUMNS[medium], "--column")
     if column is None:
         raise table.no_column(f"does not say which column holds the {medium}", "--column")
-    rows = [row for row in table.rows if _filled(row.get(column))]
-    items = [_item(row[column], folder, medium) for row in rows]
-    if None in items:
-        raise table.no_column(f"has something other than {medium} in {column!r}", "--column")
+    rows, items = [], []
+    for index, row in enumerate(table.rows):
+        if not _filled(row.get(column)):
+            continue
+        rows.append(row)
+        items.append(_item(row[column], folder, medium))
+        if items[-1] is None:
+            problem = f"has something other than {medium} in {column!r}, in {table.place(index)}"
+            raise table.no_column(problem, "--column")
+    blank = Counter({f"with nothing in {column!r}": len(table.rows) - len(rows)})
+    _report_skipped(len(table.rows), f"rows of {table.name}", blank)
     return Samples(table.name, items, rows=replace(table, rows=rows))
+
+
+def _report_skipped(total: int, what: str, reasons: Counter[str]) -> None:
+    if reasons.total():
+        why = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common(8))
+        warnings.warn(f"Skipped {reasons.total()} of {total} {what}: {why}.", stacklevel=2)
 
 
 def _filled(value: Any) -> bool:
@@ -138,13 +155,16 @@ def _from_folder(folder: Path, medium: Medium, options: DataSource) -> Samples:
     wanted = [file for file in files if file.suffix.lower() in SUFFIXES[medium]]
     shards = [file for file in files if file.suffix.lower() == ".parquet"]
     if shards and not any(file.stem.lower() != "readme" for file in wanted):
-        table = tables.read_files(shards, _row_limit(medium, options))
+        table = tables.read_parquet(shards, _row_limit(medium, options))
         return _from_table(table, folder, medium, options)
     if not wanted:
         raise PrunusError(
             f"The model takes {medium}, and {folder} holds no such files "
             f"({', '.join(SUFFIXES[medium])}). Check --data, and name a table by its file."
         )
+    others = (file.suffix.lower() for file in files if file.suffix.lower() not in SUFFIXES[medium])
+    reasons = Counter(f"ending in {end}" if end else "with no ending" for end in others)
+    _report_skipped(len(files), f"files in {folder}, as they are not read as {medium}", reasons)
     samples = _from_files(str(folder), wanted, medium, options)
     if medium != "text" and all(file.parent != folder for file in wanted):
         samples.labels = [file.relative_to(folder).parts[0] for file in wanted]
@@ -153,8 +173,15 @@ def _from_folder(folder: Path, medium: Medium, options: DataSource) -> Samples:
 
 
 def _visible_files(folder: Path) -> list[Path]:
-    found = []
-    for root, folders, files in os.walk(folder, followlinks=True):
+    def refuse(error: OSError) -> None:
+        raise PrunusError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    found: list[Path] = []
+    for root, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        above = Path(root).parents[: len(Path(root).parts) - len(folder.parts)]
+        if any(parent.samefile(root) for parent in above):  # a link that leads in a circle
+            folders.clear()
+            continue
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         found += [Path(root, name) for name in files if not name.startswith(".")]
     return found
@@ -170,10 +197,13 @@ def _from_files(name: str, files: Sequence[Path], medium: Medium, options: DataS
         return Samples(name, list(files))
     lines: list[str] = []
     size = 0
-    for file in files:
+    for done, file in enumerate(files, 1):
         text = tables.read_text(file)
         lines += text.split("\n")
-        if (size := size + len(text)) >= tables.MAX_CHARACTERS:
+        size += len(text)
+        if size >= tables.MAX_CHARACTERS:
+            late = Counter({f"past {tables.MAX_CHARACTERS:,} characters": len(files) - done})
+            _report_skipped(len(files), f"files in {name}", late)
             break
     return Samples(name, lines, running_text=True)
 

@@ -1,7 +1,7 @@
-"""Rows of tables. The datasets library reads JSON, Parquet and the Hub.
+"""Rows of tables. The datasets library reads Parquet and the Hub.
 
-CSV goes through Python's own reader, since that of datasets cannot find a header under a title, and
-a folder of images with a labels.csv should need no extra.
+CSV and JSON go through Python's own readers, since those of datasets find no header under a title
+and do not say which line is bad.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,12 +20,15 @@ from typing import Any
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
+from prunus.libraries.base import explaining
 
 MAX_CHARACTERS = 64 * 2**20
+MAX_JSON_CHARACTERS = 2**30
 MAX_ROWS = 100_000
 HEADER_LINES = 30
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # in a single column, a comma is part of the text
+VALUE = re.compile(r"[^\s\ufeff]")
 HUB_ID = re.compile(r"(?P<id>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 
 
@@ -34,6 +37,15 @@ class Table:
     name: str
     columns: list[str]
     rows: list[dict[str, Any]]
+    lines: Sequence[int] = ()
+    """Where each row starts, if the file has lines."""
+
+    @staticmethod
+    def of(name: str, rows: list[dict[str, Any]], lines: Sequence[int] = ()) -> Table:
+        return Table(name, list(dict.fromkeys(key for row in rows for key in row)), rows, lines)
+
+    def place(self, index: int) -> str:
+        return f"line {self.lines[index]}" if self.lines else f"row {index + 1}"
 
     def column(self, wanted: str | None, usual: Sequence[str], option: str) -> str | None:
         """The column that was asked for, which must exist, else the first of the usual ones."""
@@ -57,18 +69,19 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read_text(path: Path) -> str:
-    """The file's whole lines, up to the limit."""
+def read_text(path: Path, most: int | None = None) -> str:
+    """The file's whole lines, up to ``most`` characters."""
+    most = most or MAX_CHARACTERS
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS)
+            text = file.read(most)
     except UnicodeDecodeError as error:
         raise PrunusError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
         raise PrunusError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:
         raise PrunusError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    return text if len(text) < MAX_CHARACTERS else text.rpartition("\n")[0] or text
+    return text if len(text) < most else text.rpartition("\n")[0] or text
 
 
 def read_delimited(path: Path, expected: Sequence[str]) -> Table:
@@ -136,45 +149,57 @@ def _records(path: Path, text: str, separator: str) -> list[tuple[int, list[str]
         raise PrunusError(f"{path} opens a quote that it never closes. Close it.") from error
 
 
-def read_files(paths: Sequence[Path], limit: int) -> Table:
-    """Parquet, JSON Lines or one JSON array."""
+def read_json_rows(path: Path, limit: int) -> Table:
+    """JSON Lines, or one JSON array. A row is an object, or a string for a column ``text``."""
+    text = read_text(path, MAX_JSON_CHARACTERS if path.suffix.lower() == ".json" else None)
+    values = list(islice(_json_values(path, text), limit))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        items, lines = values[0][1][:limit], []
+    else:
+        items, lines = [value for _, value in values], [line for line, _ in values]
+    rows = [{"text": item} if isinstance(item, str) else item for item in items]
+    for index, row in enumerate(rows):
+        if not isinstance(row, dict):
+            place = Table("", [], rows, lines).place(index)
+            raise PrunusError(f"In {path}, {place} is no JSON object. Correct or remove it.")
+    return Table.of(str(path), rows, lines)
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each with the line on which it starts."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise PrunusError(
+                f"{path} is not valid JSON in the value that starts on line {line} ({error}). "
+                "Correct or remove it."
+            ) from error
+        yield line, value
+
+
+def read_parquet(paths: Sequence[Path], limit: int) -> Table:
     if not any(path.stat().st_size for path in paths):
         return Table(str(paths[0]), [], [])
-    # Unlike load_dataset, these readers send no usage count when the files are local.
-    stream, is_parquet = require("datasets").IterableDataset, paths[0].suffix.lower() == ".parquet"
-    read = stream.from_parquet if is_parquet else stream.from_json
-    try:
+    # Unlike load_dataset, this reader sends no usage count when the files are local.
+    read = require("datasets").IterableDataset.from_parquet
+    with explaining(f"Could not read {paths[0]} as Parquet"):
         rows = read([glob.escape(str(path.resolve())) for path in paths], split="train")
         return _first_rows(str(paths[0]), rows, limit)
-    except Exception as error:
-        if is_parquet:
-            raise PrunusError(f"Could not read {paths[0]} as Parquet: {error}") from error
-        raise PrunusError(f"{paths[0]} is not valid JSON: {_where(paths[0]) or error}") from error
-
-
-def _where(path: Path) -> str | None:
-    """datasets does not say which line it failed on."""
-    for number, line in enumerate(read_text(path).split("\n") if path.suffix != ".json" else (), 1):
-        try:
-            json.loads(line.strip() or "{}")
-        except (ValueError, RecursionError):
-            return f"correct or remove line {number}."
-    return None
 
 
 def read_hub(name: str, limit: int) -> Table:
     datasets, match = require("datasets"), HUB_ID.fullmatch(name)
     assert match
-    try:
+    with explaining(f"Could not read {name} as a file, a folder or a data set on the Hub"):
         splits = datasets.load_dataset(streaming=True, path=match["id"], name=match["config"])
         split = match["split"] or ("train" if "train" in splits else next(iter(splits)))
         if split not in splits:
-            raise ValueError(f"it has no such split. It has: {', '.join(splits)}.")
+            raise PrunusError(f"{name} has no such split. It has: {', '.join(splits)}.")
         return _first_rows(name, splits[split], limit)
-    except Exception as error:
-        raise PrunusError(
-            f"Could not read {name} as a file, a folder or a data set on the Hub: {error}"
-        ) from error
 
 
 def _first_rows(name: str, stream: Any, limit: int) -> Table:
@@ -182,5 +207,4 @@ def _first_rows(name: str, stream: Any, limit: int) -> Table:
     for column, feature in (stream.features or {}).items():
         if isinstance(feature, datasets.Image | datasets.Audio):
             stream = stream.cast_column(column, type(feature)(decode=False))
-    rows = list(islice(stream, limit))
-    return Table(name, list(dict.fromkeys(key for row in rows for key in row)), rows)
+    return Table.of(name, list(islice(stream, limit)))
