@@ -58,10 +58,51 @@ def shares(config, model=None, **options):
             {"stem": 0.5, "head": 0.75},
         ),
         ([{"op_names": ["head"], "target_settings": {"weight": HALF}}], {"head": 0.5}),
+        ([{"op_partial_names": ["block"], "exclude": True}, CONVS | HALF], {"stem": 0.5}),
+        ([{"op_types": ["Linear"], "op_names": [], "op_names_re": [], **HALF}], {"head": 0.5}),
+        ([{"op_types": [], "op_names": ["head"], "target_names": [], **HALF}], {"head": 0.5}),
+        (
+            [{"op_names": ["head"], "sparsity": 0.5}, {"op_names": ["head"], "sparsity": 0.25}],
+            {"head": 0.25},
+        ),
     ],
 )
 def test_selection(config, want):
     assert shares(config) == want
+
+
+HEAD = {"op_types": ["Linear"], **HALF}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ([HEAD | {"exclude_op_names_re": [".*tail"]}], "matches no module"),
+        ([HEAD | {"exclude_op_names": ["haed"]}], "Did you mean 'head'"),
+        ([HEAD | {"exclude_op_types": ["Conv1D"]}], "'Conv1D'"),
+        ([HEAD | {"op_names": ["head", "tail"]}], "'tail'"),
+        ([{"op_names": ["tail"], "exclude": True}, HEAD], "Entry 1.*'tail'"),
+        ([HEAD, {"op_types": ["LSTM"], **HALF}], "Entry 2.*selects no weight"),
+        ([HEAD, {"op_names": [], **HALF}], "Entry 2.*selects no weight"),
+        ([HEAD, {"op_names": ["head"], "sparse_ratio": 0.25}], "Entry 2.*ignored where entry 1"),
+        (
+            [{"op_names_re": [".*"], **HALF}, CONVS | {"op_names": ["stem"], "exclude": True}],
+            "all of these types",
+        ),
+    ],
+)
+def test_what_nni_3_passes_over_is_a_warning(config, message):
+    with pytest.warns(UserWarning, match=message):
+        assert shares(config) == {"head": 0.5}
+
+
+def test_a_shared_module_answers_to_each_of_its_names():
+    model = Net()
+    model.again = model.stem
+    assert set(shares([CONVS | HALF | {"exclude_op_names": ["again"]}], model)) == {
+        "block.0",
+        "block.2",
+    }
 
 
 @pytest.mark.parametrize(

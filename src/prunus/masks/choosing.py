@@ -76,7 +76,8 @@ def comparable(requests: Mapping[Key, Request], scores: Mapping[Key, Tensor]) ->
         total = torch.stack([scores[key].cpu() for key in keys]).mean(0)
         result.update({key: total.to(scores[key].device) for key in keys})
     for key, score in result.items():
-        if run := requests[key].run:
+        run = requests[key].run
+        if run:
             if score.numel() % run:
                 raise PrunusError(
                     f"An internal_metric_block of {run} does not divide {score.numel()} positions."

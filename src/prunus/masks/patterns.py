@@ -29,7 +29,8 @@ class Pattern:
             return Pattern("unstructured")
         if word in ("channel", "channels"):
             return Pattern("channel")
-        if match := re.fullmatch(r"([1-9]\d{0,5})([:x])([1-9]\d{0,5})", word):
+        match = re.fullmatch(r"([1-9]\d{0,5})([:x])([1-9]\d{0,5})", word)
+        if match:
             sizes = int(match[1]), int(match[3])
             if match[2] == "x" or sizes[0] < sizes[1]:
                 return Pattern("block" if match[2] == "x" else "n:m", sizes)
