@@ -17,7 +17,7 @@ from prunus.base.extras import require
 from prunus.checkpoint import tensors
 from prunus.libraries.stock.recipes import dense_settings
 from prunus.surgery import history
-from prunus.training.callbacks import ScheduledCallback, advance, figures
+from prunus.training.callbacks import ScheduledCallback, advance, figures, warn_unfinished
 from prunus.training.optimizers import DEEPSPEED
 from prunus.training.options import explains_options
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
@@ -82,6 +82,7 @@ class PruningCallback(ScheduledCallback, require("transformers").TrainerCallback
             state.num_train_epochs if self._by_epoch else state.max_steps,
             saved,
             _small_batch(parts["train_dataloader"]) if needs_example else None,
+            self._options.copies,
         )
         if saved is not None and waiting:
             model.load_state_dict(waiting, strict=False)
@@ -93,10 +94,11 @@ class PruningCallback(ScheduledCallback, require("transformers").TrainerCallback
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An epoch ends here rather than in on_epoch_end, so that a checkpoint includes its event.
         steps = int(state.epoch) if self._by_epoch else state.global_step
-        if self.pruner is not None and advance(self.pruner, steps):
-            # Earlier checkpoints are better only by being denser, and no longer fit the model.
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-            control.should_log = True
+        if self.pruner is not None and not self.pruner.done:
+            control.should_log |= advance(self.pruner, steps)
+            _forget_best(state)
+        elif self.pruner is not None:
+            advance(self.pruner, steps)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self.pruner is not None:
@@ -118,13 +120,22 @@ class PruningCallback(ScheduledCallback, require("transformers").TrainerCallback
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         _stop_saving_dense(model)
-        if self.pruner is not None:
-            self.pruner.remove()
+        if self.pruner is None:
+            return
+        self.pruner.remove()
+        if not self.pruner.done:
+            _forget_best(state)
+            warn_unfinished(self.pruner.figures)
 
     def _set_aside(self, model: nn.Module, weights: dict[str, Tensor], *_: Any) -> None:
         """The Trainer loads the weights before a callback can know that it resumes."""
         self._waiting = dict(weights)
         weights.update(_misfits(model, weights))
+
+
+def _forget_best(state: Any) -> None:
+    """Earlier checkpoints are better only by being denser. This restarts early stopping too."""
+    state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
 
 def _save_with_dense_config(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,9 @@
 import model_folders as folders
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel
 from training_support import assert_same_weights, zeros
-from transformers import AutoConfig, Trainer, TrainingArguments
+from transformers import AutoConfig, EarlyStoppingCallback, Trainer, TrainingArguments
 
 import prunus
 from prunus.transformers import PruningCallback, load_checkpoint
@@ -111,3 +112,25 @@ def test_deepspeed_is_refused(tmp_path):
     run.args.deepspeed = "ds_config.json"
     with pytest.raises(prunus.PrunusError, match="DeepSpeed"):
         run.callback_handler.on_train_begin(run.args, run.state, run.control)
+
+
+def test_early_stopping_waits_for_the_goal_and_an_average_follows(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "num_train_epochs": 4}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    copies = []
+    run = trainer(tmp_path, PruningCallback(ratio=0.5, start=4, end=6, copies=copies), **options)
+    copies.append(AveragedModel(run.model))
+    run.add_callback(EarlyStoppingCallback(1, early_stopping_threshold=100))
+    run.train()
+    assert run.state.global_step == 7 and run.state.best_global_step >= 6
+    assert copies[0].module(IDS).logits.isfinite().all()
+    assert copies[0].module.transformer.h[0].attn.num_heads == 2
+
+
+def test_a_run_that_ends_before_the_goal_says_so(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    run = trainer(tmp_path, PruningCallback(ratio=0.5, start=0, end=9), max_steps=2, **options)
+    with pytest.warns(UserWarning) as caught:
+        run.train()
+    assert any("ended before the pruning did" in str(each.message) for each in caught)
+    assert run.state.best_model_checkpoint is None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import missing
+from prunus.lightning.companions import is_a, outdate_checkpoints
 from prunus.training.callbacks import figures
 from prunus.training.pruner import GradualPruner
 
@@ -41,13 +42,17 @@ def configuring() -> Iterator[None]:
 
 
 class PrunerCallback(*_CALLBACKS):  # type: ignore[misc]
-    """Owns the pruner of the present run, and logs its figures."""
+    """Owns the pruner of the present run, and logs its figures.
+
+    A denser model scores better, so scores count only from the first that follows the last event.
+    """
 
     pruner: GradualPruner | None = None
+    _scores_count = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        hiding = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"}
-        if stage == "fit" and hiding & {cls.__name__ for cls in type(trainer.strategy).__mro__}:
+        hiding = "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"
+        if stage == "fit" and is_a(trainer.strategy, *hiding):
             raise Misconfiguration(
                 f"{type(trainer.strategy).__name__} flattens the parameters, which hides their "
                 "shapes. Use strategy='ddp', or ModelParallelStrategy for FSDP2."
@@ -57,6 +62,23 @@ class PrunerCallback(*_CALLBACKS):  # type: ignore[misc]
     def _spawns(trainer: Any) -> bool:
         """The parent then takes back only the weights whose names and shapes it already has."""
         return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._before_scoring(trainer, is_fresh=not trainer.enable_validation)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._before_scoring(trainer, is_fresh=True)
+
+    def _before_scoring(self, trainer: Any, is_fresh: bool) -> None:
+        """``is_fresh`` says that the monitored metric is about to be measured anew."""
+        if not self._scores_count:
+            self._outdate_scores(trainer)
+            self._scores_count = is_fresh and self.pruner is not None and self.pruner.done
+
+    def _outdate_scores(self, trainer: Any, withdraw: bool = False) -> None:
+        self._scores_count = False
+        outdate_checkpoints(trainer, withdraw)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self.pruner is not None:

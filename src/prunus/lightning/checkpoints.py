@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from prunus.base.attributes import write
+from prunus.lightning.companions import TrainerCopies
 from prunus.surgery import history
+from prunus.training.callbacks import ScheduledCallback
+from prunus.training.copies import Copies
 from prunus.training.restoring import EDITS, edits_of, read_file, restore
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,7 +44,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: Model) -> Model:
 
 def follow_checkpoints(model: nn.Module) -> None:
     """Extend the module's own hooks: a callback's run too late to load, and not for every save."""
-    for name, extra in ("on_load_checkpoint", resize), ("on_save_checkpoint", _record):
+    for name, extra in ("on_load_checkpoint", _resize_with_copies), ("on_save_checkpoint", _record):
         hook = vars(model).get(name)
         if getattr(hook, "func", None) is not _extended:
             own = hook or partial(getattr(type(model), name), model)
@@ -53,6 +56,16 @@ def _extended(
 ) -> None:
     extra(model, checkpoint)
     own(checkpoint)
+
+
+def _resize_with_copies(model: Any, checkpoint: Mapping[str, Any]) -> None:
+    """The callbacks load their averages next, in an order that is not ours to choose."""
+    resize(model, checkpoint)
+    trainer = model._trainer
+    for callback in trainer.callbacks if trainer and trainer.state.fn == "fit" else ():
+        if isinstance(callback, ScheduledCallback):
+            given = TrainerCopies(trainer, callback._options.copies)
+            Copies(model, given, required=False).resize()
 
 
 def _record(model: nn.Module, checkpoint: dict[str, Any]) -> None:

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
+from prunus.lightning.companions import TrainerCopies
 from prunus.lightning.methods import MethodName, TorchPruneMethod
 from prunus.masks.formats import take_torch_masks, tensor_names
+from prunus.training.callbacks import warn_unfinished
 from prunus.training.parallel import full, placed_like, ranks_of, reshard
 from prunus.training.pruner import GradualPruner
 from prunus.training.rewinding import Ticket
@@ -30,6 +32,9 @@ class _Holder(GradualPruner):
     def held(self) -> dict[str, Tensor]:
         return self._held.get()
 
+    def copied(self) -> set[nn.Module]:
+        return {module for copy in self._copies.inside() for module in copy.modules()}
+
     def hold(self, masks: Mapping[str, Tensor]) -> None:
         self._hold({**self.held(), **masks})
 
@@ -43,6 +48,7 @@ class _Holder(GradualPruner):
         self._ticket.restore_weights({**self._ticket.values, **instead})
         self._ticket.restore_optimizers()
         self._held.apply()
+        self._copies.restart(self._ticket.values)
 
 
 class ModelPruning(PrunerCallback):
@@ -160,6 +166,7 @@ class ModelPruning(PrunerCallback):
         with configuring(), self._own_randomness():
             masks = self._method.masks({k: full(w) for k, w in weights.items()}, before, amount)
         pruner.hold(masks)
+        self._outdate_scores(self._module.trainer, withdraw=True)
         if self._verbose and self._module.global_rank == 0:
             _describe(self._method.kind.__name__, before, masks, self._verbose == 2)
 
@@ -191,16 +198,20 @@ class ModelPruning(PrunerCallback):
         state = self.state_dict() if self._module is pl_module or self._loaded else None
         self._module, self._loaded = pl_module, state
         reshard(pl_module)
+        optimizers, copies = list(trainer.optimizers), TrainerCopies(trainer)
+        with configuring():
+            self.pruner = _Holder(pl_module, optimizer=optimizers, masks={}, copies=copies)
+        copied = self.pruner.copied()
         targets = self.sanitize_parameters_to_prune(pl_module, self._given, self._parameter_names)
-        targets = self.filter_parameters_to_prune(targets)
+        targets = self.filter_parameters_to_prune(
+            [pair for pair in targets if pair[0] not in copied]
+        )
         self._parameters_to_prune = [t for t in targets if self._method.fits(getattr(*t))]
         if not self._parameters_to_prune:
             raise Misconfiguration(
                 "There is nothing to prune. Check parameters_to_prune and parameter_names, and "
                 "that the weights have a dimension pruning_dim."
             )
-        with configuring():
-            self.pruner = _Holder(pl_module, optimizer=list(trainer.optimizers), masks={})
         self.pruner.hold(self._found)
         if self._use_lottery_ticket_hypothesis:
             self.pruner.mark(list(self._weights()))
@@ -213,6 +224,7 @@ class ModelPruning(PrunerCallback):
         with configuring():
             self._running().load_state_dict(state["pruner"])
         self._seed, self._loaded = state["seed"], None
+        self._scores_count = state.get("scores_count", False)
         self._pruned_at = state["pruned_at"] if trainer.global_step else []
         # A run that resumes after an epoch's last batch skips the end of that epoch.
         epoch, period = trainer.current_epoch, trainer.check_val_every_n_epoch
@@ -233,6 +245,9 @@ class ModelPruning(PrunerCallback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._make_pruning_permanent:
             self.make_pruning_permanent(pl_module)
+        skipped = range(trainer.current_epoch, trainer.max_epochs or 0)
+        if trainer.should_stop and any(map(self._amount_due, skipped)):
+            warn_unfinished(self._running().figures)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
@@ -253,22 +268,24 @@ class ModelPruning(PrunerCallback):
             "epoch": self._module.current_epoch,
             "seed": self._seed,
             "pruned_at": self._pruned_at,
+            "scores_count": self._scores_count,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
-    def _run_pruning(self, current_epoch: int) -> None:
-        def value(option: Any) -> Any:
-            return option(current_epoch) if callable(option) else option
+    def _amount_due(self, epoch: int) -> Any:
+        is_due, amount = _at(epoch, self._apply_pruning), _at(epoch, self.amount)
+        return amount if is_due else None
 
+    def _run_pruning(self, current_epoch: int) -> None:
         # A resumed run may repeat the hook that came just before its checkpoint.
         moment = [current_epoch, self._module.global_step]
-        is_due, amount = value(self._apply_pruning), value(self.amount)
-        if is_due and amount and moment != self._pruned_at:
+        amount = self._amount_due(current_epoch)
+        if amount and moment != self._pruned_at:
             self._pruned_at = moment
             self.apply_pruning(amount)
-            if value(self._use_lottery_ticket_hypothesis):
+            if _at(current_epoch, self._use_lottery_ticket_hypothesis):
                 self.apply_lottery_ticket_hypothesis()
 
     def _running(self) -> _Holder:
@@ -309,6 +326,10 @@ class ModelPruning(PrunerCallback):
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(self._seed)
             yield
+
+
+def _at(epoch: int, option: Any) -> Any:
+    return option(epoch) if callable(option) else option
 
 
 def _require_amount(amount: object) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from prunus.lightning.base import Misconfiguration, PrunerCallback, configuring
 from prunus.lightning.checkpoints import follow_checkpoints
-from prunus.training.callbacks import ScheduledCallback, advance
+from prunus.lightning.companions import TrainerCopies, restart_patience
+from prunus.training.callbacks import ScheduledCallback, advance, warn_unfinished
 from prunus.training.options import explains_options
 
 
@@ -37,7 +38,7 @@ class StructuredPruning(ScheduledCallback, PrunerCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._loaded
         if state is None and self.pruner is not None and self._module is pl_module:
-            state = self.pruner.state_dict()  # a second fit goes on where the first stopped
+            state = self.state_dict()  # a second fit goes on where the first stopped
         with configuring():
             self.pruner = self._build(
                 pl_module,
@@ -45,25 +46,42 @@ class StructuredPruning(ScheduledCallback, PrunerCallback):
                 self._length(trainer),
                 state,
                 trainer.precision_plugin.convert_input(pl_module.example_input_array),
+                TrainerCopies(trainer, self._options.copies),
             )
         self._loaded, self._module = None, pl_module
+        self._scores_count = bool(state and state.get("scores_count"))
         if self._by_epoch:  # a run that resumes after an epoch's last batch skips its end
-            advance(self.pruner, trainer.current_epoch)
+            self._advance(trainer, trainer.current_epoch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if self.pruner is not None and not self._by_epoch:
-            advance(self.pruner, trainer.global_step)
+        if not self._by_epoch:
+            self._advance(trainer, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.pruner is not None and self._by_epoch:
-            advance(self.pruner, trainer.current_epoch + 1)
+        if self._by_epoch:
+            self._advance(trainer, trainer.current_epoch + 1)
         self._log_figures(pl_module)
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.pruner is not None and not self.pruner.done:
+            self._outdate_scores(trainer, withdraw=True)
+            warn_unfinished(self.pruner.figures)
+
     def state_dict(self) -> dict[str, Any]:
-        return self._loaded or ({} if self.pruner is None else self.pruner.state_dict())
+        if self._loaded or self.pruner is None:
+            return self._loaded or {}
+        return self.pruner.state_dict() | {"scores_count": self._scores_count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
+
+    def _advance(self, trainer: Any, steps: int) -> None:
+        if self.pruner is not None and advance(self.pruner, steps):
+            self._outdate_scores(trainer, withdraw=True)
+
+    def _outdate_scores(self, trainer: Any, withdraw: bool = False) -> None:
+        super()._outdate_scores(trainer, withdraw)
+        restart_patience(trainer)
 
     def _length(self, trainer: Any) -> float:
         if self._by_epoch:

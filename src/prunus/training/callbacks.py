@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -54,6 +55,7 @@ class ScheduledCallback:
         regularizer: Regularizer | None = None,
         strength: float = 1e-4,
         rewind_to: int | None = None,
+        copies: Any = (),
     ) -> None:
         self._options = PrunerOptions.read(locals(), shares=True)
         self._by_epoch = choice("interval", interval, get_args(Interval)) == "epoch"
@@ -67,14 +69,15 @@ class ScheduledCallback:
         optimizer: Any,
         length: float,
         state: Mapping[str, Any] | None,
-        example: Any = None,
+        example: Any,
+        copies: Any,
     ) -> GradualPruner:
         """``length`` is that of the run, in the pruner's steps. ``example`` is a fallback."""
         device = next(model.parameters()).device
         if self._example is not None or not self._options.removes_units:
             example = self._example
         more = [_on(device, each) for each in self._options.more_examples]
-        options = replace(self._options, more_examples=more).for_run(length)
+        options = replace(self._options, more_examples=more, copies=copies).for_run(length)
         return GradualPruner(
             model, _on(device, example), optimizer=optimizer, state=state, **options
         )
@@ -94,6 +97,14 @@ def advance(pruner: GradualPruner, steps: int) -> bool:
         return False
     pruner.steps = steps - 1
     return pruner.step()
+
+
+def warn_unfinished(figures: Mapping[str, float]) -> None:
+    warnings.warn(
+        f"Training ended before the pruning did, at {figures['params']:,.0f} parameters of which "
+        f"{figures['sparsity']:.0%} are masked. Resume the run, or let the pruning end sooner.",
+        stacklevel=2,
+    )
 
 
 def figures(pruner: GradualPruner) -> dict[str, float]:

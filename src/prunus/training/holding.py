@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from prunus.base.private import multiply_each
 from prunus.base.state import named_tensors
+from prunus.training.copies import Copies
 from prunus.training.parallel import full, local, placed_like
 
 
 class HeldMasks:
     """Masks have the dtype and layout of their weights, which makes applying them one fast call."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, copies: Copies) -> None:
+        self._model, self._copies = model, copies
         self._weights: dict[str, Tensor] = {}
         self._masks: dict[str, Tensor] = {}
         self._local: list[Tensor] = []
@@ -36,6 +37,7 @@ class HeldMasks:
         self._local = [local(mask) for mask in self._masks.values()]
         self.zeros = sum(mask.numel() - int(mask.count_nonzero()) for mask in masks.values())
         self.apply()
+        self._copies.mask(masks)
 
     def apply(self, *_: object) -> None:
         weights = [local(weight) for weight in self._weights.values()]

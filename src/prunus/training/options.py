@@ -12,15 +12,18 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
+from torch import nn
+
 from prunus.base.arguments import choice, whole
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import listed
-from prunus.coupling.selection import Ratio, Selectors, check_ratio
+from prunus.coupling.selection import Ratio, Selectors, as_list, check_ratio
 from prunus.coupling.structure import KINDS, Structure
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.width.goals import Goal, Target
 from prunus.masks.formats import MaskSource
 from prunus.masks.patterns import Pattern
+from prunus.training.copies import as_holders
 from prunus.training.schedule import CURVES
 
 GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")
@@ -55,6 +58,8 @@ _EXPLAINED = """
     regularizer: A penalty that drives whole units towards zero, until the last event.
     strength: The weight of that penalty.
     rewind_to: After each event, the weights and the optimizer go back to this step.
+    copies: Copies of the model that follow every mask and cut, or objects that hold one, such as
+        ``AveragedModel`` and timm's EMA. You may append to the list during the run.
 """
 
 Class = TypeVar("Class", bound=type)
@@ -107,11 +112,13 @@ class PrunerOptions:
     regularizer: str | None
     strength: float
     rewind_to: int | None
+    copies: Any
 
     @staticmethod
     def read(arguments: Mapping[str, Any], shares: bool = False) -> PrunerOptions:
         """With ``shares``, ``start`` and ``end`` may be shares of a run of yet unknown length."""
         options = PrunerOptions(*(arguments[field.name] for field in fields(PrunerOptions)))
+        options.copies = as_holders(options.copies)
         options._read_goal()
         options._read_method()
         options._read_schedule(shares)
@@ -128,6 +135,15 @@ class PrunerOptions:
     @property
     def resizes(self) -> bool:
         return self.removes_units and self.shrink
+
+    def leave_out(self, copies: list[nn.Module]) -> None:
+        """Those among the model's own modules take their masks and cuts from the original."""
+        if copies and self.goal == "keep_params":
+            raise PrunusError(
+                "keep_params would count the copy that this model holds. Give keep_macs or ratio."
+            )
+        if copies:
+            self.ignore = [*as_list(self.ignore), *copies]
 
     def for_units(self) -> Goal:
         return Goal.of(self.global_ranking, **{self.goal: getattr(self, self.goal)})

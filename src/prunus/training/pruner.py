@@ -22,6 +22,7 @@ from prunus.cuts.width.goals import Target
 from prunus.masks.formats import Masks, MaskSource, nested, read_masks
 from prunus.surgery.cutting import require_same_model
 from prunus.training import optimizers, parallel
+from prunus.training.copies import Copies
 from prunus.training.holding import HeldMasks
 from prunus.training.options import (
     FROM_GRADIENTS,
@@ -85,6 +86,7 @@ class GradualPruner:
         regularizer: Regularizer | None = None,
         strength: float = 1e-4,
         rewind_to: int | None = None,
+        copies: Any = (),
     ) -> None:
         self._options = read = PrunerOptions.read(locals())
         self._model = unwrap(model)
@@ -97,7 +99,10 @@ class GradualPruner:
             raise PrunusError(
                 f"rewind_to must come before the last event, at {self._schedule.end}."
             )
-        self._held = HeldMasks(self._model)
+        self._copies = Copies(self._model, read.copies)
+        self._copies.resize()
+        read.leave_out(self._copies.inside())
+        self._held = HeldMasks(self._model, self._copies)
         self._method = self._choose_method(example, state)
         self._ticket: Ticket | None = None
         self.steps = 0
@@ -119,10 +124,18 @@ class GradualPruner:
         if due <= self._progress or self._method is None:
             return False
         parallel.reshard(self._model)
-        self._method.prune(due, parallel.ranks_of(self._model), self._ticket)
+        self._copies.resize()  # an unfit one is refused before anything changes
+        changed = self._method.prune(due, parallel.ranks_of(self._model), self._ticket)
+        if changed and self._ticket is not None:
+            self._copies.restart(self._ticket.values)
         self._progress = due
         self._ticket = self._ticket if due < 1 else None
         return True
+
+    @property
+    def done(self) -> bool:
+        """Whether the goal is reached. Choose the best model, and stop early, only from then on."""
+        return self._progress >= 1
 
     @property
     def masks(self) -> Masks:
@@ -206,7 +219,9 @@ class GradualPruner:
         else:
             calls = [as_call(each) for each in (example, *options.more_examples)]
         target = self._target(example, state)
-        return UnitPruning(model, calls, self._optimizers, self._held, options, target)
+        return UnitPruning(
+            model, calls, self._optimizers, self._held, self._copies, options, target
+        )
 
     def _target(self, example: Any, state: Mapping[str, Any] | None) -> Target:
         if state is not None:
@@ -257,7 +272,7 @@ class GradualPruner:
 
     def _take_ticket(self) -> None:
         rewind_to = self._options.rewind_to
-        is_due = rewind_to is not None and self.steps >= rewind_to and self._progress < 1
+        is_due = rewind_to is not None and self.steps >= rewind_to and not self.done
         if is_due and self._ticket is None:
             self._ticket = Ticket(self._model, self._optimizers)
             saved = self._model.state_dict(keep_vars=True)
@@ -271,7 +286,7 @@ class GradualPruner:
             options.importance in FROM_GRADIENTS
             and self._schedule.progress(self.steps + TAYLOR_STEPS) > self._progress
         )
-        if method is None or self._progress >= 1 or not (observes or options.regularizer):
+        if method is None or self.done or not (observes or options.regularizer):
             return
         scale = optimizers.gradient_scale(optimizer)
         if scale is None:

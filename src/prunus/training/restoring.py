@@ -34,7 +34,7 @@ def restore(model: nn.Module, edits: str | None, weights: Mapping[str, Any] | No
     """Replay the edits that the model lacks. If the weights do not fit, nothing changes."""
     todo = History()
     if edits is not None:
-        todo = _remainder(History.from_json(json.loads(edits)), history(model))
+        todo = remainder(History.from_json(json.loads(edits)), history(model))
     with todo.replay(model):
         if weights is not None:
             _require_fit(model, weights)
@@ -57,7 +57,7 @@ def _require_fit(model: nn.Module, weights: Mapping[str, Any]) -> None:
             )
 
 
-def _remainder(saved: History, present: History) -> History:
+def remainder(saved: History, present: History) -> History:
     """The edits that lead from where the model is to where the checkpoint is."""
     wanted = {(edit.tensor, edit.dim): edit for edit in saved.slices}
     for done in present.slices:

@@ -15,6 +15,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.private import rebuild_buckets
 from prunus.base.ranks import Ranks
+from prunus.base.state import named_tensors
 from prunus.calibration.scores import Scores
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Structure
@@ -27,6 +28,7 @@ from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import cut
 from prunus.tracing.variants import variants
+from prunus.training.copies import Copies, scaling
 from prunus.training.counts import along_the_way, within_budget
 from prunus.training.holding import HeldMasks
 from prunus.training.optimizers import slice_state
@@ -48,10 +50,11 @@ class UnitPruning:
         examples: list[Call],
         optimizers: list[Optimizer],
         held: HeldMasks,
+        copies: Copies,
         options: PrunerOptions,
         target: Target,
     ) -> None:
-        self._model, self._examples = model, examples
+        self._model, self._examples, self._copies = model, examples, copies
         self._optimizers, self._held, self._options = optimizers, held, options
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._start(target, {})
@@ -77,10 +80,11 @@ class UnitPruning:
     def observe(self, gradients: Mapping[str, Tensor], scale: float) -> None:
         self.scores.gather(self._options.importance, gradients, scale)
 
-    def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
+    def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> bool:
+        """Returns whether any unit went."""
         keep = self._choose(progress, ranks)
         if keep == self._keep:
-            return
+            return False
         if self._options.shrink:
             self._shrink(self._target.dense, keep, ticket)
         else:
@@ -92,6 +96,7 @@ class UnitPruning:
         self._start(self._target, keep)
         if self._options.importance == "movement":
             self.scores.gathered = gathered
+        return True
 
     def _choose(self, progress: float, ranks: Ranks) -> Keep:
         target, importance = self._target, self._options.importance
@@ -127,13 +132,17 @@ class UnitPruning:
     def _shrink(self, structure: Structure, keep: Keep, ticket: Ticket | None = None) -> None:
         checks = list(self._checks())
         # The bare model, since a trainer may have wrapped it out of our sight.
-        with Surgery(self._model) as surgery:
+        with Surgery(self._model) as surgery, self._copies.cutting() as factors:
+            before = {name: x.detach() for name, x in named_tensors(self._model).items()}
             values = {} if ticket is None else ticket.values
             surgery.apply(SetValue(name, value) for name, value in values.items())
             torch.clear_autocast_cache()
             cut(surgery, structure, keep, self._keep, checks)
             for check in checks:
                 check.run(self._model)
+            for edit in surgery.edits:
+                if isinstance(edit, SetValue) and edit.tensor not in values:
+                    factors[edit.tensor] = scaling(before[edit.tensor], edit.value)
         if ticket is not None:
             ticket.restore_optimizers()
         slice_state(self._optimizers, self._parameters, surgery.edits)
@@ -185,4 +194,6 @@ class UnitPruning:
         shapes = {name: list(shape) for name, shape in structure.shapes.items()}
         for (name, dim), kept in structure.kept_positions(keep).items():
             shapes[name][dim] = len(kept)
-        return all(list(p.shape) == shapes.get(name) for name, p in self._parameters.items())
+        copied = {id(p) for copy in self._copies.inside() for p in copy.parameters()}
+        own = {name: p for name, p in self._parameters.items() if id(p) not in copied}
+        return all(list(p.shape) == shapes.get(name) for name, p in own.items())

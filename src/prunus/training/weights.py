@@ -56,7 +56,7 @@ class WeightPruning:
             score = saliency(self._options.importance, values, upcast(gradient) / scale)
             self._scores[weight.name] = score + self._scores.get(weight.name, 0)
 
-    def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> None:
+    def prune(self, progress: float, ranks: Ranks, ticket: Ticket | None) -> bool:
         masks = {name: ranks.first(mask) for name, mask in self._choose(progress).items()}
         weights = {weight.name: weight.tensor for weight in self._weights}
         for name, hidden in self._hidden.items():
@@ -74,6 +74,7 @@ class WeightPruning:
             }
             self._scores = self._scores if progress < 1 else {}
         self._held.set(masks)
+        return True
 
     def _choose(self, progress: float) -> dict[str, Tensor]:
         importance, earlier = self._options.importance, self._held.get()
