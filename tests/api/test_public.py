@@ -29,7 +29,7 @@ SCHEDULE = (
     "ratio=None, keep_macs=None, keep_params=None, sparsity=None, masks=None, shrink=True, "
     "pattern='unstructured', global_ranking=False, max_ratio=None, round_to=None, "
     "more_examples=(), schedule=None, start=None, end=None, every=None, importance=None, "
-    f"regularizer=None, strength=1e-4, rewind_to=None, {SELECT}"
+    f"regularizer=None, strength=1e-4, rewind_to=None, copies=(), {SELECT}"
 )
 CALLBACK = f"example=None, *, interval='step', {SCHEDULE}"
 SHOWN = {
@@ -117,7 +117,7 @@ FIELDS = {
     "The result of distill": "steps loss_before loss_after",
     "The result of compile": "compilations refresh",
     "Inputs": "args kwargs",
-    "GradualPruner": "steps masks plan figures",
+    "GradualPruner": "steps done masks plan figures",
     "StructuredPruning": "pruner",
     "PruningCallback": "pruner",
     "ModelPruning": "",
