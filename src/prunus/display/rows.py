@@ -158,6 +158,8 @@ def quality_change(quality: dict[str, Any]) -> str:
 
 def quality_basis(quality: dict[str, Any]) -> str:
     samples = f"on {count(quality['samples'], 'held-out sample')}"
+    if not quality.get("held_out", True):
+        samples = f"on {count(quality['samples'], 'calibration sample')} (too few to hold any out)"
     if quality["measure"] == "perplexity":
         return samples
     return f"against the dense model, {samples}"
