@@ -62,7 +62,8 @@ def test_two_ranks(tmp_path, monkeypatch):
         assert error(model, pruned(dense(), data(), **goal)[0], data()[0]) < 1e-3
     for _, failed, message, _ in (ours, theirs):
         assert same_state(failed, dense()) and "rejects batch 1" in message
-    assert (ours[3], theirs[3]) == ({2, 16, 48, 80}, {2, 32, 64})
+    # 30 of the third batch's 48 samples are held out. Each rank tries whether the model takes that.
+    assert (ours[3], theirs[3]) == ({2, 16, 18, 30, 80}, {2, 18, 30, 32, 64})
 
 
 if __name__ == "__main__":

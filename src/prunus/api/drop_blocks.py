@@ -10,6 +10,7 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Batch, Progress
+from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Selectors, check_ratio
 from prunus.coupling.structure import BlockKind
 from prunus.cuts.depth.choosing import plan_by_ratio, select_units
@@ -65,7 +66,6 @@ def drop_blocks(
             "layers themselves."
         )
     share = 0.0 if ratio is None else check_ratio(ratio)
-    data = data if names is None else None
     with open_session(
         model,
         example,
@@ -73,6 +73,7 @@ def drop_blocks(
         data=data,
         distributed=data is not None and distributed,
         progress=progress,
+        hold_out=HELD_OUT,
     ) as session:
         analysis = session.analyze()
         if names is not None:
@@ -85,7 +86,8 @@ def drop_blocks(
             plan = plan_by_ratio(analysis, units, share, batches, session.ranks, session.progress)
             if data is None:
                 plan.notes.append(NO_DATA)
+        session.reference()
         session.progress("Dropping", 0, 1)
         report = plan.apply_in(session.surgery, {})
         session.progress("Dropping", 1, 1)
-    return report
+        return session.judge(report, "dropping less, or distill")

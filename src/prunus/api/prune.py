@@ -12,6 +12,7 @@ from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
+from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import open_session
@@ -102,12 +103,15 @@ def prune(
         max_memory=max_memory,
         distributed=may_differ and distributed,
         progress=progress,
+        hold_out=HELD_OUT,
     ) as session:
         analysis = session.analyze(uniform)
         selectors = {"kinds": kinds, "only": only, "ignore": ignore}
         target = Target.of(goal, analysis, selectors, max_ratio, round_to)
         analysis.require_sound()
+        session.reference()
         report = prune_in_steps(session, analysis, target, method, steps)
+        report = session.judge(report, "a lighter cut, more data, or distill")
     return report.noting(NO_DATA) if data is None else report
 
 

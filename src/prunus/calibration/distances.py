@@ -52,9 +52,12 @@ def logits_of(model: nn.Module, batches: Sequence[Batch], ranks: Ranks) -> Logit
     for batch in (batch for batch in batches if batch.number < VOTES):
         try:
             with dry_run(model):
-                votes.append(find_logits(batch.call(model)))
+                output = batch.call(model)
         except Exception as error:
             raise batch.rejected(error) from error
+        votes.append(find_logits(output))
+        if not isinstance(output, Tensor) or output.dim() != 2:  # the values have no say
+            break
     votes = [vote for own in ranks.gather(votes) for vote in own]
     return max(votes, key=votes.count, default=frozenset())
 
@@ -63,7 +66,7 @@ def divergence(ours: Tensor, theirs: Tensor, masks: list[Tensor], temperature: f
     """Kullback-Leibler, for each sample, token or pixel. An image's classes are its channels."""
     if ours.dim() > 3:
         ours, theirs = (x.movedim(1, -1).flatten(0, -2) for x in (ours, theirs))
-    ours, theirs = (_rows(x, masks) for x in (ours, theirs.to(ours.device)))
+    ours, theirs = (real_rows(x, masks) for x in (ours, theirs.to(ours.device)))
     sums = []
     for pair in zip(ours.split(ROWS), theirs.split(ROWS), strict=True):
         # A class that a model rules out has the logit -inf.
@@ -74,14 +77,14 @@ def divergence(ours: Tensor, theirs: Tensor, masks: list[Tensor], temperature: f
 
 def relative_error(ours: Tensor, theirs: Tensor, masks: list[Tensor]) -> Tensor:
     """Row by row, so that the few tokens with huge activations do not drown the others."""
-    ours, theirs = (_rows(x, masks).float() for x in (ours, theirs.to(ours.device)))
+    ours, theirs = (real_rows(x, masks).float() for x in (ours, theirs.to(ours.device)))
     if not theirs.numel():
         return ours.sum()
     energy = theirs.square().sum(1)
     return ((ours - theirs).square().sum(1) / (energy + energy.median() + 1e-12) * 2).mean()
 
 
-def _rows(tensor: Tensor, masks: list[Tensor]) -> Tensor:
+def real_rows(tensor: Tensor, masks: list[Tensor]) -> Tensor:
     """A row for each sample, or for each token that is not padding."""
     if tensor.dim() != 3:
         return tensor.flatten(1) if tensor.dim() > 1 else tensor.reshape(1, -1)

@@ -14,10 +14,14 @@ from prunus.base.inputs import Call, as_call, listed
 from prunus.base.ranks import Distributed, Ranks
 from prunus.base.support import as_served, require_supported, unwrap
 from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.calibration.distances import logits_of
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
+from prunus.calibration.quality import Reference
+from prunus.calibration.splitting import Splitter
 from prunus.cuts.analysis import Analysis
+from prunus.cuts.plan.plan import Report
 from prunus.surgery import Surgery
 
 
@@ -33,7 +37,9 @@ class Session:
     loss: Loss | None
     max_memory: int
     progress: Progress
+    held_out: list[Batch] | None = None  # this rank's, if any rank has some. Nothing fits them.
     notes: list[str] = field(default_factory=list)
+    _reference: Reference | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -50,7 +56,7 @@ class Session:
     def calibration(self, analysis: Analysis) -> Calibration | None:
         if self.batches is None:
             return None
-        return Calibration(
+        calibration = Calibration(
             self.model,
             analysis.findings,
             self.batches,
@@ -60,6 +66,30 @@ class Session:
             self.max_memory,
             self.ranks,
         )
+        if self._reference:
+            calibration.logits = self._reference.logits
+        return calibration
+
+    def reference(self) -> Reference | None:
+        """What quality is measured against. Ask for it before the model changes."""
+        has_values = not any(tensor.is_meta for tensor in self.model.parameters())
+        if self._reference is None and self.batches is not None and has_values:
+            is_held_out = self.held_out is not None
+            batches = self.batches if self.held_out is None else self.held_out
+            logits = logits_of(self.model, self.batches, self.ranks)
+            self._reference = Reference(
+                self.model, batches, logits, self.ranks, self.progress, is_held_out
+            )
+        return self._reference
+
+    def judge(self, report: Report, advice: str) -> Report:
+        """The report with what the model has lost since ``reference``.
+
+        ``advice`` says what to try if it is ruined, as the end of a sentence that starts "Try".
+        """
+        if self._reference is None:
+            return report
+        return report.judged(self._reference.measure(self.model), advice)
 
 
 @contextmanager
@@ -74,25 +104,34 @@ def open_session(
     distributed: Distributed = False,
     progress: Progress | None = None,
     needs_example: bool = True,
+    hold_out: float = 0,
 ) -> Iterator[Session]:
     """If the block raises, on any rank, the model is put back as it was.
 
-    Where no example is needed and none is given, the first batch serves as one.
+    Where no example is needed and none is given, the first batch serves as one. About the
+    share ``hold_out`` of the data stays out of ``batches``, to measure quality on.
     """
     _check_data_options(max_memory, loss, data)
     require_supported(unwrap(model))
     examples = [as_call(example)] if needs_example or example is not None else []
     ranks = Ranks.of(distributed)
     with Surgery(model) as surgery, ranks.together():
-        batches = None
+        batches = held_out = None
         if data is not None:
             everyones = read_batches(data, examples[0] if examples else None)
             examples = examples or [everyones[0].call]
+            if hold_out:
+                # The labels that a loss reads may be of a kind that cannot be split.
+                splitter = Splitter(surgery.model, examples[0])
+                everyones, held = splitter.hold_out(everyones, hold_out, may_split=loss is None)
+                held_out = ranks.share(data, held) if any(ranks.gather(bool(held))) else None
             batches = ranks.share(data, everyones)
         if examples:
             examples += map(as_call, listed(more_examples))
         served, progress = as_served(model), progress or silent
-        yield Session(served, surgery, ranks, examples, batches, loss, int(max_memory), progress)
+        yield Session(
+            served, surgery, ranks, examples, batches, loss, int(max_memory), progress, held_out
+        )
 
 
 def _check_data_options(max_memory: int, loss: Any, data: Any) -> None:

@@ -131,8 +131,9 @@ def test_steps_rank_anew_and_fail_as_one():
 
 
 def test_batch_norm_is_measured_again():
-    data = [3 * batch + 2 for batch in batches(32, 6)]
+    data = [3 * batch + 2 for batch in batches(32, 6, count=8)]
     model, _ = pruned(normed(), data, ratio=0.5, reestimate_bn=True)
+    del data[4]  # held out
     variance, mean = torch.var_mean(model[0](torch.cat(data)), 0, correction=0)
     torch.testing.assert_close((model[1].running_mean, model[1].running_var), (mean, variance))
 

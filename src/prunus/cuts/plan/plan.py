@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
 from prunus.base.support import require_supported, unwrap
+from prunus.calibration.quality import PERPLEXITY_FACTOR, Quality
 from prunus.coupling.structure import Block, Frozen, Structure
 from prunus.cuts.plan.block_cut import BlockCut
 from prunus.cuts.plan.curves import find_curves
@@ -22,6 +24,8 @@ from prunus.display import Displayable, overview, rows
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
 from prunus.surgery.cutting import require_same_model
+
+RUINED = "The model has lost too much to be used as it is."
 
 
 @dataclass
@@ -192,17 +196,30 @@ class Report(Displayable):
     title: str = field(default="", repr=False, compare=False)
     speedup: Speedup | None = None  # only where one was asked for
     output_change: float | None = None  # by ``shrink``, relative to the largest masked output
+    quality: Quality | None = None  # only with data
 
     def then(self, later: Report) -> Report:
-        """One report for this step and the one after it."""
-        return replace(
+        """One report for this step and the one after it.
+
+        Agreement with a model in between says nothing of both steps, so only perplexity is kept.
+        """
+        report = replace(
             self,
             plan=self.plan.then(later.plan),
             params_after=later.params_after,
             macs_after=later.macs_after,
             left_alone=self.left_alone | later.left_alone,
             curves=self.curves or later.curves,
-        ).noting(*later.notes)
+            quality=_across(self.quality, later.quality),
+        )
+        return report.noting(*later.notes)
+
+    def judged(self, quality: Quality | None, advice: str) -> Report:
+        """With this quality in place of any other, and ``advice`` if the model is ruined."""
+        notes = [note for note in self.notes if not note.startswith(RUINED)]
+        if quality and quality.ruined:
+            notes.append(f"{RUINED} Try {advice}.")
+        return replace(self, quality=quality, notes=tuple(notes))
 
     def noting(self, *notes: str) -> Report:
         return replace(self, notes=tuple(dict.fromkeys(self.notes + notes)))
@@ -230,6 +247,8 @@ class Report(Displayable):
             found["speedup"] = asdict(self.speedup)
         if self.output_change is not None:
             found["output_change"] = self.output_change
+        if self.quality:
+            found["quality"] = self.quality.to_dict()
         return found
 
     def _summary(self) -> rows.Summary:
@@ -240,3 +259,14 @@ class Report(Displayable):
         groups = overview.describe_groups(widths.structure, widths.keep, self.curves)
         totals = {"params": self.params_before, "macs": self.macs_before}
         return {**self.to_dict(), **totals, "title": self.title, "groups": groups}
+
+
+def _across(first: Quality | None, later: Quality | None) -> Quality | None:
+    if not (first and later and first.measure == later.measure == "perplexity"):
+        return None
+    if not math.isclose(first.after, later.before, rel_tol=1e-3):  # on other data
+        return None
+    # Tokens on which both steps agree are the least that can agree in the end.
+    agreement = max(first.agreement + later.agreement - 1, 0.0)
+    ruined = later.after > PERPLEXITY_FACTOR * first.before
+    return replace(later, before=first.before, agreement=agreement, ruined=ruined)
