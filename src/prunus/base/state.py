@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunus.base import attributes
 from prunus.base.private import registered_tensors, set_version, storage_id, version
+from prunus.base.quantized import Quantized, stored_bytes
 
 
 def join(*names: str) -> str:
@@ -33,6 +34,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def count_bytes(model: nn.Module) -> int:
+    """Of the parameters, as they are stored."""
+    return sum(map(stored_bytes, model.parameters()))
 
 
 def point_at(tensor: Tensor, values: Tensor) -> None:
@@ -106,7 +112,7 @@ class _TensorState(NamedTuple):
     def restore(self) -> None:
         tensor, alias = self.tensor, self.alias
         moved = storage_id(tensor) != storage_id(alias) or tensor.shape != alias.shape
-        if moved and tensor.layout == torch.strided:
+        if moved and tensor.layout == torch.strided and not isinstance(tensor, Quantized):
             point_at(tensor, alias)
             set_version(tensor, self.version)  # so that a loss from before can still go backward
         if tensor.is_leaf and tensor.requires_grad != self.requires_grad:

@@ -8,6 +8,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from prunus.base.compiled import Compiled
 from prunus.base.errors import PrunusError
+from prunus.base.quantized import Quantized
 from prunus.base.state import join, own_tensors
 
 
@@ -34,11 +35,14 @@ def as_served(model: nn.Module) -> nn.Module:
     return next((each for each in wrappers(model) if isinstance(each, Compiled)), unwrap(model))
 
 
-def require_supported(model: nn.Module) -> None:
+def require_supported(model: nn.Module, quantized: bool = False) -> None:
+    """``quantized`` admits the weights that ``prunus.quantize`` makes."""
     for name, module in model.named_modules():
         if problem := _module_problem(module):
             raise PrunusError(f"{name or 'The model'} {problem}")
         for key, tensor in own_tensors(module):
+            if quantized and isinstance(tensor, Quantized):
+                continue
             if problem := _tensor_problem(tensor):
                 raise PrunusError(f"{join(name, key)} {problem}")
 
@@ -69,6 +73,11 @@ def _tensor_problem(tensor: Tensor) -> str | None:
         return "is a lazy parameter with no shape yet. Run the model once first."
     if hasattr(tensor, "device_mesh"):
         return "is sharded (a DTensor). Prune before sharding, or on the gathered weights."
+    if isinstance(tensor, Quantized):
+        return (
+            "is quantised already. Quantising comes last, and once: prune, mask or distil the "
+            "floating-point model, then quantise it. Nothing was changed."
+        )
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, a tensor subclass that {_QUANTISED}"
     is_byte = not tensor.is_floating_point() and tensor.element_size() == 1

@@ -1,4 +1,4 @@
-"""The four kinds of edit."""
+"""The kinds of edit."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prunus.base import attributes
 from prunus.base.attention import MultiheadAttention
 from prunus.base.attributes import Attribute
+from prunus.base.quantized import QuantizedParts
 from prunus.surgery.layers import keep_entries, keep_layers
 from prunus.surgery.stub import make_stub
 
@@ -32,6 +33,14 @@ class SetValue:
 
 
 @dataclass(frozen=True)
+class Quantize:
+    """Put a quantised parameter in the place of this one, in every module that shares it."""
+
+    tensor: str
+    parts: QuantizedParts = field(repr=False)
+
+
+@dataclass(frozen=True)
 class SetAttribute:
     attribute: Attribute
     old: Any
@@ -47,7 +56,7 @@ class Restructure:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-Edit = Slice | SetValue | SetAttribute | Restructure
+Edit = Slice | SetValue | Quantize | SetAttribute | Restructure
 
 ADD_SETTING = "add_setting"
 KEEP_LAYERS = "keep_layers"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from types import TracebackType
@@ -14,11 +15,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from prunus.base import attributes
 from prunus.base.errors import PrunusError
+from prunus.base.extras import require
 from prunus.base.private import rebuild_buckets
 from prunus.base.running import drop_caches
 from prunus.base.state import Snapshot, own_tensors, point_at
 from prunus.base.support import wrappers
-from prunus.surgery.edits import RESTRUCTURINGS, Edit, Restructure, SetAttribute, SetValue, Slice
+from prunus.surgery.edits import (
+    RESTRUCTURINGS,
+    Edit,
+    Quantize,
+    Restructure,
+    SetAttribute,
+    SetValue,
+    Slice,
+)
 
 
 class Surgery:
@@ -32,6 +42,7 @@ class Surgery:
         *self._wrappers, self.model = wrappers(model)
         self.edits: list[Edit] = []
         self._copied: dict[int, Any] = {}
+        self._holders: dict[int, list[tuple[nn.Module, str]]] | None = None  # by a tensor's id
 
     def __enter__(self) -> Surgery:
         self._snapshot = Snapshot(self.model)
@@ -62,6 +73,8 @@ class Surgery:
                         self._slice(edit)
                     case SetValue():
                         self._set_value(edit)
+                    case Quantize():
+                        self._quantize(edit)
                     case SetAttribute():
                         self._set_attribute(edit)
                     case Restructure():
@@ -112,6 +125,26 @@ class Surgery:
             )
         point_at(tensor, torch.empty_like(tensor).copy_(edit.value))
 
+    def _quantize(self, edit: Quantize) -> None:
+        require("torchao")
+        from prunus.surgery.quantized_tensors import as_tensor
+
+        old, parts = self.tensor(edit.tensor), edit.parts
+        if not isinstance(old, nn.Parameter) or old.shape != parts.shape:
+            raise ValueError(f"{edit.tensor} is no parameter of the shape {parts.shape}")
+        if not old.is_meta:
+            parts = parts.map(lambda tensor: tensor.to(old.device))
+        new = nn.Parameter(as_tensor(parts), requires_grad=False)
+        # Libraries mark their parameters, as transformers does those that need no initialising.
+        vars(new).update(vars(old) | vars(new))
+        if self._holders is None:
+            self._holders = defaultdict(list)
+            for module in self.model.modules():
+                for key, tensor in own_tensors(module):
+                    self._holders[id(tensor)].append((module, key))
+        for module, key in self._holders[id(old)]:
+            setattr(module, key, new)
+
     def _set_attribute(self, edit: SetAttribute) -> None:
         module, path = self.model.get_submodule(edit.attribute.module), edit.attribute.path
         self._copy_settings(module, path)
@@ -127,6 +160,7 @@ class Surgery:
         if isinstance(path := edit.options.get("path"), list):
             self._copy_settings(module, tuple(path))
         RESTRUCTURINGS[edit.how](module, **edit.options)
+        self._holders = None
         _note(
             module,
             "restructurings",

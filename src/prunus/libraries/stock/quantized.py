@@ -1,0 +1,67 @@
+"""A quantised model in the files that transformers loads through torchao."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from prunus.base.extras import require
+from prunus.base.quantized import quantized_parts
+from prunus.base.state import named_tensors, own_tensors
+from prunus.libraries.base import Library
+from prunus.surgery.checks import outputs
+
+
+def write_quantized(model: Any, library: Library, folder: Path) -> dict[str, Tensor]:
+    """The tensors that were written: none unless transformers can express the model.
+
+    Raises if ``from_pretrained`` then gives another model, or one that does not run.
+    """
+    if library.name != "transformers" or not all(map(_is_expressed, model.modules())):
+        return {}
+    from prunus.surgery.quantized_tensors import as_torchao
+
+    stored = model.state_dict().keys()
+    ours = {name: x.detach().cpu() for name, x in named_tensors(model).items() if name in stored}
+    weights = {
+        name: as_torchao(parts) if (parts := quantized_parts(tensor)) else tensor.contiguous()
+        for name, tensor in ours.items()
+    }
+    support = require("torchao.prototype.safetensors.safetensors_support")
+    flat, metadata = support.flatten_tensor_state_dict(weights)
+    save_file(flat, folder / "model.safetensors", metadata={"format": "pt", **metadata})
+    _config(model).save_pretrained(folder)
+    stock = type(model).from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
+    loaded = stock.state_dict()
+    for name, tensor in model.state_dict().items():
+        theirs = loaded[name].dequantize() if quantized_parts(tensor) else loaded[name]
+        if not torch.allclose(theirs, tensor.to(theirs)):
+            raise ValueError(f"it would give {name} other values")
+    # torchao's tensors serve few operators, and the model's code may use others.
+    if example := library.example(stock):
+        outputs(stock, example)
+    return dict(flat)
+
+
+def _is_expressed(module: nn.Module) -> bool:
+    found = (quantized_parts(tensor) for _, tensor in own_tensors(module))
+    is_known = isinstance(module, nn.Linear | nn.Embedding)
+    return all(is_known and (p.scheme.bits, p.scheme.inputs) == (8, (1,)) for p in found if p)
+
+
+def _config(model: Any) -> Any:
+    """Each stored tensor states its own scheme, so the config need only name the kind."""
+    torchao, config = require("torchao.quantization"), copy.deepcopy(model.config)
+    found = filter(None, map(quantized_parts, model.parameters()))
+    is_dynamic = any(parts.scheme.activations == "dynamic" for parts in found)
+    kind = "Int8DynamicActivationInt8WeightConfig" if is_dynamic else "Int8WeightOnlyConfig"
+    config.quantization_config = require("transformers").TorchAoConfig(
+        getattr(torchao, kind)(set_inductor_config=False), include_input_output_embeddings=True
+    )
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    return config

@@ -1,0 +1,106 @@
+"""Round each layer in the lockstep pass, where later columns make up for earlier ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from prunus.base.quantized import QuantizedParts, Scheme
+from prunus.base.rounding import choose_scales, nearest, round_matrix
+from prunus.base.state import named_tensors
+from prunus.calibration import solver
+from prunus.calibration.columns import settle_columns
+from prunus.calibration.layers import Layer
+from prunus.calibration.lockstep import Update, Visit
+from prunus.calibration.passes import Calibration
+from prunus.quantization.views import filled_like
+
+MAX_GROUPS = 32  # a convolution with more, such as a depthwise one, has too few columns to gain
+
+
+def round_with_data(
+    calibration: Calibration, schemes: Mapping[str, Scheme]
+) -> tuple[dict[str, QuantizedParts], dict[str, Tensor]]:
+    """The weights that the data reached, and new values for the biases that take in mean errors."""
+    tensors = named_tensors(calibration.model)
+    layers = calibration.consumers.layers
+    layers = {name: each for name, each in layers.items() if name in schemes and _gains(each)}
+    rounded: dict[str, _Rows] = {}
+
+    def visit(at: Visit) -> Update | None:
+        name, scheme = at.layer.name, schemes[at.layer.name]
+        rows = _rows(at, tensors[name], scheme)
+        if rows is None:
+            return None
+        moments = at.statistics.moments(centred=at.layer.intercept is not None)
+        integers, scales = gptq(at.weight, moments, scheme)
+        rounded.setdefault(name, []).append((rows, integers.to(torch.int8), scales))
+        weight = (scheme.grouped(integers) * scales[..., None]).flatten(1)[:, : at.layer.width]
+        return Update(weight, (at.weight - weight) @ at.statistics.mean)
+
+    values = calibration.lockstep("Rounding", layers, visit)
+    parts = {name: _joined(tensors[name], schemes[name], rows) for name, rows in rounded.items()}
+    parts = {name: each.map(calibration.ranks.first) for name, each in parts.items()}
+    biases = {name: value for name, value in values.items() if name not in layers}
+    return parts, calibration.ranks.broadcast(biases)
+
+
+def gptq(weight: Tensor, moments: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The integers and the scales. Zeros stay zeros, so that masks hold."""
+    if moments.dim() == 1:
+        return round_matrix(weight, scheme)
+    energy = moments.diagonal() + solver.damping(moments)
+    scales = choose_scales(weight, scheme, energy / energy.mean())
+    # The columns that matter most go first, while the most others can still make up for them.
+    order = energy.argsort(descending=True, stable=True)
+    groups = order // (scheme.group_size or len(order))
+    steps = scales.T.to(weight)[groups]
+    kept = (weight != 0).T[order]
+
+    def round_column(j: int, columns: Tensor, pivots: Tensor) -> Tensor:
+        return nearest(columns[j], steps[j], scheme).mul_(steps[j]).mul_(kept[j])
+
+    settled = settle_columns(weight[:, order], moments[order][:, order], round_column)
+    return nearest(settled, steps.T, scheme)[:, order.argsort()], scales
+
+
+def _gains(layer: Layer) -> bool:
+    """A correction for one use of a shared weight would harm its other uses."""
+    return layer.problem is None and layer.groups <= MAX_GROUPS
+
+
+# Some rows of a weight's matrix: their numbers, integers and scales.
+_Rows = list[tuple[Tensor, Tensor, Tensor]]
+
+
+def _rows(at: Visit, weight: Tensor, scheme: Scheme) -> Tensor | None:
+    """Which rows of the weight's matrix this part is. None if it cuts across them."""
+    count, columns = scheme.matrix(weight.to("meta")).shape
+    if columns != at.layer.width:
+        return None
+
+    def seen(numbers: Tensor) -> Tensor:
+        """The part, of a tensor whose matrix these numbers broadcast to."""
+        whole = scheme.unfolded(numbers.expand(count, columns), weight.shape)
+        whole = filled_like(weight, 0).copy_(whole)
+        return at.layer.parts(at.view.of(whole))[at.part].reshape(-1, columns)
+
+    rows = seen(torch.arange(count, device="cpu")[:, None])
+    order = torch.arange(columns, device="cpu")
+    is_whole = (rows == rows[:, :1]).all() and (seen(order) == order).all()
+    return rows[:, 0].long().to(weight.device) if is_whole else None
+
+
+def _joined(weight: Tensor, scheme: Scheme, parts: _Rows) -> QuantizedParts:
+    """Rows that the data did not reach, as of an idle expert, go to the nearest integers."""
+    matrix = scheme.matrix(weight.detach())
+    is_idle = torch.ones(len(matrix), dtype=torch.bool, device=matrix.device)
+    for rows, _, _ in parts:
+        is_idle[rows] = False
+    if is_idle.any():
+        parts = [*parts, (is_idle.nonzero()[:, 0], *round_matrix(matrix[is_idle], scheme))]
+    rows, integers, scales = (torch.cat(each) for each in zip(*parts, strict=True))
+    order = rows.argsort()
+    return QuantizedParts.of(weight, scheme, integers[order], scales[order])

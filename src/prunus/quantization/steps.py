@@ -1,0 +1,134 @@
+"""Quantise a model: move outliers, choose precisions, round, and check the result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from prunus.base.comparing import difference, rounding
+from prunus.base.errors import PrunusError
+from prunus.base.inputs import Inputs
+from prunus.base.nested import tensors_in
+from prunus.base.state import count_bytes
+from prunus.calibration.data import Batch
+from prunus.calibration.passes import Calibration
+from prunus.coupling.selection import Selectors
+from prunus.cuts.analysis import Analysis
+from prunus.cuts.plan.bits_cut import BitsCut, move_outliers
+from prunus.cuts.plan.cut import Totals
+from prunus.cuts.plan.plan import Report
+from prunus.cuts.session import Session
+from prunus.quantization.activations import measure_sizes
+from prunus.quantization.channels import find_channels
+from prunus.quantization.choosing import Bits, as_asked, spare_sensitive
+from prunus.quantization.damage import measure_damage
+from prunus.quantization.gptq import round_with_data
+from prunus.quantization.outliers import choose_exponents
+from prunus.quantization.weights import Candidates, find_candidates
+from prunus.surgery import Surgery
+from prunus.surgery.checks import outputs
+
+NO_DATA = (
+    "No data was given, so weights were only rounded to the nearest integers. With data, errors "
+    "are corrected and sensitive layers are found"
+)
+MOVED = (
+    "Outliers were moved by rescaling channels in {} tensors. A LoRA made for the floating-point "
+    "model does not fit those: add it before quantising, or pass move_outliers=False."
+)
+
+
+def quantize_in(
+    session: Session, asked: Bits, only: Selectors | None, ignore: Selectors | None, move: bool
+) -> Report:
+    model, analysis = session.model, session.analyze()
+    if not analysis.findings.proven:
+        raise PrunusError("A model on the meta device has no weights to round. Load them.")
+    analysis.require_sound()
+    candidates = find_candidates(model, analysis.findings, only, ignore)
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    weights = as_asked(asked, candidates, tensors, None)
+    if not any(weight.scheme for weight in weights.values()):
+        lines = [f"  {name}: {weight.reason}" for name, weight in list(weights.items())[:8]]
+        first = "No linear layer, convolution or embedding of this model can be quantised."
+        raise PrunusError("\n".join([first, *lines]))
+    cut = BitsCut(weights, {}, Totals(analysis.params, analysis.macs), count_bytes(model), {})
+    values: dict[str, Tensor] = {}
+    exponents: dict[str, Tensor] = {}
+    session.reference()
+    if calibration := session.calibration(analysis):
+        _require_signal(calibration)
+        if move and not candidates.has_adapters:
+            exponents = _move_outliers(session, analysis, calibration, candidates)
+        cut, values = _calibrated(cut, asked, calibration, candidates)
+    else:
+        has_inputs = asked.bits == 8 and asked.activations == "auto"
+        session.notes.append(NO_DATA + ", and activations are quantised too" * has_inputs + ".")
+    whole = replace(analysis.plan_for({}, ()), left_alone={}, frozen=())
+    report = replace(whole, cuts=[*whole.cuts, cut]).apply_in(session.surgery, values)
+    plan = replace(whole, cuts=[*whole.cuts, replace(cut, exponents=exponents, rounded=None)])
+    report = replace(report, plan=plan).noting(*session.notes)
+    return session.judge(report, "more bits, more data, or activations='float'")
+
+
+def _calibrated(
+    cut: BitsCut, asked: Bits, calibration: Calibration, candidates: Candidates
+) -> tuple[BitsCut, dict[str, Tensor]]:
+    """The cut with measured precisions and corrected weights, and new values for the biases."""
+    found, tensors = candidates.found, dict(calibration.model.named_parameters())
+    static = [name for name in found if asked.activations_of(found[name], True) == "static"]
+    weights = as_asked(asked, candidates, tensors, measure_sizes(calibration, static).spans)
+    if damage := measure_damage(calibration, weights):
+        weights = spare_sensitive(asked, weights, damage, found)
+    weights = calibration.ranks.agree(weights)
+    schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
+    rounded, values = round_with_data(calibration, schemes)
+    return replace(cut, weights=weights, rounded=rounded), values
+
+
+def _require_signal(calibration: Calibration) -> None:
+    """Ranges and corrections that were fitted to blank data would ruin the model."""
+    if all(calibration.ranks.gather(all(map(_is_blank, calibration.batches)))):
+        raise PrunusError(
+            "The data is blank: each of its tensors holds a single value. Pass real samples, or "
+            "leave data out. Nothing was changed."
+        )
+
+
+def _is_blank(batch: Batch) -> bool:
+    call = batch.call
+    tensors = tensors_in((call.args, call.kwargs) if isinstance(call, Inputs) else batch.raw)
+    tensors = [tensor for tensor in tensors if tensor.numel() > 1 and not tensor.is_sparse]
+    return bool(tensors) and all((tensor == tensor.flatten()[0]).all() for tensor in tensors)
+
+
+class _Inexact(Exception):
+    """Takes a move back."""
+
+
+def _move_outliers(
+    session: Session, analysis: Analysis, calibration: Calibration, candidates: Candidates
+) -> dict[str, Tensor]:
+    model, tape = session.model, analysis.findings.tape
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    channels = find_channels(tape, tensors, candidates.ignored | candidates.refused.keys())
+    users = [name for name, numbers in channels.users.items() if channels.is_free[numbers].any()]
+    sizes = measure_sizes(calibration, users)
+    exponents = session.ranks.agree(choose_exponents(channels, sizes, candidates.found, tensors))
+    if not exponents:
+        return {}
+    calls = [run.call for run in tape.runs if run.finished and not run.training]
+    before = [tensor for call in calls for tensor in outputs(model, call)]
+    try:
+        with Surgery(model) as trial:
+            move_outliers(trial, exponents)
+            after = [tensor for call in calls for tensor in outputs(model, call)]
+            is_exact = difference(after, before) <= 4 * rounding(before, 1e-5)
+            if not all(session.ranks.gather(is_exact)):
+                raise _Inexact
+    except _Inexact:
+        session.notes.append("Outliers stayed in place, since moving them changed the output.")
+        return {}
+    session.notes.append(MOVED.format(len(exponents)))
+    return exponents
