@@ -73,7 +73,7 @@ def by_kind(milliseconds):
 
 
 def ours(model, inputs):
-    """What is not in one of prunus's kernels is Inductor's code, and Python."""
+    """What is not in one of prunus's kernels is torch's operators, Inductor's code, and Python."""
     fast = prunus.compile(model)
     fastest(lambda: fast(*inputs))
     with profile() as recorded:
@@ -87,7 +87,7 @@ def ours(model, inputs):
 
 
 def kernels_in(event):
-    if event.name.startswith(("prunus::", "mkldnn::")):
+    if event.name.startswith(("prunus::", "mkldnn::")) and event.name != "prunus::execute":
         return [event]
     return [kernel for child in event.cpu_children for kernel in kernels_in(child)]
 

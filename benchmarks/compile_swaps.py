@@ -41,8 +41,7 @@ def check_share(fast, inputs, rounds=15):
         start = time.process_time()
         fast(*inputs)
         middle = time.process_time()
-        engine._follow_structure()
-        engine._tensor_watch.same_values()
+        engine._follower.catch_up()
         shares.append((time.process_time() - middle) / (middle - start))
     return round(100 * statistics.median(shares), 2)
 
@@ -88,7 +87,7 @@ def measure(name, swaps):
     row["lora_ratio"] = round(
         compare(calls, rounds=20, seconds=4, clock=time.process_time)["lora"].ratio, 3
     )
-    derived = fast._engine._store.values.values()
+    derived = fast._engine._follower.store.values.values()
     row["weights_mb"] = round(sum(value.nbytes for value in state.values()) / 1e6)
     row["derived_mb"] = round(sum(4 * value.numel() for value in derived) / 1e6)
     memory = []

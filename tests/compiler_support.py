@@ -1,6 +1,7 @@
 """Small models and checks for the compiler's tests."""
 
 import warnings
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -50,6 +51,19 @@ class Function(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+def llama(layers=2, hidden=32):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": layers}
+    config = LlamaConfig(vocab_size=40, initializer_range=0.2, pad_token_id=0, **sizes, **heads)
+    model = LlamaForCausalLM(config).eval()
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data.uniform_(0.5, 1.5)
+    return model
+
+
 def images(batch=2, size=6):
     return torch.randn(batch, 3, size, size)
 
@@ -61,10 +75,17 @@ def assert_close(got, want, tolerance=1e-4):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
-def assert_follows(fast, model, *args, **kwargs):
-    """The compiled call equals the eager one, and did not fall back to it."""
+@contextmanager
+def strictly():
+    """Falling back to the eager model is an error."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="prunus")
+        yield
+
+
+def assert_follows(fast, model, *args, **kwargs):
+    """The compiled call equals the eager one, and did not fall back to it."""
+    with strictly():
         got = fast(*args, **kwargs)
     assert_close(got, model(*args, **kwargs))
     return got
@@ -72,8 +93,11 @@ def assert_follows(fast, model, *args, **kwargs):
 
 def operators(fast):
     """The names of the operators that the latest graph runs."""
-    graph = fast._engine._programs[0].graph
-    return [str(node.target) for node in graph.nodes if node.op == "call_function"]
+    return [str(step.target) for step in fast._engine._programs[0].blueprint.listing.steps]
+
+
+def derived_weights(fast):
+    return list(fast._engine._follower.store.values.values())
 
 
 def add_lora(model, name, targets, rank=2, **settings):

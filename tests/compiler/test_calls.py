@@ -1,8 +1,6 @@
 """A compiled model is called as the model is, or says why it runs eagerly."""
 
-import os
-import subprocess
-import sys
+import warnings
 from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunus
 from prunus.compiler import private
 from prunus.compiler.kernels import native
+from prunus.compiler.runtime import building, cuda
 
 Pair = namedtuple("Pair", "left right")
 
@@ -26,7 +25,7 @@ def test_nested_arguments_and_results_keep_their_types():
 
     model = Function(forward, layer=nn.Linear(3, 3))
     fast, x = prunus.compile(model, codegen=False), torch.randn(2, 3)
-    got = assert_follows(fast, model, Pair(x, x), extras={"gain": 2, "name": "n"})
+    got = assert_follows(fast, model, Pair(x, x + 1), extras={"gain": 2, "name": "n"})
     assert isinstance(got["pair"], Pair) and got["again"][1] == "n"
     got["weight"].zero_()
     assert_follows(fast, model, Pair(x, -x), extras={"gain": 2, "name": "n"})
@@ -35,7 +34,7 @@ def test_nested_arguments_and_results_keep_their_types():
 
 
 @pytest.mark.parametrize("codegen", [False, True])
-def test_inputs_may_have_any_layout_and_results_have_the_eager_one(codegen):
+def test_inputs_may_have_any_layout_and_results_have_the_eager_one(codegen, inductor):
     model = nn.Conv2d(3, 4, 3).eval()
     fast, x = prunus.compile(model, codegen=codegen), images()
     assert assert_follows(fast, model, x).is_contiguous()
@@ -85,7 +84,7 @@ def test_a_model_that_adds_hooks_when_it_is_first_asked_for_hidden_states_compil
 
 def test_the_graph_cache_is_bounded_and_drops_the_least_recently_used():
     model = nn.Linear(3, 2).eval()
-    fast = prunus.compile(model, max_graphs=2, codegen=False)
+    fast = prunus.compile(model, dynamic=False, max_graphs=2)
     for batch in 1, 2, 1:
         assert_follows(fast, model, torch.randn(batch, 3))
     with pytest.warns(UserWarning, match="max_graphs"):
@@ -97,7 +96,7 @@ def test_the_graph_cache_is_bounded_and_drops_the_least_recently_used():
 
 
 @pytest.mark.parametrize("codegen", [False, True])
-def test_one_dynamic_graph_serves_all_batches_and_lengths(codegen):
+def test_one_dynamic_graph_serves_all_batches_and_lengths(codegen, inductor):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model = Function(lambda m, x: m.layer(x), layer=layer)
     fast = prunus.compile(model, dynamic=[0, 1], codegen=codegen)
@@ -106,7 +105,7 @@ def test_one_dynamic_graph_serves_all_batches_and_lengths(codegen):
     assert fast.compilations == 1
 
 
-def test_one_dynamic_graph_serves_all_images_although_the_model_reads_no_size():
+def test_one_dynamic_graph_serves_all_images_although_the_model_reads_no_size(inductor):
     model = Net()
     fast = prunus.compile(model, dynamic=True)
     for shape in (2, 3, 6, 7), (5, 3, 4, 4):
@@ -132,7 +131,7 @@ def test_a_dynamic_graph_keeps_to_the_branch_that_it_traced():
 
 def test_threads_may_call_while_others_compile_and_refresh():
     model = Net()
-    fast = prunus.compile(model, codegen=False)
+    fast = prunus.compile(model, dynamic=False)
     inputs = [images(1 + index % 3) for index in range(120)]
     wanted = [model(x) for x in inputs]
 
@@ -146,31 +145,23 @@ def test_threads_may_call_while_others_compile_and_refresh():
     assert fast.compilations == 3
 
 
-def test_another_process_finds_the_compiled_code_on_disk():
-    script = """
-import sys, torch, prunus
-assert not any(name.startswith(("torch._inductor", "torch._dynamo")) for name in sys.modules)
-model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh()).eval()
-torch.testing.assert_close(prunus.compile(model)(torch.ones(2, 3)), model(torch.ones(2, 3)))
-print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
-"""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", script]
-    assert any(int(subprocess.check_output(command, env=environment)) for _ in range(2))
-
-
 @pytest.mark.parametrize("missing", [(private, "has_cpp_compiler"), (native, "is_x86")])
 def test_without_a_compiler_or_off_x86_the_rewritten_graph_runs(monkeypatch, missing):
     monkeypatch.setattr(*missing, lambda: False)
     monkeypatch.setattr(private, "inductor", None)
     model = Net()
     fast = prunus.compile(model)
-    assert_follows(fast, model, images())
+    building._note_missing_compiler.cache_clear()
+    with warnings.catch_warnings(record=True, action="always") as said:
+        for x in images(), images(3):
+            assert_close(fast(x), model(x))
+    notes = [str(each.message) for each in said if "prunus" in str(each.message)]
+    assert ["no C++ compiler" in note for note in notes] == [True] * (missing[0] is private)
     left = [name for name in operators(fast) if "mkldnn" not in name]
     assert not any("batch_norm" in name or "prunus" in name for name in left)
 
 
-def test_a_failure_of_inductor_costs_only_speed(monkeypatch):
+def test_a_failure_of_inductor_costs_only_speed(monkeypatch, inductor):
     monkeypatch.setattr(private, "inductor", lambda *_: 1 / 0)
     model, x = Net(), images()
     with pytest.warns(UserWarning, match="uncompiled.*ZeroDivisionError"):
@@ -261,8 +252,9 @@ def test_a_list_or_dict_of_the_caller_s_is_filled_as_in_eager():
     x, found, named = torch.ones(()), [], {"y": None}
     for fill, given in (lambda out, y: out.append(y), found), (lambda d, y: d.update(y=y), named):
         model = Function(lambda m, x, out: m.fill(out, x * 2) or x, fill=fill)
-        with pytest.warns(UserWarning, match="changes a list or dict"):
-            prunus.compile(model, codegen=False)(x, given)
+        fast = prunus.compile(model)
+        fast(x, given)
+        assert fast.compilations == 1
     assert found == [2] and named == {"y": 2}
 
 
@@ -276,13 +268,11 @@ def test_a_layer_that_leaves_train_mode_is_compiled_after_all():
     assert fast.compilations == 1
 
 
-def test_gradients_autocast_and_observers_get_the_eager_model():
+def test_gradients_and_observers_get_the_eager_model():
     model, x = Net(), images()
     fast = prunus.compile(model)
     with torch.enable_grad(), pytest.warns(UserWarning, match="requires gradients"):
         assert fast(x.clone().requires_grad_()).requires_grad
-    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
-        assert fast(x).dtype == torch.bfloat16
     with FlopCounterMode(display=False) as counter:
         fast(x)
     assert_close(torch.vmap(fast)(x[None]), model(x)[None])
@@ -299,7 +289,7 @@ def test_a_wrong_input_raises_the_model_s_own_error_and_spoils_nothing():
 
 def test_a_sequence_that_is_too_long_raises_and_spoils_nothing():
     model = Function(lambda m, x: x + m.places(torch.arange(len(x))), places=nn.Embedding(4, 3))
-    fast = prunus.compile(model, codegen=False)
+    fast = prunus.compile(model, dynamic=False)
     fast(torch.randn(4, 3))
     with pytest.raises(IndexError):
         fast(torch.randn(5, 3))
@@ -307,7 +297,7 @@ def test_a_sequence_that_is_too_long_raises_and_spoils_nothing():
     assert fast.compilations == 1
 
 
-def test_an_index_out_of_range_raises_torch_s_own_error():
+def test_an_index_out_of_range_raises_torch_s_own_error(inductor):
     def forward(m, ids, rows, columns):
         return m.words(ids)[rows].gather(1, columns) * 2
 
@@ -345,3 +335,20 @@ def test_train_mode_is_refused_when_compiling_and_when_calling():
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(prunus.PrunusError, match=message):
         prunus.compile(model, **options)
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_cuda_graphs_may_be_off_and_a_failed_capture_costs_only_speed(cuda_graphs, monkeypatch):
+    def fail(*_):
+        attempts.append(1)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    attempts, model, x = [], nn.Tanh().eval(), torch.randn(3)
+    monkeypatch.setattr(native, "is_x86", lambda: False)
+    monkeypatch.setattr(cuda, "can_record", lambda _: True)
+    monkeypatch.setattr(cuda, "Recording", fail)
+    fast = prunus.compile(model, cuda_graphs=cuda_graphs)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert_close([fast(x), fast(x)], [model(x)] * 2)
+    notes = [each for each in said if "without a CUDA graph" in str(each.message)]
+    assert len(attempts) == len(notes) == cuda_graphs and fast.compilations == 1

@@ -1,6 +1,14 @@
 import pytest
 import torch
-from compiler_support import Function, Net, add_lora, assert_close, assert_follows, images
+from compiler_support import (
+    Function,
+    Net,
+    add_lora,
+    assert_close,
+    assert_follows,
+    derived_weights,
+    images,
+)
 from torch import nn
 
 import prunus
@@ -20,10 +28,10 @@ def test_a_cuda_graph_follows_weights_and_loras_in_fixed_buffers(dtype, codegen)
 
     def addresses():
         assert_close(fast(x), model(x), TOLERANCES[dtype])
-        return [value.data_ptr() for value in fast._engine._store.values.values()]
+        return [value.data_ptr() for value in derived_weights(fast)]
 
     first = addresses()
-    assert isinstance(fast._engine._programs[0].run, cuda.Recording)
+    assert isinstance(fast._engine._programs[0].recording, cuda.Recording)
     model.load_state_dict(Net().state_dict())
     assert addresses() == first
     add_lora(model, "a", ["conv", "head"]).to("cuda", dtype)
@@ -47,7 +55,7 @@ def test_work_on_the_cpu_and_dynamic_shapes_run_without_a_cuda_graph():
         fast = prunus.compile(model, **options)
         for step in 1.0, 2.0:
             assert_follows(fast, model, torch.randn(3, 8, device="cuda"), torch.tensor(step))
-        assert not isinstance(fast._engine._programs[0].run, cuda.Recording)
+        assert not isinstance(fast._engine._programs[0].recording, cuda.Recording)
 
 
 def test_moving_to_the_gpu_compiles_again():

@@ -1,20 +1,30 @@
 """A compiled model is never stale, and compiles again only when it has to."""
 
 import copy
+import ctypes
 import gc
 import pickle
 import weakref
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from compiler_support import Function, Net, assert_close, assert_follows, images
+from compiler_support import (
+    Function,
+    Net,
+    assert_close,
+    assert_follows,
+    derived_weights,
+    images,
+    strictly,
+)
 from torch import nn
 
 import prunus
-from prunus.compiler.kernels import native
+from prunus.compiler.capture import watch
 from prunus.compiler.passes.prepare import Derivation
 
 
@@ -75,6 +85,7 @@ CHANGES = {
     "other module": lambda m: setattr(m, "drop", nn.Softplus().eval()),
     "attribute": lambda m: setattr(m, "gain", 2.0),
     "inner attribute": lambda m: setattr(m.norm, "eps", 1.0),
+    "other class": lambda m: setattr(m.drop, "__class__", nn.Tanh),
     "bias removed": lambda m: setattr(m.head, "bias", None),
     "parametrization": lambda m: nn.utils.parametrizations.orthogonal(m.head).eval(),
 }
@@ -116,7 +127,7 @@ def test_the_quick_and_the_plain_check_see_edits_that_stay_in_watched_memory(
     fast, x = prunus.compile(model, codegen=False), torch.randn(2, 6)
     before = fast(x)
     if not quick:
-        monkeypatch.setattr(native, "fingerprint", None)
+        monkeypatch.setattr(fast._engine._follower._tensor_watch, "_fingerprint", None)
     edit(model[0].weight, model[2].weight)
     assert not torch.allclose(fast(x), before)
     torch.testing.assert_close(fast(x), model(x))
@@ -257,9 +268,9 @@ def test_all_shapes_share_one_copy_of_the_weights_and_old_copies_are_freed():
     model = Net()
     fast = prunus.compile(model, codegen=False)
     fast(images())
-    first = [weakref.ref(value) for value in fast._engine._store.values.values()]
+    first = [weakref.ref(value) for value in derived_weights(fast)]
     fast(images(3, 9))
-    assert [id(ref()) for ref in first] == list(map(id, fast._engine._store.values.values()))
+    assert [id(ref()) for ref in first] == list(map(id, derived_weights(fast)))
     model.load_state_dict(Net().state_dict())
     fast(images())
     gc.collect()
@@ -300,3 +311,63 @@ def test_inference_mode_may_come_and_go():
         model.head.bias.add_(1)
     assert_follows(fast, model, x)
     assert fast.compilations == 1
+
+
+def test_a_setting_deep_in_objects_that_refer_to_each_other_is_followed():
+    leaf = settings = SimpleNamespace(power=1)
+    for _ in range(12):
+        settings = SimpleNamespace(inner=[settings])
+    leaf.root = settings
+
+    def forward(m, x):
+        found = m.settings
+        while not hasattr(found, "power"):
+            found = found.inner[0]
+        return x**found.power
+
+    fast = prunus.compile(Function(forward, settings=settings))
+    for leaf.power in 1, 3:
+        assert fast(torch.tensor(2.0)) == 2**leaf.power
+
+
+def test_one_tensor_passed_twice_is_not_two():
+    model, x = Function(lambda m, x, y: x * 2 if x is y else x - y), torch.randn(3)
+    fast = prunus.compile(model)
+    for other in x, x.clone(), x:
+        assert_follows(fast, model, x, other)
+
+
+def write_unmarked(tensor):
+    """As some kernels of GPUs do, which take a pointer that is meant for reading."""
+    new = tensor.detach() + 1
+    ctypes.memmove(tensor.const_data_ptr(), new.data_ptr(), new.nbytes)
+
+
+class UnmarkedOptimizer(torch.optim.Optimizer):
+    def step(self):
+        write_unmarked(self.param_groups[0]["params"][0])
+
+
+@pytest.mark.parametrize("signal", ["version", "optimizer", "sample"])
+def test_a_write_that_leaves_the_mark_is_seen_by_every_view(signal, monkeypatch):
+    monkeypatch.setattr(watch, "needs_sampling", lambda _: signal == "sample")
+    model, x = nn.Linear(30, 20).eval(), torch.ones(30)
+    views = prunus.compile(model), prunus.compile(model)
+    for _ in range(2):
+        for fast in views:
+            assert_follows(fast, model, x)
+        if signal == "optimizer":
+            UnmarkedOptimizer(model.parameters(), {}).step()
+        else:
+            write_unmarked(model.weight)
+        if signal == "version":
+            torch.autograd.graph.increment_version(model.weight)
+
+
+def test_autocast_selects_a_program():
+    model, x = Net(), images()
+    fast = prunus.compile(model)
+    for enabled in False, True, False, True:
+        with torch.autocast("cpu", enabled=enabled), strictly():
+            assert_close(fast(x), model(x), 5e-2 if enabled else 1e-4)
+    assert fast.compilations == 2

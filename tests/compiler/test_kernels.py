@@ -29,7 +29,7 @@ def pairs(low, high):
 
 @pytest.fixture(autouse=True)
 def built():
-    if not native.available():
+    if not native.CORE.available() or not native.IMAGES.available():
         pytest.skip("needs AVX2")
     before = torch.get_num_threads()
     yield
@@ -146,7 +146,7 @@ def test_a_sequence_of_an_inverted_block_with_a_gate(shape, wide, window, count)
 
 
 def test_a_result_keeps_its_values_while_later_calls_reuse_memory():
-    packed = native.pack(torch.eye(64), 0)
+    packed = native.pack_linear(torch.eye(64))
     results = [
         native.linear(torch.full((999, 64), n), packed, None, None, 0, 64) for n in (1.0, 2.0)
     ]
@@ -235,9 +235,73 @@ def test_group_norm(batch, grouping, size, offset, affine, activation, count):
 def test_activations_keep_nan_and_survive_extremes(activation):
     x = torch.tensor([[torch.nan], [-1e30], [-200.0], [-1e-3], [0.0], [200.0], [1e30]])
     code = native.ACTIVATIONS.index(activation)
-    got = native.linear(x, native.pack(torch.ones(1, 1), 0), None, None, code, 1)
+    got = native.linear(x, native.pack_linear(torch.ones(1, 1)), None, None, code, 1)
     want = activate(activation, x.double()).float()
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-5, atol=1e-6)
+
+
+def test_attention_of_one_query_ignores_what_an_earlier_call_left_in_memory():
+    q, k = torch.ones(1, 1, 1, 4), torch.ones(1, 1, 64, 4)
+    native.attend(q * torch.nan, k, k, None, False, 1.0)
+    assert native.attend(q, k[:, :, :3], k[:, :, :3], None, False, 1.0).isfinite().all()
+
+
+@thorough
+@given(
+    st.sampled_from([torch.bfloat16, torch.float16]),
+    st.integers(1, 70),
+    st.sampled_from([1, 5, 64, 801]),
+    widths,
+    epilogues,
+    threads,
+)
+def test_linear_layers_in_half_precision(dtype, rows, inputs, outputs, after, count):
+    torch.set_num_threads(count)
+    geometry = Geometry((outputs, inputs), dtype, torch.device("cpu"))
+    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
+    extras = torch.randn(outputs) * after[0], torch.randn(rows, outputs) * after[1]
+    operands = [each.to(dtype) for each in (x, weight, *extras)]
+    got = tuning.result(backends.Native("direct"), FusedLayer(geometry, *operands, after[2]))
+    x, weight, bias, residual = (each.double() for each in operands)
+    want = activate(after[2], F.linear(x, weight, bias) + residual)
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.double(), want, rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
+@thorough
+@given(st.integers(1, 9), widths, st.booleans(), st.sampled_from([0, 100]))
+def test_layer_and_rms_norm(rows, width, centered, offset):
+    x, weight, bias = torch.randn(rows, width) + offset, torch.randn(width), torch.randn(width)
+    norm = F.layer_norm if centered else F.rms_norm
+    want = norm(x.double(), [width], weight.double(), eps=1e-5) + bias
+    assert_near(native.normalize(x, weight, bias, 1e-5, centered), want)
+
+
+@thorough
+@given(pairs(1, 3), st.integers(1, 5), widths, st.booleans())
+def test_rotation(counts, length, half, is_shared):
+    x = torch.randn(counts[0], length, counts[1], 2 * half).transpose(1, 2)
+    cos, sin = torch.randn(2, 1 if is_shared else counts[0], 1, length, 2 * half)
+    want = x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+    assert_near(native.rotate(x, cos, sin), want.double())
+
+
+@thorough
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 25)), max_size=12), pairs(1, 2))
+def test_appending_to_any_earlier_cache_changes_none_of_them(steps, counts):
+    first = torch.randn(*counts, 2, 3)
+    ours, theirs = [native.append(None, first)], [first]
+    for age, length in steps:
+        place = -1 - age % len(ours)
+        fresh = torch.randn(counts[0], length, counts[1], 3).transpose(1, 2)
+        ours.append(native.append(ours[place], fresh))
+        theirs.append(torch.cat([theirs[place], fresh], 2))
+    assert all(map(torch.equal, ours, theirs))
+
+
+def test_the_latest_cache_grows_in_place():
+    cache = native.append(None, torch.ones(1, 2, 3, 4))
+    assert native.append(cache, torch.ones(1, 2, 1, 4)).data_ptr() == cache.data_ptr()
 
 
 def test_attention_keeps_nan():

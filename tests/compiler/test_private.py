@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import prunus
 from prunus.compiler import private
 
 
@@ -23,16 +24,16 @@ from prunus.compiler import private
 def test_a_write_clears_the_mark_and_leaves_the_memory_in_place(write):
     tensor = torch.ones(4)
     address = tensor.data_ptr()
-    private.arm(tensor)
+    private.mark(tensor)
     tensor.sum(), tensor @ tensor, tensor.clone()
-    assert private.is_armed(tensor)
+    assert private.is_marked(tensor)
     write(tensor)
-    assert not private.is_armed(tensor) and tensor.data_ptr() == address
+    assert not private.is_marked(tensor) and tensor.data_ptr() == address
 
 
 def test_foreign_memory_cannot_be_marked():
     with pytest.raises(RuntimeError):
-        private.arm(torch.from_numpy(torch.ones(4).numpy()))
+        private.mark(torch.from_numpy(torch.ones(4).numpy()))
 
 
 @pytest.mark.parametrize("kind", [dict, OrderedDict])
@@ -64,5 +65,15 @@ def test_a_torch_without_onednn_can_load_the_compiler(monkeypatch):
 
 def test_global_hooks_are_seen():
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert any(private.GLOBAL_HOOKS)
-    assert not any(private.GLOBAL_HOOKS)
+        assert any(private.global_hooks())
+    assert not any(private.global_hooks())
+
+
+@pytest.mark.parametrize("name", ["is_marked", "dict_version", "is_autocasting", "_lazy_clone"])
+def test_with_a_private_function_gone_the_model_runs_eagerly_and_says_which(name, monkeypatch):
+    monkeypatch.setattr(private, name, private._find("_C._moved"))
+    model, x = nn.Linear(2, 2).eval(), torch.ones(2)
+    fast = prunus.compile(model)
+    with pytest.warns(UserWarning, match=r"eagerly, because torch .* lacks torch\._C\._moved"):
+        assert torch.equal(fast(x), model(x))
+    assert torch.equal(fast(x), model(x))

@@ -154,13 +154,14 @@ def test_the_rewrites_for_a_gpu_hold_on_the_cpu(monkeypatch):
 
 
 @needs_native
-def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
+@pytest.mark.parametrize("codegen", [False, True])
+def test_a_graph_takes_weights_that_onednn_has_packed(monkeypatch, inductor, codegen):
     def onednn(layer, use_native):
         return backends.OneDnn(tuple(layer.example_shape()))
 
     monkeypatch.setattr(tuning, "choose", onednn)
     model = Net()
-    fast = prunus.compile(model)
+    fast = prunus.compile(model, codegen=codegen)
     assert_follows(fast, model, images())
     model.load_state_dict(Net().state_dict())
     assert_follows(fast, model, images())
@@ -169,7 +170,7 @@ def test_inductor_takes_weights_that_onednn_has_packed(monkeypatch):
 
 @needs_native
 @pytest.mark.parametrize("activation", [F.relu, F.relu6, F.hardsigmoid, F.silu])
-def test_onednn_keeps_nan(activation):
+def test_onednn_keeps_nan(activation, inductor):
     model, x = Function(lambda m, x: activation(m.grouped(x)), **parts()), torch.randn(1, 6, 5, 5)
     x[0, 0, 0, 0] = torch.nan
     fast = prunus.compile(model, codegen=activation is F.relu)
@@ -200,8 +201,8 @@ def test_a_kernel_that_was_built_wrong_is_left_out(monkeypatch, operator, case, 
 def test_a_cache_that_cannot_be_written_only_forgets_the_choice(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr(private, "cache_folder", lambda: tmp_path / "file" / "folder")
-    model = nn.Linear(128, 128).eval()
-    assert_follows(prunus.compile(model, codegen=False), model, torch.randn(16, 128))
+    model = nn.Conv2d(16, 16, 3).eval()
+    assert_follows(prunus.compile(model), model, torch.randn(1, 16, 16, 16))
 
 
 @needs_native

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 class Uncapturable(Exception):
     """This call has to run eagerly. The message completes "runs eagerly, because"."""
 
-    def __init__(self, reason: str, form: Hashable = None) -> None:
-        """``form`` is given where other calls of it would fail too, and are not worth tracing."""
+    def __init__(self, reason: str, signature: Hashable = None) -> None:
+        """``signature`` is given where other calls like it would fail too."""
         super().__init__(reason)
-        self.form = form
+        self.signature = signature
 
 
 def summary(error: BaseException) -> str:

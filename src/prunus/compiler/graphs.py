@@ -11,8 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from prunus.compiler import private
+
 Emit = Callable[..., Any]
 """Takes an operator and its arguments, and either adds a node to a graph or runs it at once."""
+
+_VARYING = {
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+}
 
 
 def value(node: fx.Node) -> Any:
@@ -30,9 +38,11 @@ def is_input(node: fx.Node) -> bool:
 
 def arguments(node: Any) -> dict[str, Any]:
     """An operator's arguments by name, with the defaults filled in."""
-    schema = node.target._schema.arguments
-    given = {slot.name: argument for slot, argument in zip(schema, node.args, strict=False)}
-    return {slot.name: slot.default_value for slot in schema} | given | node.kwargs  # type: ignore[no-any-return]
+    slots = private.schema(node.target).arguments
+    found = {slot.name: slot.default_value for slot in slots}
+    found.update(zip(list(found), node.args, strict=False))
+    found.update(node.kwargs)
+    return found
 
 
 def ancestors(node: fx.Node, *, through_sizes: bool = True) -> list[fx.Node]:
@@ -59,9 +69,12 @@ def identify(node: fx.Node) -> None:
     """Give the node its identity. The nodes that it reads already have theirs."""
     if "weight" in node.meta:
         text = node.meta["weight"]
+    elif node.meta.get("literal"):
+        literal = node.meta["constant"]
+        text = f"{literal.dtype} {literal.device} {literal.shape} {literal.tolist()}"
     elif "constant" in node.meta:
         text = str(id(node.meta["constant"]))
-    elif _is_pure(node) and all(map(identity, node.all_input_nodes)):
+    elif is_pure(node) and all(map(identity, node.all_input_nodes)):
         text = f"{node.target}{fx.map_arg((node.args, node.kwargs), identity)}"
     else:
         return
@@ -80,7 +93,8 @@ def emitting_before(node: fx.Node) -> Iterator[Emit]:
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
-    new.meta.setdefault("val", old.meta.get("val"))
+    if new.meta.get("val") is None:
+        new.meta["val"] = old.meta.get("val")
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
@@ -92,13 +106,26 @@ def replace_chain(chain: list[fx.Node], new: fx.Node) -> None:
         old.graph.erase_node(old)
 
 
-def _is_pure(node: fx.Node) -> bool:
+def is_pure(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return True
     tags = getattr(node.target, "tags", None)
-    varying = {
-        torch.Tag.nondeterministic_seeded,
-        torch.Tag.data_dependent_output,
-        torch.Tag.dynamic_output_shape,
-    }
-    return tags is not None and not varying.intersection(tags) and not node.is_impure()
+    return tags is not None and not _VARYING.intersection(tags) and not node.is_impure()
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    settings = arguments(node)  # attention and recurrent layers have the tag for their dropout
+    return bool(settings.get("dropout_p", True) and settings.get("train", True))
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def same_sizes(left: Any, right: Any) -> bool:
+    """Whether two sizes or shapes are always equal. Comparing as text adds no guard."""
+    if isinstance(left, tuple | list):
+        return list(map(str, left)) == list(map(str, right))
+    return str(left) == str(right)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prunus.base.errors import PrunusError
@@ -10,26 +9,30 @@ from prunus.base.errors import PrunusError
 
 @dataclass(frozen=True)
 class Options:
-    dynamic: bool | tuple[int, ...]
+    """Pickles name this class. A new field needs a default, which older pickles then get."""
+
+    dynamic: bool | tuple[int, ...] | None
     max_graphs: int
     codegen: bool
+    cache: bool = True
+    background: bool = False
+    cuda_graphs: bool = True
 
-    @classmethod
-    def checked(cls, dynamic: bool | Iterable[int], max_graphs: int, codegen: bool) -> Options:
-        dims = tuple(dynamic) if isinstance(dynamic, Iterable) else dynamic
-        listed = isinstance(dims, tuple) and all(type(dim) is int for dim in dims)
-        if not listed and not isinstance(dims, bool):
+    def __post_init__(self) -> None:
+        dynamic = self.dynamic
+        is_listed = isinstance(dynamic, tuple) and all(type(dim) is int for dim in dynamic)
+        if not is_listed and not isinstance(dynamic, bool | None):
             raise PrunusError(
-                f"dynamic={dynamic!r} is not understood. Pass True, or a list of input dimensions "
-                "such as [0] for the batch or [0, 1] for batch and sequence."
+                f"dynamic={dynamic!r} is not understood. Pass True, False, or a list of input "
+                "dimensions such as [0] for the batch or [0, 1] for batch and sequence."
             )
-        if not isinstance(max_graphs, int) or max_graphs < 1:
+        if not isinstance(self.max_graphs, int) or self.max_graphs < 1:
             raise PrunusError(
-                f"max_graphs must be a whole number of 1 or more, not {max_graphs!r}."
+                f"max_graphs must be a whole number of 1 or more, not {self.max_graphs!r}."
             )
-        return cls(dims, max_graphs, codegen)
 
     def dynamic_dims(self, rank: int) -> list[int]:
-        if isinstance(self.dynamic, bool):
+        """The dimensions that are dynamic from the first call on."""
+        if not isinstance(self.dynamic, tuple):
             return list(range(rank)) if self.dynamic else []
         return [dim % rank for dim in self.dynamic if -rank <= dim < rank]

@@ -1,26 +1,87 @@
-"""Every private torch API that the compiler leans on. tests/compiler/test_private.py pins each."""
+"""Every private torch API that the compiler leans on. tests/compiler/test_private.py pins each.
+
+This module loads even if one is gone. Only the calls that need it then run eagerly.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+import getpass
+import operator
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from prunus.compiler.errors import Uncapturable
+
 Run = Callable[..., Sequence[Tensor]]
 
-is_armed: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
-GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+def _find(path: str) -> Any:
+    """The function at this path in torch, or one that says that it is missing."""
+
+    def missing(*_: Any) -> Any:
+        raise Uncapturable(f"torch {torch.__version__} lacks torch.{path}, which prunus needs")
+
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return missing
+
+
+is_marked: Callable[[Tensor], bool] = _find("_C._is_cow_tensor")
+dict_version: Callable[[dict[Any, Any]], int] = _find("_C._dynamo.guards.dict_version")
+is_autocasting: Callable[[], bool] = _find("_C._is_any_autocast_enabled")
+assume: Callable[[Any], None] = _find("_check")
+_lazy_clone = _find("_lazy_clone")
+_has_kernel = _find("_C._dispatch_has_kernel")
+_OBSERVERS = (
+    _find("_C._len_torch_dispatch_stack"),
+    _find("_C._get_tracing_state"),
+    _find("_C._are_functorch_transforms_active"),
+)
+_ONEDNN_OPERATORS = (
+    "_convolution_pointwise",
+    "_is_mkldnn_bf16_supported",
+    "_linear_pointwise",
+    "_reorder_convolution_weight",
+    "_reorder_linear_weight",
+)
+
+OPAQUE: dict[Any, tuple[Any, torch.memory_format]] = {}
+"""For each operator that `opaque` has made, its arguments."""
+
+
+def global_hooks() -> list[dict[Any, Any]]:
+    names = "_global_forward_hooks", "_global_forward_pre_hooks"
+    found = [_find(f"nn.modules.module.{name}") for name in names]
+    return [hooks() if callable(hooks) else hooks for hooks in found]
+
+
+def version(tensor: Tensor) -> int:
+    """How many in-place operators have written the tensor. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_dispatched(target: Any) -> bool:
+    """Whether C++ can call this by name, unlike Python's and TorchScript's operators."""
+    return hasattr(target, "_schema") and bool(_has_kernel(target.name()))
+
+
+def schema(target: Any) -> Any:
+    return getattr(target, "_schema", None)
 
 
 @functools.cache
-def opaque(target: Any, layout: torch.memory_format = torch.contiguous_format) -> Any:
+def opaque(target: Any, layout: torch.memory_format, /) -> Any:
     """The operator under another name, which Inductor calls as it is, with a result so laid out."""
     name = str(target).replace(".", "_")
     _, bracket, arguments = str(target._schema).partition("(")
@@ -33,7 +94,9 @@ def opaque(target: Any, layout: torch.memory_format = torch.contiguous_format) -
     )
     torch.library.impl(f"prunus::{name}", "CompositeExplicitAutograd", call)
     torch.library.register_fake(f"prunus::{name}", call)
-    return getattr(torch.ops.prunus, name).default
+    renamed = getattr(torch.ops.prunus, name).default
+    OPAQUE[renamed] = target, layout
+    return renamed
 
 
 # oneDNN's operators are looked up late, since torch for Apple's processors has none. Inductor
@@ -41,7 +104,8 @@ def opaque(target: Any, layout: torch.memory_format = torch.contiguous_format) -
 def onednn_linear() -> tuple[Any, Any]:
     """The operators that pack a weight and that apply it."""
     onednn = torch.ops.mkldnn
-    return onednn._reorder_linear_weight.default, opaque(onednn._linear_pointwise.default)
+    apply = opaque(onednn._linear_pointwise.default, torch.contiguous_format)
+    return onednn._reorder_linear_weight.default, apply
 
 
 def onednn_convolution() -> tuple[Any, Any]:
@@ -50,27 +114,20 @@ def onednn_convolution() -> tuple[Any, Any]:
     return onednn._reorder_convolution_weight.default, apply
 
 
-def arm(tensor: Tensor) -> None:
+def mark(tensor: Tensor) -> None:
     """Mark the memory copy-on-write. With no second owner, the next write only clears the mark."""
-    torch._lazy_clone(tensor)
+    _lazy_clone(tensor)
 
 
 def is_observed() -> bool:
     """Whether a tracer, a transform or an operator counter is on, which needs the real model."""
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
-def is_autocasting() -> bool:
-    return torch._C._is_any_autocast_enabled()
+    return torch.compiler.is_dynamo_compiling() or any(ask() for ask in _OBSERVERS)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if not all(hasattr(torch.ops.mkldnn, name) for name in _ONEDNN_OPERATORS):
         return False
     if dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -78,49 +135,44 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 
 def cache_folder() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    """A folder inside Inductor's, found as Inductor does, which takes seconds to import."""
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if chosen:
+        return Path(chosen, "prunus")
+    try:
+        user = re.sub(r"\W", "_", getpass.getuser())
+    except (KeyError, OSError):  # a container's user may have no name
+        user = f"uid_{os.getuid()}"
+    return Path(tempfile.gettempdir(), f"torchinductor_{user}", "prunus")
 
-    return Path(cache_dir(), "prunus")
+
+def cpp_compiler() -> str | None:
+    """The one that Inductor would use."""
+    return shutil.which(os.environ.get("CXX", "g++"))
 
 
 def has_cpp_compiler() -> bool:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except RuntimeError:
-        return False
-    return True
+    return cpp_compiler() is not None
 
 
-def load_cpp(source: str) -> Any:
-    """Build a library against torch for this processor, or find it in the cache, and load it."""
-    from torch._inductor.codecache import CppCodeCache
+def inductor(graph: fx.Graph, sizes: list[Any], tensors: list[Any]) -> tuple[Run, str | None]:
+    """Compile a graph. Returns its function, and its source if that stands alone.
 
-    class Library(CppCodeCache):
-        cpp_compile_command_flags = {"include_pytorch": True, "shared": True}  # noqa: RUF012
+    Inductor's code knows a dynamic size only if it is an input of its own, so the function takes
+    ``sizes`` before the graph's inputs.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    return Library.load(source, needs_vec_isa=True)
+    generated = []
 
-
-def inductor(graph: fx.Graph, examples: list[Any]) -> Run:
-    """Compile a graph. Inductor's code knows a dynamic size only if it is an input of its own."""
-    from torch._inductor.compile_fx import compile_fx
-
-    places = [
-        (index, dim)
-        for index, example in enumerate(examples)
-        for dim, size in enumerate(example.shape)
-        if isinstance(size, torch.SymInt)
-    ]
-
-    def with_sizes(tensors: Sequence[Any]) -> list[Any]:
-        return [*(tensors[index].shape[dim] for index, dim in places), *tensors]
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        generated.append(compile_fx_inner(*args, **kwargs))
+        return generated[-1]
 
     graph = copy.deepcopy(graph)
     with graph.inserting_before(next(iter(graph.nodes))):
-        for index, dim in places:
-            graph.placeholder(f"size_{index}_{dim}")
+        for index in range(len(sizes)):
+            graph.placeholder(f"size_{index}")
     settings = {
         "freezing": False,
         "fallback_random": True,
@@ -129,8 +181,17 @@ def inductor(graph: fx.Graph, examples: list[Any]) -> Run:
         "alignment_asserts": False,
     }
     module = fx.GraphModule(nn.Module(), graph)
-    run: Any = compile_fx(module, with_sizes(examples), config_patches=settings)
-    return (lambda *tensors: run(*with_sizes(tensors))) if places else run
+    run: Any = compile_fx(module, sizes + tensors, generate, config_patches=settings)
+    code: Any = generated[0] if len(generated) == 1 else None
+    stands_alone = code is not None and not code.constants and not code.torchbind_constants
+    return run, code.source_code if stands_alone else None
+
+
+def load_inductor_code(source: str) -> Run:
+    from torch._inductor.codecache import PyCodeCache
+
+    call = PyCodeCache.load(source).call
+    return lambda *operands: call(list(operands))
 
 
 def fake_like(value: Tensor, other: Any) -> Tensor:
@@ -142,20 +203,58 @@ def fake_like(value: Tensor, other: Any) -> Tensor:
         return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
 
 
-def shape_guard(fakes: list[Any]) -> Callable[[Sequence[Tensor]], bool]:
-    """A test of all that tracing and compiling have assumed about the sizes of these inputs."""
-    shapes = fakes[0].fake_mode.shape_env
-    source = shapes.produce_guards_expression(fakes, ignore_static=False)
-    code = compile(source or "True", "<shape guard>", "eval")
-
-    def accepts(tensors: Sequence[Tensor]) -> bool:
-        # The guards also fix offsets and the strides of single rows, which no graph reads.
-        blanks = [torch.empty(tensor.shape, device="meta") for tensor in tensors]
-        return bool(shapes.evaluate_guards_expression(code, blanks))
-
-    return accepts
-
-
 def example_size(size: Any) -> int | None:
     """The size in the call that was traced, or None if it depends on tensor values."""
     return size if isinstance(size, int) else size.node.hint
+
+
+class Symbols:
+    """Says in Python what a trace computes from the call's symbolic sizes, and assumes of them."""
+
+    def __init__(self, numbers: Sequence[Any], name_of: Callable[[int], str]) -> None:
+        symbolic = {p: each.node for p, each in enumerate(numbers) if type(each) is torch.SymInt}
+        self.positions = set(symbolic)
+        self._environment = next((node.shape_env for node in symbolic.values()), None)
+        # A symbol is the one that the input was given, before any guard replaced it by another.
+        self._inputs: dict[str, Any] = {
+            name_of(position): node._expr for position, node in symbolic.items()
+        }
+        self._names = {expr: name for name, expr in self._inputs.items() if expr.is_Symbol}
+
+    def expression(self, number: Any) -> str | None:
+        """None if the number depends on tensor values."""
+        if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return repr(number)
+        for expr in number.node.expr, number.node._expr:
+            if self._is_known(expr):
+                return self._text(expr)
+        return None
+
+    def guards(self) -> Iterator[str]:
+        environment = self._environment
+        if environment is None:
+            return
+        for name, expr in self._inputs.items():
+            if self._names.get(expr) != name:
+                yield f"{name} == {self._text(expr)}"
+        for symbol, name in self._names.items():
+            bounds = environment.var_to_range[symbol]
+            for sign, bound in (">=", bounds.lower), ("<=", bounds.upper):
+                if bound.is_Integer:
+                    yield f"{name} {sign} {bound}"
+        for guard in environment.guards:
+            yield self._text(guard.expr)
+        for asserts in environment.deferred_runtime_asserts.values():
+            yield from (self._text(each.expr) for each in asserts if self._is_known(each.expr))
+
+    def _is_known(self, expr: Any) -> bool:
+        return bool(expr.free_symbols <= self._names.keys())
+
+    def _text(self, expr: Any) -> str:
+        from torch.utils._sympy.printers import PythonPrinter
+
+        if not self._is_known(expr):
+            raise Uncapturable(f"its trace assumes {expr}, which no input gives")
+        printer: Any = PythonPrinter()
+        printer._print_Symbol = self._names.__getitem__
+        return re.sub(r"\b(math\.|torch\._?sym_)", "", printer.doprint(expr))

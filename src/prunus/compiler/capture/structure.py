@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+import logging
+import math
 import types
 import weakref
 from collections import deque
@@ -17,16 +19,26 @@ from torch import Tensor, nn
 
 from prunus.compiler import private
 from prunus.compiler.capture import adapters
-from prunus.compiler.capture.weights import AdaptedWeight, LowRankUpdate
+from prunus.compiler.capture.weights import AdaptedWeight, LowRankUpdate, is_plain
 
-MAX_DEPTH = 6
-"""Levels of containers below a module that are followed. An object counts as three."""
+MAX_DEPTH = 32
+"""Levels of containers and objects below a module that are followed."""
+SHALLOW_DEPTH = 3
+MAX_DEEP_VALUES = 20_000
+"""How many values below SHALLOW_DEPTH are followed. An attribute may lead to a whole data set."""
 
 SCALARS = bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device
 SLOTS = "_parameters", "_buffers", "_modules"
 HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
-_OPAQUE = type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    functools.partial,
+    logging.Logger,
+)
 # These hooks only compute tensors (weight norm, masks, hidden states), so a graph can hold them.
 _PURE_HOOKS = "torch.nn.utils.", "transformers."
 
@@ -58,20 +70,42 @@ class ObjectFields:
         self._slots[index].__set__(self._owner, value)
 
 
+class ByIdentity:
+    """Stands in a signature for a value that is not followed, such as a function."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ByIdentity):
+            return False
+        if isinstance(self.value, types.MethodType):  # each lookup makes a new one
+            return bool(self.value == other.value)
+        return self.value is other.value
+
+
 class ModelWalk:
-    """Equal signatures mean that the same graph serves. LoRAs that can be folded leave no trace."""
+    """The same graph serves while ``signature`` and the ``floats`` that it holds stay equal.
+
+    LoRAs that can be folded leave no trace in either. Everything is named by its path.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.signature: list[Any] = []
         self.kinds: list[tuple[type, bool]] = []
         self.weights: dict[str, AdaptedWeight] = {}
-        self.dicts: list[dict[Any, Any]] = [*private.GLOBAL_HOOKS]
+        self.floats: dict[str, float] = {}
+        self.module_paths: dict[int, str] = {}
+        self.followed: dict[int, bool] = {}
+        """For the id of each container and object: whether the walk went inside."""
+        self.dicts: list[dict[Any, Any]] = [*private.global_hooks()]
         self.collections: list[Any] = []
+        self.objects: list[Any] = []
         self.obstacle: str | None = None
         self.has_unfolded_adapters = False
         self._paths: dict[int, str] = {}
-        self._alive: list[Any] = []
-        if any(private.GLOBAL_HOOKS):
+        self._deep_values = 0
+        if any(private.global_hooks()):
             self.obstacle = "a global forward hook is registered"
         self._module(model, "")
 
@@ -80,6 +114,7 @@ class ModelWalk:
             self.dicts += [vars(module)[name] for name in HOOKS]
             self._hooks(module, path, pure=())
             module = module.original()
+        self.module_paths.setdefault(id(module), path)
         if isinstance(module, torch.jit.ScriptModule):
             self.obstacle = f"{_place(path)} is TorchScript"
             return
@@ -109,6 +144,7 @@ class ModelWalk:
 
     def _watch(self, module: nn.Module) -> None:
         state = vars(module)
+        self.objects.append(module)
         self.dicts += [state, *(state[name] for name in SLOTS + HOOKS)]
 
     def _watch_wrapper(self, wrapper: Any) -> None:
@@ -120,9 +156,8 @@ class ModelWalk:
 
     def _hooks(self, module: nn.Module, path: str, pure: tuple[str, ...] = _PURE_HOOKS) -> None:
         where = _place(path)
-        if "_hf_hook" in vars(module) or getattr(
-            vars(module).get("_diffusers_hook"), "hooks", None
-        ):
+        diffusers_hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", None)
+        if "_hf_hook" in vars(module) or diffusers_hooks:
             self.obstacle = f"{where} has an offloading or caching hook"
         for name in HOOKS:
             for key, hook in vars(module)[name].items():
@@ -131,34 +166,55 @@ class ModelWalk:
                     self.obstacle = f"{where} has a forward hook, which a graph would not call"
 
     def _value(self, value: Any, path: str, depth: int) -> None:
-        if isinstance(value, SCALARS):
+        if type(value) is float and math.isfinite(value):
+            self.floats[path] = value
+            self.signature.append(float)
+        elif isinstance(value, SCALARS):
             self.signature.append((type(value), value))
         elif isinstance(value, Tensor):
             self._tensor(value, path)
         elif isinstance(value, nn.Module):
             self._module(value, path)
-        elif (parts := parts_of(value, depth)) is not None:
-            inner, depth = parts
-            if isinstance(inner, dict):
-                self.dicts.append(inner)
-            elif not isinstance(inner, tuple):
-                self.collections.append(inner)
-            self.signature.append((type(value), len(inner)))
-            for key, item in items_of(inner):
-                self.signature.append(key if isinstance(key, SCALARS) else id(key))
-                self._value(item, f"{path}[{key}]", depth)
+        elif id(value) in self._paths:
+            self.signature.append(self._paths[id(value)])
+        elif self._follows(value, depth):
+            self._container(value, path, depth)
         elif isinstance(value, set):
             self.collections.append(value)
             self.signature.append(frozenset(value))
         elif isinstance(value, np.ndarray):  # nothing tells of a write, but `refresh` finds it
             self.signature.append((value.shape, hashlib.sha256(value.tobytes()).digest()))
         elif not isinstance(value, weakref.ref):
-            self._alive.append(value)
-            self.signature.append(id(value))
+            self.signature.append(ByIdentity(value))
+
+    def _follows(self, value: Any, depth: int) -> bool:
+        if id(value) not in self.followed:
+            parts = parts_of(value)
+            fits = parts is not None and depth < MAX_DEPTH
+            if fits and depth >= SHALLOW_DEPTH:
+                fits = self._deep_values + len(parts) <= MAX_DEEP_VALUES
+                self._deep_values += len(parts) if fits else 0
+            self.followed[id(value)] = fits
+        return self.followed[id(value)]
+
+    def _container(self, value: Any, path: str, depth: int) -> None:
+        parts = parts_of(value)
+        if isinstance(parts, dict):
+            self.dicts.append(parts)
+        elif not isinstance(parts, tuple):
+            self.collections.append(parts)
+        if parts is not value:
+            self.objects.append(value)
+        if not isinstance(parts, tuple):
+            self._paths[id(value)] = path
+        self.signature.append((type(value), len(parts)))
+        for key, item in items_of(parts):
+            self.signature.append(key if isinstance(key, SCALARS) else ByIdentity(key))
+            self._value(item, f"{path}[{key!r}]", depth + 1)
 
     def _tensor(self, tensor: Tensor, path: str) -> None:
         self.weights[path] = AdaptedWeight(tensor)
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        if not is_plain(tensor):
             self.obstacle = f"{path[1:]!r} is not a plain dense tensor"
             return
         self.signature.append((tensor.shape, tensor.dtype, tensor.device))
@@ -178,8 +234,10 @@ def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     found = {name: value for slot in SLOTS for name, value in state[slot].items()}
     for name in state.keys() - _INTERNAL:
         value = state[name]
-        if isinstance(value, Transparent) and (value := value.original()) is None:
-            continue
+        if isinstance(value, Transparent):
+            value = value.original()
+            if value is None:
+                continue
         if not adapters.is_bookkeeping(module, name):
             found[name] = value
     # Containers call their children in order.
@@ -191,17 +249,15 @@ def layer_slots(layer: nn.Module) -> list[str]:
     return [name for name in ("weight", "bias") if layer._parameters.get(name) is not None]
 
 
-def parts_of(value: Any, depth: int) -> tuple[Any, int] | None:
-    """The mapping or sequence to follow inside a value, and the depth of its items."""
-    if depth >= MAX_DEPTH:
-        return None
+def parts_of(value: Any) -> Any:
+    """The mapping or sequence to follow inside a value, or None if it has neither."""
     if isinstance(value, dict | list | tuple | deque):
-        return value, depth + 1
+        return value
     if isinstance(value, _OPAQUE):
         return None
     if type(getattr(value, "__dict__", None)) is dict:
-        return vars(value), depth + 3
-    return (fields, depth + 3) if (fields := ObjectFields(value)) else None
+        return vars(value)
+    return ObjectFields(value) or None
 
 
 def items_of(parts: Any) -> list[tuple[Any, Any]]:

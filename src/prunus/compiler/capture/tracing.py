@@ -12,103 +12,216 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from prunus import compiler
-from prunus.compiler import graphs
-from prunus.compiler.capture import trees
-from prunus.compiler.capture.shadow import Shadow
+from prunus.compiler import expressions, graphs, private
+from prunus.compiler.capture import calls, floats, trees
+from prunus.compiler.capture.calls import TraceRequest
+from prunus.compiler.capture.floats import FloatInput
+from prunus.compiler.capture.model_copy import Assignment, ModelCopy
 from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.errors import Uncapturable, summary
-from prunus.compiler.options import Options
 
-
-@dataclass(frozen=True)
-class TracedCall:
-    """A call of one of a model's methods."""
-
-    method: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    tensors: list[Tensor]
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Captured:
-    """A placeholder that is no input has a "weight" name or a "constant" tensor in its meta."""
+    """The graph's inputs are the call's tensors, then a tensor of the floats, then the ints.
+
+    Any other placeholder has a "weight" name or a "constant" tensor in its meta.
+    """
 
     graph: fx.Graph
-    template: trees.Template
+    float_positions: list[int]
+    int_positions: list[int]
+    edits: list[trees.Outline]
+    result: trees.Outline
+    result_numbers: list[str]
+    """The expressions for the numbers in ``edits`` and ``result``."""
+    state_outputs: int
+    """How many of the graph's outputs, from the first, go into the caller's containers."""
+    symbols: private.Symbols
+    float_guards: list[str]
+
+
+class _Recorder:
+    """Runs the call under export, and keeps what a graph has no place for."""
+
+    def __init__(self, model: nn.Module, walk: ModelWalk, request: TraceRequest) -> None:
+        self._model = model
+        self._walk = walk
+        self._request = request
+        numbers = request.numbers
+        dynamic = sorted(p for p in request.dynamic if p >= request.signature.count_sizes())
+        self.float_positions = [p for p in dynamic if type(numbers[p]) is float]
+        self.int_positions = [p for p in dynamic if type(numbers[p]) is int]
+        self.float_guards: list[str] = []
+
+    def run(
+        self, weights: list[Tensor], inputs: list[Tensor], packed: list[Tensor], ints: list[int]
+    ) -> list[Tensor]:
+        request, signature = self._request, self._request.signature
+        numbers = self._symbolic_numbers(inputs, packed, ints)
+        first_model_float = len(numbers) - len(request.model_floats)
+        values: dict[str, Any] = dict(zip(self._walk.weights, weights, strict=True))
+        values.update(zip(request.model_floats, numbers[first_model_float:], strict=True))
+        model = ModelCopy(self._model, self._walk, values)
+        arguments = trees.Leaves(inputs, numbers[signature.count_sizes() :])
+        args, kwargs = arguments.build(signature.outline)
+        outcome = trees.ResultSplitter(arguments)
+        method = getattr(model.modules[signature.path], signature.method)
+        if self.float_positions:
+            with floats.FloatsToTensors():
+                result = method(*args, **kwargs)
+        else:
+            result = method(*args, **kwargs)
+        self.edits = outcome.edits()
+        self.state_outputs = len(outcome.tensors) - len(inputs)
+        self.result = outcome.split(result)
+        self.result_numbers = outcome.numbers
+        self.assignments = model.assignments()
+        self.weight_places = {id(weight): place for place, weight in enumerate(weights)}
+        kept = [tensor for assignment in self.assignments for tensor in assignment.new]
+        return outcome.tensors[len(inputs) :] + kept
+
+    def _symbolic_numbers(
+        self, inputs: list[Tensor], packed: list[Tensor], ints: list[int]
+    ) -> list[Any]:
+        numbers: list[Any] = [size for tensor in inputs for size in tensor.shape]
+        numbers += self._request.numbers[len(numbers) :]
+        for position, symbol in zip(self.int_positions, ints, strict=True):
+            numbers[position] = symbol
+        self.symbols = private.Symbols(numbers, expressions.variable)
+        for first, *others in self._request.equal:
+            for other in others:
+                private.assume(numbers[first] == numbers[other])
+        for index, position in enumerate(self.float_positions):
+            name = expressions.variable(position)
+            value = numbers[position]
+            numbers[position] = FloatInput(value, packed[0][index], name, self.float_guards)
+        return numbers
 
 
 class _Traced(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str], call: TracedCall) -> None:
+    def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
-        # Export undoes assignments to a module, so what the trace learns stays in this closure.
-        self.found: Any = lambda: found
-        found: dict[str, Any] = {}
+        # Export undoes assignments to a module's attributes, so the recorder stays in a closure.
+        self.run = lambda *operands: recorder.run(*operands)
 
-        def run(weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-            shadow = Shadow(model, dict(zip(names, weights, strict=True)))
-            args, kwargs = trees.refill((call.args, call.kwargs), iter(inputs))
-            with trees.unchanged((args, kwargs)):
-                result = getattr(shadow.model, call.method)(*args, **kwargs)
-            outputs, writes = trees.distinct_tensors(result), shadow.writes()
-            places = {id(weight): index for index, weight in enumerate(weights)}
-            found["result"] = result
-            found["read"] = {places.get(id(t)): name for name, old, _ in writes for t in old}
-            found["kept"] = [name for name, _, new in writes for _ in new]
-            return outputs + [tensor for _, _, new in writes for tensor in new]
-
-        self.run = run
-
-    def forward(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        return self.run(weights, inputs)
+    def forward(self, weights: Any, inputs: Any, packed: Any, ints: Any) -> list[Tensor]:
+        return self.run(weights, inputs, packed, ints)  # type: ignore[no-untyped-call]
 
 
-def capture(model: nn.Module, structure: ModelWalk, call: TracedCall, options: Options) -> Captured:
-    names = list(structure.weights)
-    traced = _Traced(model, names, call)
-    tensors = [weight.tensor for weight in structure.weights.values()]
+def capture(model: nn.Module, walk: ModelWalk, request: TraceRequest) -> Captured:
+    recorder = _Recorder(model, walk, request)
+    weights = [weight.tensor for weight in walk.weights.values()]
     try:
-        program = _export(traced, tensors, call.tensors, options)
-        template = trees.Template(traced.found()["result"])
+        program = _export(recorder, weights, request)
     except Uncapturable:
         raise
     except Exception as error:
         raise Uncapturable(_explain(error)) from error
-    graph, signature = program.graph, program.graph_signature
-    placeholders = graph.find_nodes(op="placeholder")
+    graph = program.graph
+    given = _label_placeholders(program, list(walk.weights), weights)
+    _refuse_writes(program, given)
+    if graph.find_nodes(op="get_attr"):
+        raise Uncapturable("it uses a control-flow operator such as torch.cond")
+    _drop_caches(graph, given, recorder.assignments, recorder.weight_places)
+    return Captured(
+        graph,
+        recorder.float_positions,
+        recorder.int_positions,
+        recorder.edits,
+        recorder.result,
+        [_expression(number, recorder.symbols) for number in recorder.result_numbers],
+        recorder.state_outputs,
+        recorder.symbols,
+        recorder.float_guards,
+    )
+
+
+def _export(
+    recorder: _Recorder, weights: list[Tensor], request: TraceRequest
+) -> torch.export.ExportedProgram:
+    auto = torch.export.Dim.AUTO
+    inputs, input_dims = [], []
+    for kind, positions in request.signature.tensor_positions():
+        shape = [request.numbers[position] for position in positions]
+        inputs.append(torch.empty(shape, dtype=kind.dtype, device=kind.device))
+        input_dims.append({dim: auto for dim, p in enumerate(positions) if p in request.dynamic})
+    count = len(recorder.float_positions)
+    packed = [torch.empty(count, dtype=torch.float64, device="cpu")] if count else []
+    ints = [request.numbers[position] for position in recorder.int_positions]
+    blanks = _examples_of(weights)
+    dims = [None] * len(blanks), input_dims, [None] * len(packed), [auto] * len(ints)
+    with warnings.catch_warnings(), calls.autocasting(request.signature.autocast):
+        # Filters hold for all threads, so this one must not hide the warnings of other calls.
+        warnings.filterwarnings("ignore", module=r"(torch|copyreg)\b")
+        program = torch.export.export(
+            _Traced(recorder),
+            (blanks, inputs, packed, ints),
+            dynamic_shapes=dims if request.dynamic else None,
+            strict=False,
+        )
+        if request.signature.autocast or not _is_functional(program.graph):
+            program = program.run_decompositions({})
+    return program
+
+
+def _examples_of(weights: list[Tensor]) -> list[Tensor]:
+    """Export would treat tied weights as one. Unwritten memory is free only on a CPU."""
+    examples, storages = [], set()
+    for weight in weights:
+        storage = weight.untyped_storage()
+        is_whole = weight.is_contiguous() and storage.nbytes() == weight.nbytes
+        if weight.is_cpu or not is_whole or storage in storages or weight.is_inference():
+            examples.append(torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
+        else:
+            examples.append(weight.detach())
+        storages.add(storage)
+    return examples
+
+
+def _is_functional(graph: fx.Graph) -> bool:
+    """Most transformers are functional as they stand, which saves tracing them a second time."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
+        node.target = aten.detach.default
+    for node in graph.nodes:
+        schema = private.schema(node.target)
+        is_mutable = schema is not None and schema.is_mutable
+        may_mutate = torch.Tag.maybe_aliasing_or_mutating in getattr(node.target, "tags", ())
+        if node.op == "get_attr" or is_mutable or (may_mutate and not _is_idle_dropout(node)):
+            return False
+    return True
+
+
+def _is_idle_dropout(node: fx.Node) -> bool:
+    return node.target == aten.dropout.default and not graphs.arguments(node)["train"]
+
+
+def _label_placeholders(
+    program: torch.export.ExportedProgram, names: list[str], weights: list[Tensor]
+) -> list[fx.Node]:
+    """Returns the placeholders of the weights and inputs."""
     given = []
-    for node, spec in zip(placeholders, signature.input_specs, strict=True):
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             given.append(node)
-        else:
-            node.meta["constant"] = _constant(program.constants.get(spec.target or ""), tensors)
+            continue
+        node.meta["constant"] = _constant(program.constants.get(spec.target or ""), weights)
+        # A tensor that forward writes out, such as torch.tensor([1, 2]), has no other owner.
+        node.meta["literal"] = all(u.target == aten.lift_fresh_copy.default for u in node.users)
     for node, name in zip(given, names, strict=False):
         node.meta["weight"] = name
-    for output in signature.output_specs:
+    return given
+
+
+def _refuse_writes(program: torch.export.ExportedProgram, given: list[fx.Node]) -> None:
+    for output in program.graph_signature.output_specs:
         if output.kind != OutputKind.USER_OUTPUT:
             target = next((node for node in given if node.name == output.target), given[-1])
             name = target.meta.get("weight")
             raise Uncapturable(f"it writes into {repr(name[1:]) if name else 'an argument'}")
-    if graph.find_nodes(op="get_attr"):
-        raise Uncapturable("it uses a control-flow operator such as torch.cond")
-    _drop_caches(graph, given, traced.found())
-    return Captured(graph, template)
-
-
-def _export(
-    traced: _Traced, weights: list[Tensor], inputs: list[Tensor], options: Options
-) -> torch.export.ExportedProgram:
-    auto = torch.export.Dim.AUTO
-    dims = [{d: auto for d in options.dynamic_dims(x.ndim) if x.shape[d] > 1} for x in inputs]
-    shapes = ([None] * len(weights), dims) if options.dynamic else None
-    # Tensors of their own keep export from treating tied weights or equal inputs as one.
-    examples = tuple(
-        [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in group]
-        for group in (weights, inputs)
-    )
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(traced, examples, dynamic_shapes=shapes, strict=False)
-        return program.run_decompositions({})  # type: ignore[no-any-return]
 
 
 def _constant(value: Any, weights: list[Tensor]) -> Tensor:
@@ -120,26 +233,39 @@ def _constant(value: Any, weights: list[Tensor]) -> Tensor:
     return value.detach()  # shares later writes, but keeps the shape that was traced
 
 
-def _drop_caches(graph: fx.Graph, given: list[fx.Node], found: dict[str, Any]) -> None:
+def _drop_caches(
+    graph: fx.Graph, given: list[fx.Node], assignments: list[Assignment], places: dict[int, int]
+) -> None:
     """A model may keep what it can compute again, but nothing that a later call depends on."""
-    output = graph.output_node()
     results = graphs.outputs(graph)
-    count = len(results) - len(found["kept"])
-    for name, node in zip(found["kept"], results[count:], strict=True):
-        if any(map(graphs.is_input, graphs.ancestors(node, through_sizes=False))):
+    kept = [assignment.name for assignment in assignments for _ in assignment.new]
+    count = len(results) - len(kept)
+    for name, node in zip(kept, results[count:], strict=True):
+        sources = graphs.ancestors(node, through_sizes=False)
+        if any(map(graphs.is_input, sources)):
             raise Uncapturable(f"each call stores a result in {name!r}")
-    output.args = (tuple(results[:count]),)
+    graph.output_node().args = (tuple(results[:count]),)
     graph.eliminate_dead_code()
-    for index, name in found["read"].items():
-        if index is not None and given[index].users:
-            raise Uncapturable(f"each call changes {name!r}")
+    for assignment in assignments:
+        replaced = [places[id(tensor)] for tensor in assignment.old if id(tensor) in places]
+        if any(given[place].users for place in replaced):
+            raise Uncapturable(f"each call changes {assignment.name!r}")
+
+
+def _expression(number: Any, symbols: private.Symbols) -> str:
+    if type(number) is FloatInput:
+        return floats.expression_of(number)
+    text = symbols.expression(number)
+    if text is None:
+        raise Uncapturable("it returns a Python number that depends on tensor values")
+    return text
 
 
 def _explain(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     ours = (*torch.__path__, *compiler.__path__)
-    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(ours)), None)
-    where = f" at {frame.filename}:{frame.lineno}" if frame else ""
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
     if "DataDependent" in type(error).__name__:
         return f"its control flow depends on tensor values{where}"
     return f"tracing failed{where} with {summary(error)}"

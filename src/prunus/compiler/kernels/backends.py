@@ -41,13 +41,15 @@ class Native:
     algorithm: str
 
     def pack(self, emit: Emit, layer: FusedLayer) -> Any:
-        code = native.ALGORITHMS.index(self.algorithm)
-        return emit(native.pack, layer.weight, code)
+        if layer.geometry.is_linear:
+            return emit(native.pack_linear, layer.weight)
+        return emit(native.pack, layer.weight, native.ALGORITHMS.index(self.algorithm))
 
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
-        geometry, activation = layer.geometry, native.ACTIVATIONS.index(layer.activation)
+        geometry = layer.geometry
+        activation = native.ACTIVATIONS.index(layer.activation)
         channels, _, *window = geometry.weight
-        bias = layer.bias if layer.bias is None else emit(aten.contiguous.default, layer.bias)
+        bias = as_float_vector(emit, layer.bias)
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
             return emit(native.linear, *operands, activation, channels)
@@ -121,13 +123,26 @@ def candidates(geometry: Geometry, shape: list[int], *, use_native: bool) -> lis
     if not on_x86 or len(geometry.weight) not in (2, 4):
         return [Plain()]
     found: list[Kernel] = []
-    if use_native and geometry.dtype == torch.float32 and native.available():
+    if use_native and _has_native(geometry):
         found += map(Native, _algorithms(geometry))
     if private.onednn_supports(geometry.dtype) and len(shape) > 1:
         found.append(OneDnn(tuple(shape)))
     if geometry.is_linear and geometry.dtype == torch.float32 and not use_native:
         return [Plain()]  # MKL, which oneDNN does not beat in float32
     return found or [Plain()]
+
+
+def as_float_vector(emit: Emit, vector: Any) -> Any:
+    """A bias or a norm's weight as native kernels read it."""
+    if vector is None:
+        return None
+    return emit(aten.contiguous.default, emit(aten.to.dtype, vector, torch.float32))
+
+
+def _has_native(geometry: Geometry) -> bool:
+    if geometry.is_linear:
+        return geometry.dtype in native.DTYPES and native.CORE.available()
+    return geometry.dtype == torch.float32 and native.IMAGES.available()
 
 
 def _algorithms(geometry: Geometry) -> list[str]:

@@ -18,6 +18,7 @@ from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 from prunus.compiler.kernels.tuning import noise
 
 TOLERANCE = 1e-3  # of the largest output: far above rounding, and far below any real fault
+HALF_TOLERANCE = 5e-2
 OUTPUTS = 256  # whole panels beyond these run the same code again
 
 
@@ -26,6 +27,7 @@ def checked(kernel: Kernel, layer: FusedLayer) -> Kernel:
     if not isinstance(kernel, Native):
         return kernel
     shape = tuple(tuning.cropped(layer.geometry, layer.example_shape()))
+    shape = shape[-1:] if layer.geometry.is_linear else shape
     after = layer.activation, layer.residual is not None
     return kernel if layer_works(kernel, layer.geometry, shape, *after) else Plain()
 
@@ -38,26 +40,58 @@ def layer_works(
     outputs, *rest = geometry.weight
     if geometry.groups == 1:
         geometry = replace(geometry, weight=(min(outputs, OUTPUTS + outputs % OUTPUTS), *rest))
-    layer = tuning.example(geometry, shape, activation, residual)
-    got, wanted = tuning.result(kernel, layer), tuning.result(Plain(), layer)
-    return _agree(got, wanted, kernel.algorithm, case)
+    # A linear layer may meet any number of rows, and has other code for a few.
+    shapes = [(1, shape[-1]), (37, shape[-1])] if geometry.is_linear else [shape]
+    for each in shapes:
+        layer = tuning.example(geometry, each, activation, residual)
+        got, wanted = tuning.result(kernel, layer), tuning.result(Plain(), layer)
+        if not _agree(got, wanted, kernel.algorithm, case):
+            return False
+    return True
 
 
 @functools.cache
 def attention_works(depth: int, width: int, causal: bool, masked: bool) -> bool:
     """The lengths make several blocks of queries and panels of keys, each with a remainder."""
-    operands = noise(2, 4, 53, depth), noise(2, 2, 75, depth), noise(2, 2, 75, width).flip(2)
+    query = noise(2, 4, 53, depth)
+    others = noise(2, 2, 75, depth), noise(2, 2, 75, width).flip(2)
     mask = functional.threshold(noise(53, 75), -1, -math.inf) if masked else None
-    got = native.attend(*operands, mask, causal, depth**-0.5).transpose(1, 2)
     wanted = functional.scaled_dot_product_attention(
-        *operands, mask, is_causal=causal, enable_gqa=True
+        query, *others, mask, is_causal=causal, enable_gqa=True
     )
-    return _agree(got, wanted, "attention", f"heads of size {depth}")
+    for count in 1, 53:
+        rows = None if mask is None else mask[:count]
+        got = native.attend(query[:, :, :count], *others, rows, causal, depth**-0.5).transpose(1, 2)
+        if not _agree(got, wanted[:, :, :count], "attention", f"heads of size {depth}"):
+            return False
+    return True
+
+
+@functools.cache
+def norm_works(width: int, centered: bool) -> bool:
+    x = noise(3, width) + 1
+    weight, bias = noise(2, width)
+    got = native.normalize(x, weight, bias, 1e-5, centered)
+    if centered:
+        wanted = functional.layer_norm(x, [width], weight, bias, 1e-5)
+    else:
+        wanted = functional.rms_norm(x, [width], weight, 1e-5) + bias
+    return _agree(got, wanted, "norm", f"{width} features")
+
+
+@functools.cache
+def rotation_works(width: int) -> bool:
+    x = noise(2, 5, 3, width).transpose(1, 2)
+    cos, sin = noise(2, 1, 1, 5, width)
+    first, second = x.chunk(2, -1)
+    wanted = x * cos + torch.cat([-second, first], -1) * sin
+    return _agree(native.rotate(x, cos, sin), wanted, "rotary", f"heads of size {width}")
 
 
 @functools.cache
 def group_norm_works(channels: int, groups: int, activation: str) -> bool:
-    x, (weight, bias) = noise(2, 13, 11, channels) + 1, noise(2, channels)
+    x = noise(2, 13, 11, channels) + 1
+    weight, bias = noise(2, channels)
     got = native.group_norm(x, weight, bias, groups, 1e-5, native.ACTIVATIONS.index(activation))
     wanted = functional.group_norm(x.permute(0, 3, 1, 2), groups, weight, bias, 1e-5)
     if activation != "none":
@@ -69,7 +103,8 @@ def group_norm_works(channels: int, groups: int, activation: str) -> bool:
 @functools.cache
 def sequences_work() -> bool:
     """Every kind of step in one call, on an image that is large enough to run in bands."""
-    wide, cpu = 131, (torch.float32, torch.device("cpu"))
+    wide = 131
+    cpu = torch.float32, torch.device("cpu")
     geometries = {
         "direct": Geometry((wide, 3, 1, 1), *cpu, (1, 1), (0, 0), (1, 1)),
         "depthwise": Geometry((wide, 1, 3, 3), *cpu, (1, 1), (1, 1), (1, 1), wide),
@@ -80,7 +115,8 @@ def sequences_work() -> bool:
         return graph.call_function(target, args)
 
     node, *weights = map(graph.placeholder, ["x", *geometries])
-    operands = [wanted := noise(2, 3, 37, 29)]
+    wanted = noise(2, 3, 37, 29)
+    operands = [wanted]
     for (algorithm, geometry), weight in zip(geometries.items(), weights, strict=True):
         layer = FusedLayer(geometry, wanted, noise(*geometry.weight), activation="relu")
         operands.append(Native(algorithm).pack(tuning.run, layer))
@@ -94,7 +130,8 @@ def sequences_work() -> bool:
 
 
 def _agree(got: Tensor, wanted: Tensor, kernel: str, case: str) -> bool:
-    if (got - wanted).abs().max() <= TOLERANCE * wanted.abs().max().clamp(min=1):
+    tolerance = TOLERANCE if got.dtype == torch.float32 else HALF_TOLERANCE
+    if (got.float() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(min=1):
         return True
     warnings.warn(
         f"prunus's {kernel} kernel, as this machine's C++ compiler built it, gives wrong results "

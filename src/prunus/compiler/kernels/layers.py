@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,14 +70,20 @@ def match(node: fx.Node) -> FusedLayer | None:
     layer = _start(node)
     if layer is None:
         return None
-    while (user := _sole_user(layer)) and _fold(layer, user):
-        layer.nodes.append(user)
-    if (user := _sole_user(layer)) and _take_residual(layer, user):
-        layer.nodes.append(user)
-    if (user := _sole_user(layer)) and activation_of(user) != "none":
-        layer.activation = activation_of(user)
-        layer.nodes.append(user)
+    while _extend(layer, _fold):
+        pass
+    _extend(layer, _take_residual)
+    _extend(layer, _take_activation)
     return layer
+
+
+def _extend(layer: FusedLayer, take: Callable[[FusedLayer, fx.Node], bool]) -> bool:
+    """Add the operator that alone reads the layer's result, if ``take`` accepts it."""
+    users = list(layer.nodes[-1].users)
+    if len(users) != 1 or not take(layer, users[0]):
+        return False
+    layer.nodes.append(users[0])
+    return True
 
 
 def _start(node: fx.Node) -> FusedLayer | None:
@@ -89,10 +96,12 @@ def _start(node: fx.Node) -> FusedLayer | None:
         if factors != [1, 1]:
             return None
     else:
-        x, weight, bias = *list(given.values())[:2], given.get("bias")
+        x, weight, *_ = given.values()
+        bias = given.get("bias")
     if identity(x) or not identity(weight) or not value(weight).is_floating_point():
         return None
-    shape, kind = tuple(value(weight).shape), (value(weight).dtype, value(weight).device)
+    kind = value(weight).dtype, value(weight).device
+    shape = tuple(value(weight).shape)
     shape = shape[::-1] if transposed else shape
     if bias is not None and not (identity(bias) and _fits(bias, shape[0])):
         return None
@@ -115,11 +124,6 @@ def _start(node: fx.Node) -> FusedLayer | None:
 
 def _fits(bias: fx.Node, channels: int) -> bool:
     return "val" not in bias.meta or tuple(value(bias).shape) == (channels,)
-
-
-def _sole_user(layer: FusedLayer) -> fx.Node | None:
-    users = list(layer.nodes[-1].users)
-    return users[0] if len(users) == 1 else None
 
 
 def _other_operand(layer: FusedLayer, user: fx.Node) -> Any:
@@ -174,17 +178,20 @@ def _is_per_channel(layer: FusedLayer, operand: Any) -> bool:
 
 
 def _take_residual(layer: FusedLayer, user: fx.Node) -> bool:
-    other = _other_operand(layer, user) if user.target == aten.add.Tensor else None
-    if not isinstance(other, fx.Node) or not isinstance(other.meta.get("val"), torch.Tensor):
+    other: Any = _other_operand(layer, user) if user.target == aten.add.Tensor else None
+    if not graphs.is_tensor(other):
         return False
-    # Comparing as text asks nothing of symbolic sizes.
-    ours, theirs = (
-        (str(tensor.shape), tensor.dtype, tensor.device)
-        for tensor in (value(layer.nodes[-1]), value(other))
-    )
-    if ours == theirs:
-        layer.residual = other
-    return ours == theirs
+    ours, theirs = value(layer.nodes[-1]), value(other)
+    is_alike = (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
+    if not is_alike or not graphs.same_sizes(ours.shape, theirs.shape):
+        return False
+    layer.residual = other
+    return True
+
+
+def _take_activation(layer: FusedLayer, user: fx.Node) -> bool:
+    layer.activation = activation_of(user)
+    return layer.activation != "none"
 
 
 def activation_of(node: fx.Node) -> str:

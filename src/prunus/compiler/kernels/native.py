@@ -1,49 +1,57 @@
-"""Builds and declares the float32 CPU operators whose source is in cpp/."""
+"""Declares the CPU operators whose source is in cpp/."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import platform
-import warnings
-from collections.abc import Callable
-from importlib import resources
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prunus.compiler import private
-from prunus.compiler.errors import summary
 from prunus.compiler.kernels import layers
+from prunus.compiler.kernels.libraries import Library
 
 ALGORITHMS = ("direct", "depthwise", "winograd2", "winograd4")
 ACTIVATIONS = ("none", *layers.ACTIVATIONS)
 
-_FILES = (
-    "vectors",
-    "memory",
-    "output",
-    "product",
-    "convolution",
-    "depthwise",
-    "winograd",
-    "layers",
-    "attention",
-    "group_norm",
-    "sequence",
-    "fingerprint",
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+"""What linear layers, attention and norms take. Convolutions take float32."""
+
+_PANELS = "dtypes", "panels", "tiles"
+CORE = Library(
+    "core", (*_PANELS, "convolution", "linear", "rows", "attention", "executor", "fingerprint")
 )
+IMAGES = Library(
+    "images", ("convolution", "depthwise", "winograd", "layers", "group_norm", "sequence")
+)
+LIBRARIES = CORE, IMAGES
+LIBRARY_OF: dict[Any, Library] = {}
+
 _LAYER = "Tensor x, Tensor packed, Tensor? bias, Tensor? residual"
 
 
-def _declare(name: str, arguments: str, result: Any = None, *, dense: bool = True) -> Any:
+def _declare(
+    library: Library,
+    name: str,
+    arguments: str,
+    result: Any = None,
+    *,
+    returns: str = "Tensor",
+    dense: bool = True,
+) -> Any:
     """Define an operator. ``result`` gives an empty tensor of its result's shape, for tracing."""
     tag = torch.Tag.needs_contiguous_strides if dense else torch.Tag.flexible_layout
-    torch.library.define(f"prunus::{name}", f"({arguments}) -> Tensor", tags=[tag])
+    torch.library.define(f"prunus::{name}", f"({arguments}) -> {returns}", tags=[tag])
     if result:
         torch.library.register_fake(f"prunus::{name}", result)
-    return getattr(torch.ops.prunus, name).default
+    target = getattr(torch.ops.prunus, name).default
+    LIBRARY_OF[target] = library
+    return target
+
+
+def _same_shape(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 def _convolved(x: Tensor, *operands: Any) -> Tensor:
@@ -54,29 +62,43 @@ def _convolved(x: Tensor, *operands: Any) -> Tensor:
     return x.new_empty(x.shape[0], *sizes, settings[2])
 
 
-pack = _declare("pack", "Tensor weight, int algorithm")
-convolve = _declare("convolve", f"{_LAYER}, int[] settings", _convolved)
+pack = _declare(IMAGES, "pack", "Tensor weight, int algorithm")
+convolve = _declare(IMAGES, "convolve", f"{_LAYER}, int[] settings", _convolved)
+pack_linear = _declare(CORE, "pack_linear", "Tensor weight")
 linear = _declare(
+    CORE,
     "linear",
     f"{_LAYER}, int activation, int features",
     lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-1]),
 )
 interleave = _declare(
-    "interleave", "Tensor x", lambda x: x.new_empty(x.shape[0], *x.shape[2:], x.shape[1])
+    IMAGES, "interleave", "Tensor x", lambda x: x.new_empty(x.shape[0], *x.shape[2:], x.shape[1])
 )
 attend = _declare(
+    CORE,
     "attend",
     "Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale",
     lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]),
     dense=False,
 )
+normalize = _declare(
+    CORE,
+    "normalize",
+    "Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered",
+    _same_shape,
+)
+rotate = _declare(CORE, "rotate", "Tensor x, Tensor cos, Tensor sin", _same_shape, dense=False)
+append = _declare(CORE, "append", "Tensor? past, Tensor fresh")
 group_norm = _declare(
+    IMAGES,
     "group_norm",
     "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, int activation",
-    lambda x, *_: x.new_empty(x.shape),
+    _same_shape,
 )
-average = _declare("average", "Tensor x", lambda x: x.new_empty(x.shape[0], 1, 1, x.shape[3]))
-gate = _declare("gate", "Tensor x, Tensor factors", lambda x, _: x.new_empty(x.shape))
+average = _declare(
+    IMAGES, "average", "Tensor x", lambda x: x.new_empty(x.shape[0], 1, 1, x.shape[3])
+)
+gate = _declare(IMAGES, "gate", "Tensor x, Tensor factors", _same_shape)
 
 # A step of a plan is the operator's place here, its operands, and convolve's settings, filled up
 # with -1. An operand is a place among the sequence's own operands and then the steps' results.
@@ -96,32 +118,16 @@ def _sequenced(operands: list[Tensor], plan: list[int]) -> Tensor:
     return values[-1]
 
 
-sequence = _declare("sequence", "Tensor[] operands, int[] plan", _sequenced)
+sequence = _declare(IMAGES, "sequence", "Tensor[] operands, int[] plan", _sequenced)
 
-fingerprint: Callable[[list[Tensor]], int] | None = None
-"""Once the kernels are loaded: a hash of the tensors' memory, shapes and copy-on-write marks."""
-
-
-def source() -> str:
-    folder = resources.files(__package__) / "cpp"
-    return "\n".join((folder / f"{name}.cpp").read_text() for name in _FILES)
+plan = _declare(CORE, "plan", "int[] code, Scalar[] numbers, str[] texts")
+execute = _declare(
+    CORE, "execute", "Tensor plan, Scalar[] sizes, Tensor[] tensors", returns="Tensor[]"
+)
+fingerprint = _declare(CORE, "fingerprint", "Tensor[] tensors", returns="int")
+"""A hash of the tensors' memory, shapes, versions and copy-on-write marks."""
 
 
 def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
-
-
-@functools.cache
-def available() -> bool:
-    """Whether the kernels run here. The first call on a machine builds them."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return False
-    try:
-        library = private.load_cpp(source())
-    except (RuntimeError, OSError) as error:
-        warnings.warn(f"prunus could not build its kernels: {summary(error)}", stacklevel=2)
-        return False
-    global fingerprint
-    signature = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.py_object)
-    fingerprint = signature(("prunus_fingerprint", library))
-    return True
+    """With Linux, whose calls the kernels use."""
+    return platform.machine() == "x86_64" and sys.platform == "linux"

@@ -35,6 +35,8 @@ EVICTION_BYTES = 64 << 20
 def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
     geometry, shape = layer.geometry, layer.example_shape()
     options = backends.candidates(geometry, shape, use_native=use_native)
+    if geometry.is_linear and isinstance(options[0], backends.Native):
+        return options[0]  # it has a way for each number of rows, and oneDNN packs for one
     shape = cropped(geometry, shape)
     pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
     if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
@@ -52,7 +54,7 @@ def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
         margin = MARGIN if isinstance(options[index], backends.Native) else FOREIGN_MARGIN
         best = index if seconds * margin < times[best] else best
     with suppress(OSError):  # with a read-only cache, the next process measures again
-        note.parent.mkdir(parents=True, exist_ok=True)
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         note.write_text(str(best))
     return options[best]
 
@@ -69,9 +71,8 @@ def result(kernel: Kernel, layer: FusedLayer) -> Tensor:
 def noise(*shape: int) -> Tensor:
     """Random values that leave the user's generator alone. Each shape has its own."""
     generator = torch.Generator().manual_seed(hash(shape))
-    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(
-        -2, 2, generator=generator
-    )
+    values = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return values.uniform_(-2, 2, generator=generator)
 
 
 def example(
@@ -92,7 +93,8 @@ def example(
 def _undisturbed_threads() -> Iterator[None]:
     """On a busy machine threads wait for each other at random, so only one gives true times."""
     threads = torch.get_num_threads()
-    if threads == 1 or os.getloadavg()[0] <= (os.cpu_count() or 1):
+    load = os.getloadavg()[0] if hasattr(os, "getloadavg") else 0  # Windows has none
+    if threads == 1 or load <= (os.cpu_count() or 1):
         yield
         return
     torch.set_num_threads(1)
@@ -104,8 +106,7 @@ def _undisturbed_threads() -> Iterator[None]:
 
 @functools.cache
 def _machine() -> str:
-    source = hashlib.sha256(native.source().encode()).hexdigest()
-    return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {source}"
+    return native.IMAGES.key()
 
 
 def cropped(geometry: Geometry, shape: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Replaces layers, attention and group norms in a graph by the kernels that run them fastest."""
+"""Replaces layers, attention and norms in a graph by the kernels that run them fastest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch import fx
 from prunus.compiler import graphs
 from prunus.compiler.graphs import value
 from prunus.compiler.kernels import checking, layers, native, sequences, tuning
-from prunus.compiler.kernels.backends import Kernel
+from prunus.compiler.kernels.backends import Kernel, as_float_vector
+from prunus.compiler.passes import patterns, rewrite
 
 aten = torch.ops.aten
 
@@ -21,19 +22,31 @@ aten = torch.ops.aten
 def lower(graph: fx.Graph, chosen: dict[object, Kernel], *, use_native: bool) -> None:
     """``chosen`` holds each layer's kernel for all input sizes, so that it is packed only once."""
     for node in list(graph.nodes):
-        if not node.users or graphs.identity(node):
-            continue
-        if layer := layers.match(node):
-            _lower_layer(layer, chosen, use_native)
-        elif node.target == aten.scaled_dot_product_attention.default and use_native:
-            _lower_attention(node)
-        elif node.target == aten.group_norm.default and use_native:
-            _lower_group_norm(node)
-        elif _is_average(node) and _is_native_result(node.args[0]):
-            _lower_pixels(node, native.average, node.args[:1])
-        elif operands := _gated(node):
-            _lower_pixels(node, native.gate, operands)
+        if node.users and not graphs.identity(node):
+            layer = layers.match(node)
+            if layer is not None:
+                _lower_layer(layer, chosen, use_native)
+            elif use_native:
+                _lower_between_layers(node)
     graph.eliminate_dead_code()
+    rewrite.merge_repeats(graph)
+
+
+def _lower_between_layers(node: fx.Node) -> None:
+    if node.target == aten.scaled_dot_product_attention.default:
+        _lower_attention(node)
+    elif node.target == aten.group_norm.default:
+        _lower_group_norm(node)
+    elif node.meta.get("state"):
+        _lower_cache_growth(node)
+    elif _is_average(node) and _is_native_result(node.args[0]):
+        _lower_pixels(node, native.average, node.args[:1])
+    elif norm := patterns.find_norm(node):
+        _lower_norm(norm)
+    elif rotation := patterns.find_rotation(node):
+        _lower_rotation(node, *rotation)
+    elif operands := _gated(node):
+        _lower_pixels(node, native.gate, operands)
 
 
 def join_steps(graph: fx.Graph) -> None:
@@ -54,11 +67,18 @@ def _lower_layer(layer: layers.FusedLayer, chosen: dict[object, Kernel], use_nat
 
 def _lower_attention(node: fx.Node) -> None:
     query, key, values, mask, dropout, causal, scale, _ = graphs.arguments(node).values()
+    shared = patterns.without_repeated_heads(key), patterns.without_repeated_heads(values)
+    if graphs.same_sizes(value(shared[0]).shape[:3], value(shared[1]).shape[:3]):
+        key, values = shared
     q, k, v = value(query), value(key), value(values)
-    plain = all(map(_is_native_image, (q, k, v))) and not dropout
-    if not plain or str(k.shape[:3]) != str(v.shape[:3]) or str(q.shape[0]) != str(k.shape[0]):
+    if dropout or not all(_is_native(each) and each.ndim == 4 for each in (q, k, v)):
         return
-    heads, features = (q.shape[1], k.shape[1]), (q.shape[3], v.shape[3])
+    if not graphs.same_sizes(k.shape[:3], v.shape[:3]) or not graphs.same_sizes(
+        q.shape[0], k.shape[0]
+    ):
+        return
+    heads = q.shape[1], k.shape[1]
+    features = q.shape[3], v.shape[3]
     if not all(isinstance(count, int) for count in heads + features) or heads[0] % heads[1]:
         return
     if isinstance(scale, fx.Node) or isinstance(causal, fx.Node) or (causal and mask is not None):
@@ -76,9 +96,47 @@ def _lower_attention(node: fx.Node) -> None:
     graphs.replace(node, result)
 
 
+def _lower_norm(norm: patterns.Norm) -> None:
+    x = value(norm.x)
+    is_fixed = all(part is None or graphs.identity(part) for part in (norm.weight, norm.bias))
+    if not is_fixed or not _is_native(x) or not isinstance(x.shape[-1], int):
+        return
+    if isinstance(norm.eps, fx.Node) or not checking.norm_works(x.shape[-1], norm.centered):
+        return
+    with graphs.emitting_before(norm.result) as emit:
+        weight, bias = as_float_vector(emit, norm.weight), as_float_vector(emit, norm.bias)
+        result = emit(native.normalize, norm.x, weight, bias, norm.eps, norm.centered)
+    graphs.replace(norm.result, result)
+
+
+def _lower_rotation(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> None:
+    if _is_native(value(x)) and checking.rotation_works(value(x).shape[3]):
+        with graphs.emitting_before(node) as emit:
+            graphs.replace(node, emit(native.rotate, x, cos, sin))
+
+
+def _lower_cache_growth(node: fx.Node) -> None:
+    """New keys or values are written behind the old ones, which stay where they are."""
+    parts, dim = graphs.arguments(node).values()
+    if (
+        len(parts) != 2
+        or value(node).ndim != 4
+        or dim not in (2, -2)
+        or not _is_native(value(node))
+    ):
+        return
+    past, fresh = parts
+    if value(fresh).ndim != 4 or value(past).dtype != value(fresh).dtype:
+        return
+    is_empty = value(past).ndim == 1  # which cat allows for a tensor with no values
+    with graphs.emitting_before(node) as emit:
+        graphs.replace(node, emit(native.append, None if is_empty else past, fresh))
+
+
 def _lower_group_norm(node: fx.Node) -> None:
     x, groups, weight, bias, eps, _ = graphs.arguments(node).values()
-    if not _is_native_image(value(x)) or not isinstance(value(x).shape[1], int):
+    is_image = value(x).ndim == 4 and value(x).dtype == torch.float32 and _is_native(value(x))
+    if not is_image or not isinstance(value(x).shape[1], int) or not native.IMAGES.available():
         return
     user, *others = node.users
     activation = "none" if others else layers.activation_of(user)
@@ -86,7 +144,7 @@ def _lower_group_norm(node: fx.Node) -> None:
         return
     nodes = [node] if activation == "none" else [node, user]
     with graphs.emitting_before(nodes[-1]) as emit:
-        weight, bias = (part and emit(aten.contiguous.default, part) for part in (weight, bias))
+        weight, bias = as_float_vector(emit, weight), as_float_vector(emit, bias)
         x = emit(aten.permute.default, x, [0, 2, 3, 1])
         code = native.ACTIVATIONS.index(activation)
         result = emit(native.group_norm, x, weight, bias, groups, eps, code)
@@ -112,7 +170,7 @@ def _gated(node: fx.Node) -> list[Any]:
     is_product = node.target == aten.mul.Tensor and all(map(_is_native_result, node.args))
     if is_product and all(user.target == aten.conv2d.default for user in node.users):
         for image, factors in itertools.permutations(node.all_input_nodes, 2):
-            if str([*value(factors).shape]) == str([*value(image).shape[:2], 1, 1]):
+            if graphs.same_sizes(value(factors).shape, [*value(image).shape[:2], 1, 1]):
                 return [image, factors]
     return []
 
@@ -126,7 +184,6 @@ def _lower_pixels(node: fx.Node, target: Any, images: Sequence[Any]) -> None:
     graphs.replace(node, result)
 
 
-def _is_native_image(tensor: torch.Tensor) -> bool:
-    filled = not any(isinstance(size, int) and size == 0 for size in tensor.shape)
-    is_float = tensor.is_cpu and tensor.dtype == torch.float32
-    return tensor.ndim == 4 and is_float and filled and native.available()
+def _is_native(tensor: torch.Tensor) -> bool:
+    is_empty = any(isinstance(size, int) and size == 0 for size in tensor.shape)
+    return tensor.is_cpu and tensor.dtype in native.DTYPES and tensor.ndim > 0 and not is_empty

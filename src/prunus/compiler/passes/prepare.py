@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from prunus.compiler import graphs
+from prunus.compiler import graphs, private
 from prunus.compiler.capture.watch import Stamp, TensorWatch
 from prunus.compiler.capture.weights import AdaptedWeight
+from prunus.compiler.steps import Reference, Step
 
 aten = torch.ops.aten
 
@@ -19,69 +20,96 @@ _BROADCASTS = aten.expand.default, aten.repeat.default
 
 
 @dataclass(frozen=True)
-class _Derived:
-    step: int
-
-
 class Derivation:
-    """Computes one derived weight from the model's weights."""
+    """Computes one derived weight from the model's weights.
 
-    def __init__(self, node: fx.Node) -> None:
+    A step's target is an operator, the path of a weight, or a constant tensor.
+    """
+
+    key: str
+    steps: list[Step]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> Derivation:
         nodes = graphs.ancestors(node)
-        results: dict[fx.Node, Any] = {step: _Derived(index) for index, step in enumerate(nodes)}
-        self.key = str(graphs.identity(node))
-        self.weights: list[str] = [step.meta["weight"] for step in nodes if "weight" in step.meta]
-        self.constants: list[Tensor] = [s.meta["constant"] for s in nodes if "constant" in s.meta]
-        self._steps = [
-            (step.meta.get("weight", step.meta.get("constant", step.target)), operands)
-            for step in nodes
-            for operands in [fx.map_arg((step.args, step.kwargs), results.__getitem__)]
-        ]
+        references = {source: Reference(place) for place, source in enumerate(nodes)}
+        steps = []
+        for source in nodes:
+            target = source.meta.get("weight", source.meta.get("constant", source.target))
+            steps.append(Step.of(source, references, target))
+        return cls(str(graphs.identity(node)), steps)
+
+    @property
+    def weights(self) -> list[str]:
+        return [step.target for step in self.steps if isinstance(step.target, str)]
+
+    @property
+    def constants(self) -> list[Tensor]:
+        return [step.target for step in self.steps if isinstance(step.target, Tensor)]
 
     def evaluate(self, weights: Mapping[str, AdaptedWeight], scale: float = 1.0) -> Tensor:
         """The result never shares memory with the model, whose mark a kernel would clear."""
         values: list[Any] = []
         borrowed = {constant.untyped_storage() for constant in self.constants}
-
-        def look_up(item: Any) -> Any:
-            return values[item.step] if isinstance(item, _Derived) else item
-
-        for step, operands in self._steps:
-            if isinstance(step, str):
-                borrowed.add(weights[step].tensor.untyped_storage())
-                values.append(weights[step].value(scale))
-            elif isinstance(step, Tensor):
-                values.append(step)
+        for step in self.steps:
+            if isinstance(step.target, str):
+                weight = weights[step.target]
+                borrowed.add(weight.tensor.untyped_storage())
+                values.append(weight.value(scale))
+            elif isinstance(step.target, Tensor):
+                values.append(step.target)
             else:
-                args, kwargs = fx.node.map_aggregate(operands, look_up)
-                values.append(step(*args, **kwargs))
+                args, kwargs = step.operands(values)
+                values.append(step.target(*args, **kwargs))
         result: Tensor = values[-1]
         if result.is_mkldnn:
             return result
         storage = result.untyped_storage()
-        return result.clone() if storage in borrowed or storage.nbytes() > result.nbytes else result
+        is_view = storage in borrowed or storage.nbytes() > result.nbytes
+        return result.clone() if is_view else result
 
 
-def split(graph: fx.Graph) -> tuple[fx.Graph, list[Derivation]]:
-    """The graph to run for each call, which takes the inputs and then the recipes' results."""
+def split(graph: fx.Graph, symbols: private.Symbols) -> tuple[fx.Graph, list[Derivation]]:
+    """The graph to run for each call, which takes the inputs and then the derived weights.
+
+    Its nodes whose value follows from the call's numbers have that expression as "size" in meta.
+    """
     derived = _derived_nodes(graph)
     run = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in filter(graphs.is_input, graph.nodes):
         copies[node] = run.placeholder(f"input_{len(copies)}")
-        copies[node].meta["val"] = graphs.value(node)
-    recipes: dict[str | None, tuple[Derivation, fx.Node]] = {}
+        copies[node].meta = _size_meta(node, symbols) | {"val": graphs.value(node)}
+    derivations: list[Derivation] = []
+    placeholders: dict[str | None, fx.Node] = {}
     for node in graph.nodes:
         if node in derived and any(user not in derived for user in node.users):
-            if (key := graphs.identity(node)) not in recipes:
-                recipes[key] = Derivation(node), run.placeholder(f"weight_{len(recipes)}")
-            copies[node] = recipes[key][1]
+            key = graphs.identity(node)
+            if key not in placeholders:
+                placeholders[key] = run.placeholder(f"weight_{len(derivations)}")
+                derivations.append(Derivation.of(node))
+            copies[node] = placeholders[key]
     for node in graph.nodes:
-        if node not in derived and node.op != "placeholder":
-            copies[node] = run.node_copy(node, copies.__getitem__)
-            copies[node].meta = {}
+        if node in derived or node.op == "placeholder" or _is_guarded(node, copies):
+            continue
+        copies[node] = run.node_copy(node, copies.__getitem__)
+        copies[node].meta = _size_meta(node, symbols)
     run.eliminate_dead_code()
-    return run, [recipe for recipe, _ in recipes.values()]
+    return run, derivations
+
+
+def _size_meta(node: fx.Node, symbols: private.Symbols) -> dict[str, Any]:
+    value = node.meta.get("val")
+    if not isinstance(value, int | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return {}
+    text = symbols.expression(value)
+    return {} if text is None else {"size": text}
+
+
+def _is_guarded(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> bool:
+    """Whether this asserts something about input sizes, which the program's guards cover."""
+    is_assert = node.target == aten._assert_scalar.default
+    return is_assert and all("size" in copies[source].meta for source in node.all_input_nodes)
 
 
 def _derived_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -91,56 +119,48 @@ def _derived_nodes(graph: fx.Graph) -> set[fx.Node]:
         if graphs.identity(node) and derived.intersection(node.all_input_nodes):
             derived.add(node)
     for node in reversed(graph.nodes):
-        needed = any(user not in derived for user in node.users)
-        several = isinstance(node.meta.get("val"), list | tuple)
-        if needed and (node.target in _BROADCASTS or several):
+        is_needed = any(user not in derived for user in node.users)
+        is_several = isinstance(node.meta.get("val"), list | tuple)
+        if is_needed and (node.target in _BROADCASTS or is_several):
             derived.discard(node)
     return derived
 
 
-@dataclass
-class _Entry:
-    recipe: Derivation
-    stamp: Stamp | None = None
-
-
-class Store:
+class WeightStore:
     """The one copy of the derived weights, which all graphs of a model share."""
 
     def __init__(self) -> None:
         self.values: dict[str, Tensor] = {}
         self.kernels: dict[object, Any] = {}
-        self._entries: dict[str, _Entry] = {}
+        self._derivations: dict[str, Derivation] = {}
+        self._stamps: dict[str, Stamp] = {}
 
-    def keep(self, recipes: Iterable[Derivation]) -> None:
+    def keep(self, derivations: Iterable[Derivation]) -> None:
         """Hold exactly these from the next update on."""
-        known = self._entries
-        self._entries = {recipe.key: known.get(recipe.key, _Entry(recipe)) for recipe in recipes}
-        self.values = {key: item for key, item in self.values.items() if key in self._entries}
+        self._derivations = {derivation.key: derivation for derivation in derivations}
+        for key in self.values.keys() - self._derivations.keys():
+            del self.values[key]
+            self._stamps.pop(key, None)
 
     def forget_stamps(self) -> None:
-        for entry in self._entries.values():
-            entry.stamp = None
+        self._stamps.clear()
 
     def update(self, weights: Mapping[str, AdaptedWeight], scale: float) -> TensorWatch:
         """Redo whatever was made from a weight that has changed since."""
-        used = {name: weights[name] for e in self._entries.values() for name in e.recipe.weights}
+        derivations = self._derivations.values()
+        used = {name: weights[name] for each in derivations for name in each.weights}
         tensors = [tensor for weight in used.values() for tensor in weight.tensors()]
-        watch = TensorWatch(
-            tensors + [c for e in self._entries.values() for c in e.recipe.constants]
-        )
-        stamps = {
-            name: (*map(watch.stamp, weight.tensors()), *(u.scale * scale for u in weight.updates))
-            for name, weight in used.items()
-        }
-        for key, entry in self._entries.items():
-            stamp = tuple(stamps[name] for name in entry.recipe.weights)
-            stamp += tuple(map(watch.stamp, entry.recipe.constants))
-            if stamp != entry.stamp:
-                entry.stamp = None
-                self._write(key, entry.recipe.evaluate(weights, scale))
-                entry.stamp = stamp
-        watch.rearm()
+        constants = [constant for each in derivations for constant in each.constants]
+        watch = TensorWatch(tensors + constants)
+        weight_stamps = {name: _stamp(weight, watch, scale) for name, weight in used.items()}
+        for key, derivation in self._derivations.items():
+            stamp: Stamp = tuple(weight_stamps[name] for name in derivation.weights)
+            stamp += tuple(map(watch.stamp, derivation.constants))
+            if stamp != self._stamps.get(key):
+                self._stamps.pop(key, None)
+                self._write(key, derivation.evaluate(weights, scale))
+                self._stamps[key] = stamp
+        watch.mark_again()
         return watch
 
     def _write(self, key: str, value: Tensor) -> None:
@@ -148,3 +168,8 @@ class Store:
             self.values[key].copy_(value)  # CUDA graphs hold its address
         else:
             self.values[key] = value  # calls in other threads finish with the old one
+
+
+def _stamp(weight: AdaptedWeight, watch: TensorWatch, scale: float) -> Stamp:
+    scales = [update.scale * scale for update in weight.updates]
+    return *map(watch.stamp, weight.tensors()), *scales

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -11,35 +13,79 @@ from torch import Tensor, fx
 from prunus.compiler import graphs, private
 from prunus.compiler.errors import Uncapturable
 from prunus.compiler.graphs import identity, value
+from prunus.compiler.passes import patterns
 from prunus.compiler.passes.prepare import Derivation
 
 aten = torch.ops.aten
 
 _DROPOUTS = aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default
-_COPIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default
+_COPIES = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.contiguous.default,
+    aten.detach.default,
+    aten.lift_fresh_copy.default,
+)
+_CASTS = aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default
 _STRIDED = aten.as_strided.default, aten.as_strided_scatter.default
 _REINTERPRETED = aten.view_as_complex.default, aten.view.dtype
 _INDICES = "index", "indices", "target"
 
 
-def simplify(graph: fx.Graph) -> None:
+def simplify(graph: fx.Graph, state_outputs: int = 0) -> None:
+    """The first ``state_outputs`` results go into a cache of the caller's."""
     layouts = [value(node) for node in graphs.outputs(graph)]
     for node in list(graph.nodes):
         _keep_strides(node)
     for node in list(graph.nodes):
+        if node.target in _CASTS:
+            _spell_cast(node)
         graphs.identify(node)
         if node.target == aten._assert_tensor_metadata.default:
             graph.erase_node(node)
+        elif _changes_nothing(node):
+            graphs.replace(node, node.args[0])
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # the layouts are about to change
-        elif _changes_nothing(node):
-            graphs.replace(node, node.all_input_nodes[0])
+        elif node.target == aten.view_as.default:
+            node.target = aten.reshape_as.default
         elif node.target == aten._native_batch_norm_legit_no_training.default:
             _split_batch_norm(node)
         elif node.target == aten.scaled_dot_product_attention.default:
             _drop_open_mask(node)
-    _restore_output_layouts(graph, layouts)
+        elif node.target == aten.mul.Tensor:
+            patterns.join_gelu(node)
+    _restore_output_layouts(graph, layouts, state_outputs)
     graph.eliminate_dead_code()
+    merge_repeats(graph)
+
+
+def merge_repeats(graph: fx.Graph) -> None:
+    """Compute once what several layers compute alike, such as a mask or a table of angles."""
+    first: dict[str, fx.Node] = {}
+    for node in list(graph.nodes):
+        # A custom operator may do more than its result shows.
+        if _namespace(node) == "aten" and graphs.is_pure(node) and not _is_wanted_copy(node):
+            earlier = first.setdefault(f"{node.target}{node.args}{node.kwargs}", node)
+            if earlier is not node:
+                graphs.replace(node, earlier)
+
+
+def _is_wanted_copy(node: fx.Node) -> bool:
+    """Two results must not share memory."""
+    return node.target == aten.clone.default or bool(node.meta.get("state"))
+
+
+def _spell_cast(node: fx.Node) -> None:
+    """Give every change of dtype or device one spelling, which later passes look for."""
+    source: Any = node.args[0]
+    changes = {
+        name: getattr(value(node), name)
+        for name in ("dtype", "device")
+        if getattr(value(node), name) != getattr(value(source), name)
+    }
+    node.target = aten._to_copy.default if changes else aten.alias.default
+    node.args, node.kwargs = (source,), changes
 
 
 def join_linears(graph: fx.Graph) -> None:
@@ -47,8 +93,8 @@ def join_linears(graph: fx.Graph) -> None:
     siblings = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, weight, bias = graphs.arguments(node).values()
-        fixed = identity(weight) and (bias is None or identity(bias))
-        if fixed and not identity(x) and value(weight).ndim == 2:
+        is_fixed = identity(weight) and (bias is None or identity(bias))
+        if is_fixed and not identity(x) and value(weight).ndim == 2:
             siblings[x, bias is None].append(node)
     for (_, unbiased), nodes in siblings.items():
         if len(nodes) < 2:
@@ -73,20 +119,16 @@ def join_linears(graph: fx.Graph) -> None:
 def keep_index_checks(graph: fx.Graph) -> None:
     """Leave lookups to torch. On several threads, Inductor's end the process at a bad index."""
     for node in graph.nodes:
-        if _namespace(node) == "aten" and not identity(node) and _is_tensor(node):
+        if _namespace(node) == "aten" and not identity(node) and graphs.is_tensor(node):
             indices: list[fx.Node] = []
             fx.map_arg([graphs.arguments(node).get(name) for name in _INDICES], indices.append)
-            dtypes = {value(index).dtype for index in indices if _is_tensor(index)}
+            dtypes = {value(index).dtype for index in indices if graphs.is_tensor(index)}
             if dtypes and dtypes <= {torch.int32, torch.int64}:
-                node.target = private.opaque(node.target)
+                node.target = private.opaque(node.target, torch.contiguous_format)
 
 
 def _namespace(node: fx.Node) -> str | None:
     return getattr(node.target, "namespace", None)
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
 
 
 def _keep_strides(node: fx.Node) -> None:
@@ -98,7 +140,7 @@ def _keep_strides(node: fx.Node) -> None:
             raise Uncapturable("it calls as_strided on a view, whose layout compiling changes")
         _lay_out(node, source, torch.contiguous_format)
     elif _namespace(node) not in (None, "aten"):  # a custom operator may assume anything
-        for source in filter(_is_tensor, node.all_input_nodes):
+        for source in filter(graphs.is_tensor, node.all_input_nodes):
             for layout in torch.contiguous_format, torch.channels_last:
                 if value(source).is_contiguous(memory_format=layout):
                     _lay_out(node, source, layout)
@@ -120,6 +162,14 @@ def _changes_nothing(node: fx.Node) -> bool:
         return not settings["train"] or settings["p"] == 0
     if node.target in (aten.mul.Tensor, aten.div.Tensor) and isinstance(node.args[1], int | float):
         return node.args[1] == 1 and value(node).dtype == value(node.all_input_nodes[0]).dtype
+    if node.target == aten.slice.Tensor:
+        _, _, start, end, step = graphs.arguments(node).values()
+        return start in (0, None) and end in (sys.maxsize, None) and step == 1
+    if node.target in (aten.view.default, aten.reshape.default):
+        source = node.all_input_nodes[0]
+        return graphs.is_tensor(source) and graphs.same_sizes(
+            value(source).shape, value(node).shape
+        )
     return False
 
 
@@ -156,22 +206,30 @@ def _split_batch_norm(node: fx.Node) -> None:
 def _drop_open_mask(node: fx.Node) -> None:
     """While tracing, libraries build the mask that hides nothing, which they otherwise skip."""
     mask = graphs.arguments(node)["attn_mask"]
-    if not identity(mask) or (recipe := Derivation(mask)).weights:
+    if not identity(mask):
         return
-    if any(constant.ndim for constant in recipe.constants):  # a global, which may be edited
+    derivation = Derivation.of(mask)
+    has_global = any(constant.ndim for constant in derivation.constants)  # which may be edited
+    if derivation.weights or has_global:
         return
-    values = recipe.evaluate({})
-    if values.all() if values.dtype == torch.bool else not values.any():
+    values = derivation.evaluate({})
+    hidden = ~values if values.dtype == torch.bool else values
+    if not hidden.any():
         node.args = tuple(None if argument is mask else argument for argument in node.args)
 
 
-def _restore_output_layouts(graph: fx.Graph, layouts: list[Tensor]) -> None:
+def _restore_output_layouts(graph: fx.Graph, layouts: list[Tensor], state_outputs: int) -> None:
     """Results are the caller's to view and to change: never a packed layout, never a weight."""
-    output, results = graph.output_node(), []
-    for node, traced in zip(graphs.outputs(graph), layouts, strict=True):
+    output = graph.output_node()
+    results = []
+    for place, (node, traced) in enumerate(zip(graphs.outputs(graph), layouts, strict=True)):
+        is_grown = node.target == aten.cat.default and not identity(node) and node not in results
+        if place < state_outputs and is_grown:
+            node.meta["state"] = True
+            results.append(node)
+            continue
         layout = torch.contiguous_format if traced.is_contiguous() else torch.preserve_format
         with graph.inserting_before(output):
-            results.append(
-                graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
-            )
+            copy = graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
+        results.append(copy)
     output.args = (tuple(results),)

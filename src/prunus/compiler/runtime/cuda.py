@@ -40,25 +40,41 @@ class Recording:
             with torch.cuda.stream(stream):
                 for _ in range(2):
                     run(*self._inputs, *weights)
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self._outputs = run(*self._inputs, *weights)
+            torch.cuda.synchronize()
+            try:
+                self._outputs = _record(self._graph, stream, lambda: run(*self._inputs, *weights))
+            except RuntimeError:
+                # Only a capture that ends well takes the random generator out of capture mode.
+                _record(torch.cuda.CUDAGraph(), stream, lambda: [torch.zeros(1, device=device)])
+                raise
 
-    def __call__(self, *operands: Tensor) -> list[Tensor]:
-        for buffer, tensor in zip(self._inputs, operands, strict=False):
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
             buffer.copy_(tensor)
         self._graph.replay()
         return [output.clone() for output in self._outputs]
 
 
-class Turns:
+def _record(
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, run: private.Run
+) -> Sequence[Tensor]:
+    """Unlike torch.cuda.graph, this returns to the caller's stream after a failure too."""
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return run()
+        finally:
+            graph.capture_end()
+
+
+class StreamOrder:
     """Orders the GPU work of calls on different streams, since they share buffers."""
 
     def __init__(self) -> None:
         self._last: dict[torch.device, torch.cuda.Event] = {}
 
     @contextmanager
-    def take(self, device: torch.device) -> Iterator[None]:
+    def take_turn(self, device: torch.device) -> Iterator[None]:
         stream = torch.cuda.current_stream(device)
         if device in self._last:
             stream.wait_event(self._last[device])

@@ -36,18 +36,8 @@ void pack_values(Head values, Int length, Int width, float* to) {
         (c < width ? load(values[at] + c, width - c) : Vec(0.f)).store(to);
 }
 
-template <class Combine>
-INLINE float reduce(Vec vector, const Combine& combine) {
-  float lanes[LANES];
-  vector.store(lanes);
-  UNROLL for (int half = LANES / 2; half > 0; half /= 2)
-      UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] =
-          combine(lanes[lane], lanes[lane + half]);
-  return lanes[0];
-}
-
 // Turns `width` scores, of which the first `seen` count, into weights. Returns 1 over their sum.
-float soften(float* scores, Int seen, Int width, float scale, const float* mask) {
+float softmax(float* scores, Int seen, Int width, float scale, const float* mask) {
   Vec top(-INFINITY), sum(0.f), poison(0.f);
   by_vectors(seen, [&](Int at, Int left) __attribute__((always_inline)) {
     Vec score = Vec::loadu(scores + at) * Vec(scale);
@@ -66,29 +56,23 @@ float soften(float* scores, Int seen, Int width, float scale, const float* mask)
     sum += weight;
   }
   std::fill(scores + done, scores + width, 0.f);
-  const float total = reduce(sum + poison, std::plus<float>());
-  return total == 0 ? 0 : 1 / total;  // a row that is wholly masked gives zeros, as in torch
+  const float all = total(sum + poison);
+  return all == 0 ? 0 : 1 / all;  // a row that is wholly masked gives zeros, as in torch
 }
 
-Tensor with_dense_rows(const Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+Tensor in_float32(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat ? with_dense_rows(tensor) : widened(tensor);
 }
 
-// Takes [batch, head, position, feature], and gives [batch, position, head, feature].
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& bias,
-              bool causal, double scale) {
+Tensor attend_in_blocks(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                        bool causal, float scale) {
   constexpr Int BLOCK = 8 * ROWS;
-  const Tensor query = with_dense_rows(q), key = with_dense_rows(k), value = with_dense_rows(v);
+  const Tensor query = in_float32(q), key = in_float32(k), value = in_float32(v);
   const Int batch = q.size(0), heads = q.size(1), queries = q.size(2), depth = q.size(3);
   const Int length = k.size(2), width = v.size(3), shared = heads / k.size(1);
   const Int columns = ceil_div(length, PANEL) * PANEL, line = columns + 16;
   const Int blocks = ceil_div(queries, BLOCK), features = ceil_div(width, PANEL) * PANEL;
-  Tensor mask, result = new_result({batch, queries, heads, width});
-  if (bias) {
-    at::DimVector rows(bias->sizes());
-    rows.back() = length;
-    mask = with_dense_rows(bias->expand(rows)).expand({batch, heads, queries, length});
-  }
+  Tensor result = new_result({batch, queries, heads, width});
   float* out = result.mutable_data_ptr<float>();
 
   at::parallel_for(0, batch * heads * blocks, 1, [&](Int begin, Int end) {
@@ -116,8 +100,8 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       }
       for (Int row = 0; row < count; ++row) {
         const Int seen = causal ? std::min(length, first + row + 1) : length;
-        const float* offsets = bias ? Head(mask, n, head)[first + row] : nullptr;
-        inverse[row] = soften(scores + row * line, seen, whole_vectors(reach), scale, offsets);
+        const float* offsets = mask.defined() ? Head(mask, n, head)[first + row] : nullptr;
+        inverse[row] = softmax(scores + row * line, seen, whole_vectors(reach), scale, offsets);
         rows[row] = scores + row * line;
       }
       for (Int c = 0; c < width; c += PANEL) {
@@ -134,7 +118,79 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::opti
       }
     }
   });
-  return result;
+  return narrowed(result, q.scalar_type());
+}
+
+// For decoding, where packing the keys would cost more than using them. Each key and value is read
+// once, for all the queries of all the heads that share it.
+Tensor attend_directly(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                       bool causal, float scale) {
+  const Tensor query = in_float32(q), key = with_dense_rows(k), value = with_dense_rows(v);
+  const Int batch = q.size(0), heads = q.size(1), queries = q.size(2), depth = q.size(3);
+  const Int length = k.size(2), width = v.size(3), groups = k.size(1), shared = heads / groups;
+  const Int count = shared * queries, line = whole_vectors(length), span = whole_vectors(width);
+  Tensor result = new_result({batch, queries, heads, width});
+  float* out = result.mutable_data_ptr<float>();
+  const Reader keys(key), values(value);
+  const RowOffsets in_keys(key), in_values(value);
+  const Int grain = ceil_div(GRAIN, count * length * depth);
+  at::parallel_for(0, batch * groups, grain, [&](Int begin, Int end) {
+    float* scores = scratch<0>(count * (line + span + 1) + std::max(depth, width));
+    float *sums = scores + count * line, *inverse = sums + count * span, *buffer = inverse + count;
+    std::vector<const float*> rows(count);
+    for (Int task = begin; task < end; ++task) {
+      const Int n = task / groups, group = task % groups;
+      const auto head_of = [&](Int row) { return group * shared + row / queries; };
+      for (Int row = 0; row < count; ++row) rows[row] = Head(query, n, head_of(row))[row % queries];
+      for (Int at = 0; at < length; ++at) {
+        const float* own = keys.read(in_keys(n, group, at), depth, buffer);
+        for (Int row = 0; row < count; ++row) {
+          Vec sum(0.f);
+          by_vectors(depth, [&](Int c, Int left) __attribute__((always_inline)) {
+            sum = at::vec::fmadd(load(rows[row] + c, left), load(own + c, left), sum);
+          });
+          scores[row * line + at] = total(sum);
+        }
+      }
+      for (Int row = 0; row < count; ++row) {
+        const Int seen = causal ? std::min(length, row % queries + 1) : length;
+        const float* offsets = mask.defined() ? Head(mask, n, head_of(row))[row % queries] : nullptr;
+        std::fill(scores + row * line + length, scores + (row + 1) * line, 0.f);  // read as vectors
+        inverse[row] = softmax(scores + row * line, seen, line, scale, offsets);
+      }
+      std::fill_n(sums, count * span, 0.f);
+      for (Int at = 0; at < length; ++at) {
+        const float* own = values.read(in_values(n, group, at), width, buffer);
+        for (Int row = 0; row < count; ++row) {
+          const Vec weight(scores[row * line + at]);
+          float* sum = sums + row * span;
+          by_vectors(width, [&](Int c, Int left) __attribute__((always_inline)) {
+            at::vec::fmadd(weight, load(own + c, left), Vec::loadu(sum + c)).store(sum + c);
+          });
+        }
+      }
+      for (Int row = 0; row < count; ++row) {
+        float* to = out + ((n * queries + row % queries) * heads + head_of(row)) * width;
+        by_vectors(width, [&](Int c, Int left) {
+          store(Vec::loadu(sums + row * span + c) * Vec(inverse[row]), to + c, left);
+        });
+      }
+    }
+  });
+  return narrowed(result, q.scalar_type());
+}
+
+// Takes [batch, head, position, feature], and gives [batch, position, head, feature].
+Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& bias,
+              bool causal, double scale) {
+  constexpr Int FEW_QUERIES = 2;
+  Tensor mask;
+  if (bias) {
+    at::DimVector rows(bias->sizes());
+    rows.back() = k.size(2);
+    mask = with_dense_rows(bias->expand(rows)).expand({q.size(0), q.size(1), q.size(2), k.size(2)});
+  }
+  return (q.size(2) <= FEW_QUERIES ? attend_directly : attend_in_blocks)(q, k, v, mask, causal, scale);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The operators for convolutions and linear layers.
+// The operators for convolutions.
 
 namespace {
 
@@ -6,7 +6,7 @@ namespace {
 enum Algorithm { DIRECT, DEPTHWISE, WINOGRAD2, WINOGRAD4 };
 
 Tensor pack(const Tensor& given, int64_t algorithm) {
-  const Tensor weight = (given.dim() == 2 ? given.unsqueeze(2).unsqueeze(3) : given).contiguous();
+  const Tensor weight = given.contiguous();
   if (algorithm == DEPTHWISE) return pack_depthwise(weight);
   if (algorithm == WINOGRAD2) return pack_winograd<2>(weight);
   if (algorithm == WINOGRAD4) return pack_winograd<4>(weight);
@@ -68,16 +68,6 @@ Tensor convolve(const Tensor& given, const Tensor& packed, const std::optional<T
   return apply(layer, image_of(x), residual, layer.shape(image_of(x)));
 }
 
-Tensor linear(const Tensor& given, const Tensor& packed, const std::optional<Tensor>& bias,
-              const std::optional<Tensor>& residual, int64_t activation, int64_t features) {
-  const Tensor x = given.contiguous();
-  const Image in = {x.const_data_ptr<float>(), 1, 1, x.numel() / x.size(-1), x.size(-1)};
-  const Layer layer(packed, bias, {DIRECT, activation, features, 1, 1, 1, 1, 0, 0, 1, 1});
-  at::DimVector shape(x.sizes());
-  shape.back() = features;
-  return apply(layer, in, residual, shape);
-}
-
 // Whether the wide image between a pointwise and a depthwise layer would leave the cache.
 bool is_worth_bands(const Layer& first, const Layer& second, const Tensor& x) {
   return first.algorithm == DIRECT && first.window.is_pointwise() &&
@@ -122,5 +112,4 @@ Tensor in_bands(const Layer& first, const Layer& second, const Tensor& given) {
 TORCH_LIBRARY_IMPL(prunus, CPU, library) {
   library.impl("pack", pack);
   library.impl("convolve", convolve);
-  library.impl("linear", linear);
 }

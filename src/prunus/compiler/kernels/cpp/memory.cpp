@@ -1,13 +1,14 @@
 // Memory that is used again, since fresh pages cost more than the arithmetic on them.
 
-namespace {
+// Named, so that all libraries of kernels share the one pool.
+namespace prunus {
 
 constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr size_t LEAST_POOLED = 64 << 10;
 constexpr size_t MOST_IDLE = 256 << 20;
 
 // Streaming through small pages spends much of its time on translating addresses.
-void ask_for_huge_pages(void* data, size_t bytes) {
+inline void ask_for_huge_pages(void* data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
   if (std::align(HUGE_PAGE, HUGE_PAGE, data, bytes))
     madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
@@ -77,14 +78,20 @@ class Pool : public c10::Allocator {
   size_t idle_bytes = 0;
 };
 
-Tensor new_result(at::IntArrayRef shape) {
-  const bool is_large = c10::multiply_integers(shape) * sizeof(float) >= LEAST_POOLED;
+}  // namespace prunus
+
+namespace {
+
+using namespace prunus;
+
+Tensor new_result(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
+  const bool is_large = c10::multiply_integers(shape) * c10::elementSize(dtype) >= LEAST_POOLED;
   return at::detail::empty_generic(shape, is_large ? &Pool::shared() : c10::GetCPUAllocator(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), at::kFloat, {});
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, {});
 }
 
-Tensor new_weight(at::IntArrayRef shape) {
-  Tensor weight = at::detail::empty_cpu(shape, at::kFloat);
+Tensor new_weight(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
+  Tensor weight = at::detail::empty_cpu(shape, dtype);
   ask_for_huge_pages(weight.mutable_data_ptr(), weight.nbytes());
   return weight;
 }

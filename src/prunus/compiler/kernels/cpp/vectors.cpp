@@ -1,4 +1,4 @@
-// What all kernels share. native.py joins the files of this folder into one source.
+// What all kernels share. libraries.py joins files of this folder into one source.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
@@ -10,9 +10,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <unordered_map>

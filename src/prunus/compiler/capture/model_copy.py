@@ -6,99 +6,130 @@ import copy
 import functools
 import types
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from prunus.compiler.capture import adapters, structure
-from prunus.compiler.capture.structure import SCALARS, SLOTS, Transparent
-from prunus.compiler.capture.trees import distinct_tensors, sequence_like
+from prunus.compiler.capture.structure import SCALARS, SLOTS, ModelWalk, Transparent
+from prunus.compiler.capture.trees import distinct_tensors, sequence_of
 from prunus.compiler.errors import Uncapturable
 
 
-class Shadow:
-    """Holds the given tensors in place of the weights, and bare layers in place of folded LoRAs."""
+@dataclass(frozen=True)
+class Assignment:
+    """An attribute that a call has assigned, with the tensors that it held and holds."""
 
-    def __init__(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-        self._weights = weights
-        self._copies: dict[int, nn.Module] = {}
+    name: str
+    old: list[Tensor]
+    new: list[Tensor]
+
+
+class ModelCopy:
+    """Has bare layers in place of folded LoRAs.
+
+    ``values`` has, by path, what stands in for each weight and for some floats.
+    """
+
+    def __init__(self, model: nn.Module, walk: ModelWalk, values: Mapping[str, Any]) -> None:
+        self._followed = walk.followed
+        self._values = values
+        self._copies: dict[int, Any] = {}
         self._containers: list[tuple[str, Any, dict[Any, Any]]] = []
-        self.model = self._module(model, "")
+        self.modules: dict[str, nn.Module] = {}
+        self._module(model, "")
 
-    def writes(self) -> list[tuple[str, list[Tensor], list[Tensor]]]:
-        """For each attribute that the trace has assigned: its name, old and new tensors."""
+    def assignments(self) -> list[Assignment]:
         found = []
         for path, container, before in self._containers:
             after = dict(structure.items_of(container))
             if before.keys() - after.keys():
                 raise Uncapturable(f"each call removes something from {path[1:] or 'the model'!r}")
             for key, new in after.items():
-                old, name = before.get(key), f"{path}.{key}"[1:]
+                old = before.get(key)
+                if old is new:
+                    continue
+                name = f"{path}.{key}"[1:]
                 # A first value only fills a cache, unless it makes a list longer.
                 is_first = old is None and (key in before or isinstance(container, dict))
                 is_plain = isinstance(old, SCALARS) and isinstance(new, SCALARS)
-                if is_plain and not is_first and old is not new and old != new:
+                if is_plain and not is_first and old != new:
                     raise Uncapturable(f"each call changes {name!r}")
-                if old is not new:
-                    found.append((name, distinct_tensors(old), distinct_tensors(new)))
+                found.append(Assignment(name, _tensors_of(old), _tensors_of(new)))
         return found
 
     def _module(self, module: nn.Module, path: str) -> nn.Module:
         if isinstance(module, Transparent):
             module = module.original()
         if id(module) in self._copies:
-            return self._copies[id(module)]
+            return self._copies[id(module)]  # type: ignore[no-any-return]
         if adapters.can_fold(module):
             module = module.get_submodule("base_layer")
-        shadow = self._copies[id(module)] = _bare_copy(module)
-        state = vars(shadow)
+        result = _bare_copy(module)
+        self._copies[id(module)] = self.modules[path] = result
+        state = vars(result)
         for name, value in structure.attributes(module):
             if name:
                 holder = next((state[slot] for slot in SLOTS if name in state[slot]), state)
-                holder[name] = self._value(value, f"{path}.{name}", 0)
+                holder[name] = self._value(value, f"{path}.{name}")
         if adapters.is_layer(module):
-            adapted = _bare_copy(shadow)
+            adapted = _bare_copy(result)
             for name in structure.layer_slots(module):
-                vars(adapted)["_parameters"][name] = self._weights[f"{path}:{name}"]
+                vars(adapted)["_parameters"][name] = self._values[f"{path}:{name}"]
             state["forward"] = adapted.forward
             del self._copies[id(module)]
         elif path and adapters.takes_scale(module):
-            state["forward"] = functools.partial(_refuse_scale, module, shadow.forward)
+            state["forward"] = functools.partial(_refuse_scale, module, result.forward)
         for container in state, state["_parameters"], state["_buffers"]:
             self._remember(path, container)
-        return shadow
+        return result
 
-    def _value(self, value: Any, path: str, depth: int) -> Any:
+    def _value(self, value: Any, path: str) -> Any:
         if isinstance(value, SCALARS):
-            return value
+            return self._values.get(path, value)
         if isinstance(value, Tensor):
-            return self._weights[path]
+            return self._values[path]
         if isinstance(value, nn.Module):
             return self._module(value, path)
+        if id(value) in self._copies:
+            return self._copies[id(value)]
         if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
             return types.MethodType(value.__func__, self._copies[id(value.__self__)])
-        parts = structure.parts_of(value, depth)
-        if parts is None:
+        if not self._followed.get(id(value)):
             return value
-        inner, depth = parts
-        items = structure.items_of(inner)
-        new = {key: self._value(item, f"{path}[{key}]", depth) for key, item in items}
-        changed = {key: new[key] for key, item in items if new[key] is not item}
         if isinstance(value, tuple):
-            return sequence_like(value, list(new.values())) if changed else value
+            return self._tuple(value, path)
+        return self._container(value, path)
+
+    def _tuple(self, value: tuple[Any, ...], path: str) -> Any:
+        items = [self._value(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return sequence_of(type(value), items)
+
+    def _container(self, value: Any, path: str) -> Any:
         try:
             result = copy.copy(value)
-        except TypeError:  # a lock, a file or the like, which holds no weights
-            return value
-        container, _ = structure.parts_of(result, 0) or parts
-        if result is not value and container is not inner:
-            for key, item in changed.items():
-                container[key] = item
-            self._remember(path, container)
+        except Exception:  # a lock, a file or the like, which holds no weights
+            result = value
+        self._copies[id(value)] = result
+        parts = structure.parts_of(result)
+        is_separate = result is not value and parts is not structure.parts_of(value)
+        for key, item in structure.items_of(structure.parts_of(value)):
+            new = self._value(item, f"{path}[{key!r}]")
+            if is_separate and new is not item:
+                parts[key] = new
+        if is_separate:
+            self._remember(path, parts)
         return result
 
     def _remember(self, path: str, container: Any) -> None:
         self._containers.append((path, container, dict(structure.items_of(container))))
+
+
+def _tensors_of(value: Any) -> list[Tensor]:
+    return [] if isinstance(value, SCALARS) else distinct_tensors(value)
 
 
 def _bare_copy(module: nn.Module) -> nn.Module:

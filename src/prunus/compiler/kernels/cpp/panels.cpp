@@ -1,0 +1,191 @@
+// Products with a linear layer's packed weight, in whatever format it is stored.
+//
+// A weight is a row of panels, each of PANEL output features. A panel is a run of units, and a unit
+// holds the format's STEP consecutive input features for each of those outputs.
+
+namespace {
+
+using Bits = int32_t __attribute__((vector_size(sizeof(Register))));
+
+INLINE Bits load_bits(const char* from) {
+  Bits bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return bits;
+}
+
+constexpr int STREAMS = 4;
+constexpr Int LINE = 64;
+constexpr Int MOST_AHEAD = 128 << 10;
+constexpr Int BLOCK_ROWS = 32 * ROWS;
+
+// Calls `visit(unit)` for each unit of a panel. Memory delivers several streams a third faster than
+// one, so they are visited as STREAMS interleaved runs, while the next panel is fetched.
+template <Int UnitBytes, class Visit>
+INLINE void stream(const char* panel, Int units, const Visit& visit) {
+  const Int run = units / STREAMS;
+  const Int ahead = units * UnitBytes <= 2 * MOST_AHEAD ? units * UnitBytes : 2048;
+  const auto fetch_and_visit = [&](Int unit) __attribute__((always_inline)) {
+    UNROLL for (Int at = 0; at < UnitBytes; at += LINE)
+      __builtin_prefetch(panel + unit * UnitBytes + ahead + at, 0, 2);
+    visit(unit);
+  };
+  for (Int first = 0; first < run; ++first)
+    for (Int unit = first; unit < run * STREAMS; unit += run) fetch_and_visit(unit);
+  for (Int unit = run * STREAMS; unit < units; ++unit) fetch_and_visit(unit);
+}
+
+struct Product {
+  const float* x;  // rows of `depth` values, filled up with zeros to whole units
+  Int rows, depth;
+  const char* weights;
+  Int panel_bytes;
+  Output out;
+
+  Int panels() const { return ceil_div(out.channels, PANEL); }
+  const char* panel(Int index) const { return weights + index * panel_bytes; }
+  Int width(Int panel) const { return std::min(PANEL, out.channels - panel * PANEL); }
+
+  // Threads take whole panels, and at least as many as make waking one worth it.
+  template <class Work>
+  void each_panel(const Work& work) const {
+    at::parallel_for(0, panels(), ceil_div(GRAIN, panel_bytes * rows), [&](Int begin, Int end) {
+      for (Int index = begin; index < end; ++index) work(index);
+    });
+  }
+};
+
+template <int Rows>
+INLINE void finish_panel(const Product& product, Int panel, Register (&sum)[Rows][VECS]) {
+  float sums[Rows * PANEL];
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < VECS; ++v) Vec(sum[r][v]).store(sums + r * PANEL + v * LANES);
+  product.out.finish(sums, PANEL, 0, Rows, panel * PANEL, product.width(panel));
+}
+
+// Adds one unit's products. `Format::get` gives one input feature's weights for a vector of outputs.
+template <class Format, int Rows>
+INLINE void multiply_unit(const Format& format, const char* unit, const float* x, Int stride,
+                          Register (&sum)[Rows][VECS]) {
+  UNROLL for (int k = 0; k < Format::STEP; ++k) {
+    Vec weight[VECS];
+    UNROLL for (int v = 0; v < VECS; ++v) weight[v] = format.get(unit, v, k);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec value(x[r * stride + k]);
+      UNROLL for (int v = 0; v < VECS; ++v)
+        sum[r][v] = at::vec::fmadd(value, weight[v], Vec(sum[r][v]));
+    }
+  }
+}
+
+// A few rows only wait for memory, so each weight is read once and converted in registers.
+template <class Format, int Rows>
+void stream_rows(const Product& product) {
+  product.each_panel([&](Int index) {
+    Register sum[Rows][VECS] = {};
+    Format::multiply(product, product.panel(index), sum);
+    finish_panel(product, index, sum);
+  });
+}
+
+// For many rows, each panel is first converted to float32, in the cache.
+template <class Format>
+void convert_and_multiply(const Product& product) {
+  const std::vector<Stage> stages = stages_of({{0, product.depth}});
+  const Int block = ceil_div(product.rows, ceil_div(product.rows, BLOCK_ROWS));
+  for (Int first = 0; first < product.rows; first += block) {
+    const Int count = std::min(block, product.rows - first);
+    std::array<const float*, BLOCK_ROWS> rows;
+    for (Int row = 0; row < count; ++row) rows[row] = product.x + (first + row) * product.depth;
+    product.each_panel([&](Int index) {
+      float* converted = scratch<0>(product.depth * PANEL);
+      float* sums = scratch<1>(count * PANEL);
+      Format::convert(product, product.panel(index), converted);
+      const float* next = reinterpret_cast<const float*>(product.panel(index + 1));
+      for (const Stage& stage : stages) {
+        const Output* out = &stage == &stages.back() ? &product.out : nullptr;
+        multiply_rows({rows.data(), &stage, converted + stage.start * PANEL, next, 0, sums, PANEL,
+                       product.width(index), out, first, index * PANEL},
+                      count);
+      }
+    });
+  }
+}
+
+template <class Format>
+void multiply(const Product& product) {
+  static constexpr std::array by_rows = {stream_rows<Format, 1>, stream_rows<Format, 2>,
+                                         stream_rows<Format, 3>, stream_rows<Format, 4>};
+  if (product.rows <= Int(by_rows.size())) return by_rows[product.rows - 1](product);
+  convert_and_multiply<Format>(product);
+}
+
+// A format whose panels are nothing but units.
+template <class Format>
+struct Unscaled {
+  template <int Rows>
+  static INLINE void multiply(const Product& product, const char* panel, Register (&sum)[Rows][VECS]) {
+    const float* x = product.x;
+    const Int depth = product.depth;
+    stream<Format::BYTES>(panel, depth / Format::STEP, [&](Int unit) __attribute__((always_inline)) {
+      multiply_unit(Format(), panel + unit * Format::BYTES, x + unit * Format::STEP, depth, sum);
+    });
+  }
+
+  static void convert(const Product& product, const char* unit, float* to) {
+    for (Int at = 0; at < product.depth; at += Format::STEP, unit += Format::BYTES)
+      UNROLL for (int k = 0; k < Format::STEP; ++k)
+        UNROLL for (int v = 0; v < VECS; ++v)
+          Format().get(unit, v, k).store(to + (at + k) * PANEL + v * LANES);
+  }
+};
+
+// Interleaves PANEL rows of a weight, from [output, unit] to [unit, PANEL]. Zeros fill it up.
+template <class Unit>
+void interleave_panel(const Unit* weight, Int outputs, Int units, Int panel, Unit* to) {
+  constexpr Int SPAN = 16;  // a cache line of each row at a time
+  const Int count = std::min(PANEL, outputs - panel * PANEL);
+  const Unit* from = weight + panel * PANEL * units;
+  if (count < PANEL) std::fill_n(to, units * PANEL, Unit());
+  for (Int first = 0; first < units; first += SPAN)
+    for (Int output = 0; output < count; ++output)
+      for (Int unit = first; unit < std::min(first + SPAN, units); ++unit)
+        to[unit * PANEL + output] = from[output * units + unit];
+}
+
+// The matrix, contiguous, with its rows filled up with zeros to this length.
+Tensor with_columns(const Tensor& matrix, Int columns) {
+  if (matrix.size(1) == columns) return matrix.contiguous();
+  Tensor result = matrix.new_zeros({matrix.size(0), columns});
+  result.narrow(1, 0, matrix.size(1)).copy_(matrix);
+  return result;
+}
+
+// The operands and the float32 result that all linear operators have.
+struct LinearCall {
+  LinearCall(const Tensor& x, const std::optional<Tensor>& bias,
+             const std::optional<Tensor>& residual, Int activation, Int features)
+      : rows(x.numel() / x.size(-1)) {
+    at::DimVector shape(x.sizes());
+    shape.back() = features;
+    result = new_result(shape);
+    if (residual) extra = widened(*residual);
+    TORCH_CHECK(!residual || extra->numel() == result.numel(), "the residual has another size");
+    out = {result.mutable_data_ptr<float>(), floats_of(bias), floats_of(extra), features,
+           Activation(activation)};
+  }
+
+  Int rows;
+  Tensor result;
+  std::optional<Tensor> extra;
+  Output out;
+};
+
+Tensor rows_of(const Tensor& x, Int depth) {
+  return x.size(-1) == depth ? x.contiguous() : with_columns(x.reshape({-1, x.size(-1)}), depth);
+}
+
+const char* bytes_of(const Tensor& tensor) {
+  return static_cast<const char*>(tensor.const_data_ptr());
+}
+
+}  // namespace
