@@ -124,7 +124,7 @@ class Branches(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
         self.register_buffer("gain", torch.ones(64))
-        self.gain[0], self.layers[1].weight.data[:, 0] = (0, 3) if in_weight else (1000, 0)
+        self.gain[0], self.layers[1].weight.data[:, 0] = (0, 10) if in_weight else (1000, 0)
 
     def forward(self, x):
         return sum(layer(x * self.gain if at == 1 else x) for at, layer in enumerate(self.layers))

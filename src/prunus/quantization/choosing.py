@@ -91,38 +91,44 @@ def _fitting(weight: Precision, span: Span | None) -> Precision:
     return weight
 
 
-def spare_sensitive(
+def spare_activations(
+    weights: Mapping[str, Precision], damage: Damage, found: Mapping[str, Candidate]
+) -> dict[str, Precision]:
+    """The layers whose input does the most damage for the time that its rounding saves."""
+    macs = {name: max(found[name].macs, 1) for name in damage.activations}
+    spared = {}
+    for name in _sensitive(damage.activations, macs, UNBEARABLE):
+        reason = _blame("its input", damage.activations[name], damage)
+        spared[name] = _with_float_activations(weights[name], reason)
+    return spared
+
+
+def spare_weights(
     asked: Bits, weights: Mapping[str, Precision], damage: Damage, found: Mapping[str, Candidate]
 ) -> dict[str, Precision]:
-    """Raise the precision where that takes away the most damage for its cost in bytes or time."""
-    weights = dict(weights)
-    total = sum(damage.weights.values()) + sum(damage.activations.values())
-
-    def reason(what: str, amount: float) -> str:
-        return f"rounding {what} would do {amount / total:.0%} of the damage"
-
+    """The weights that do the most damage for the bytes and the integer products they bring."""
     sizes = {name: math.prod(weights[name].shape) for name in damage.weights}
-    room = MOST_RAISED[asked.bits] * sum(sizes.values())
-    activations = dict(damage.activations)
-    for name in _sensitive(damage.weights, sizes):
+    macs = {name: found[name].macs for name in sizes if name in damage.activations}
+    size, work = max(sum(sizes.values()), 1), max(sum(macs.values()), 1)
+    costs = {name: sizes[name] / size + macs.get(name, 0) / work for name in sizes}
+    spared, room = {}, MOST_RAISED[asked.bits] * size
+    for name in _sensitive(damage.weights, costs):
         if sizes[name] <= room:
             room -= sizes[name]
-            weights[name] = _raised(weights[name], reason("it", damage.weights[name]))
-            activations.pop(name, None)
-    macs = {name: max(found[name].macs, 1) for name in activations}
-    for name in _sensitive(activations, macs, UNBEARABLE) if asked.activations == "auto" else ():
-        weights[name] = _with_float_activations(
-            weights[name], reason("its input", activations[name])
-        )
-    return weights
+            spared[name] = _raised(weights[name], _blame("it", damage.weights[name], damage))
+    return spared
+
+
+def _blame(what: str, amount: float, damage: Damage) -> str:
+    return f"rounding {what} would do {max(amount / damage.total, 0.01):.0%} of the damage"
 
 
 def _sensitive(
-    damage: Mapping[str, float], costs: Mapping[str, int], unbearable: float = math.inf
+    damage: Mapping[str, float], costs: Mapping[str, float], unbearable: float = math.inf
 ) -> Iterator[str]:
     """The worst first, until the rest is harmless or nothing stands out from it."""
     left = sum(damage.values())
-    mean = left / max(sum(costs.values()), 1)
+    mean = left / (sum(costs.values()) or 1)
     for name in sorted(damage, key=lambda name: -damage[name] / costs[name]):
         stands_out = damage[name] > SENSITIVE * mean * costs[name]
         if left <= 1 or not (stands_out or left > unbearable):

@@ -26,7 +26,6 @@ from prunus.calibration.sensitivity import GradientRecorder
 from prunus.calibration.watching import Use
 from prunus.cuts.plan.bits_cut import Precision
 
-BATCHES = 3
 # What counts as a damage of 1.
 DIVERGENCE = 0.01  # of a prediction, in nats
 SQUARED_ERROR = 0.002  # of other outputs, as a share of their energy
@@ -39,29 +38,28 @@ class Damage:
     weights: dict[str, float]
     activations: dict[str, float]
 
+    @property
+    def total(self) -> float:
+        return sum(self.weights.values()) + sum(self.activations.values())
+
 
 def measure_damage(calibration: Calibration, weights: Mapping[str, Precision]) -> Damage | None:
-    """Of rounding as ``weights`` says. None, with a note, if the model has no gradient."""
+    """Of rounding to the nearest integers. None, with a note, if the model has no gradient."""
     ranks, tensors = calibration.ranks, named_tensors(calibration.model)
     schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
-    noise = {name: _noise(tensors[name], scheme) for name, scheme in schemes.items()}
+    noise = {name: rounding_noise(s.matrix(tensors[name]), s) for name, s in schemes.items()}
     probe = _Probe(weights, calibration.logits)
 
     def visit(name: str, gradient: Tensor) -> None:
         groups = schemes[name].grouped(schemes[name].matrix(upcast(gradient)))
         probe.add("weights", name, torch.linalg.vector_norm(groups, dim=-1).square() * noise[name])
 
-    # Chosen among all the ranks' batches, so that the number of ranks makes no difference.
-    numbers = ranks.gather([batch.number for batch in calibration.batches])
-    every = sorted({number for own in numbers for number in own})
-    chosen = every[:: -(-len(every) // BATCHES)]
-    batches = [probe.watched(batch) for batch in calibration.batches if batch.number in chosen]
     layers = calibration.consumers.layers
     problem = None
     try:
         backpropagate(
             calibration.model,
-            batches,
+            [probe.watched(batch) for batch in calibration.batches],
             schemes,
             visit,
             logits=calibration.logits,
@@ -82,9 +80,9 @@ def measure_damage(calibration: Calibration, weights: Mapping[str, Precision]) -
     return Damage(found["weights"], found["activations"])
 
 
-def _noise(weight: Tensor, scheme: Scheme) -> Tensor:
+def rounding_noise(matrix: Tensor, scheme: Scheme) -> Tensor:
     """The variance of the rounding error in each group."""
-    peaks = scheme.grouped(scheme.matrix(upcast(weight))).abs().amax(-1)
+    peaks = scheme.grouped(upcast(matrix)).abs().amax(-1)
     return (peaks / -scheme.limits[0]).square() / 12
 
 
@@ -113,7 +111,8 @@ class _Probe(GradientRecorder):
 
     def on_layer(self, use: Use, run: Callable[..., Tensor]) -> Tensor:
         # A tensor of its own, so that what other readers add to the gradient stays out.
-        x = use.activation + self.anchor
+        x = use.activation
+        x = x.view_as(x) if x.requires_grad else x + self.anchor
         if x.requires_grad and x.numel():
             x.register_hook(partial(self._add_input, use.layer.name, x.detach()))
         return run(x)

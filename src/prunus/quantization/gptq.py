@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,19 +17,27 @@ from prunus.calibration.columns import settle_columns
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
+from prunus.quantization.damage import rounding_noise
 from prunus.quantization.views import filled_like
 
 MAX_GROUPS = 32  # a convolution with more, such as a depthwise one, has too few columns to gain
 
 
-def round_with_data(
-    calibration: Calibration, schemes: Mapping[str, Scheme]
-) -> tuple[dict[str, QuantizedParts], dict[str, Tensor]]:
-    """The weights that the data reached, and new values for the biases that take in mean errors."""
-    tensors = named_tensors(calibration.model)
+@dataclass(frozen=True)
+class Corrected:
+    """All by the name of a weight that the data reached."""
+
+    parts: dict[str, QuantizedParts]
+    errors: dict[str, float]  # as a share of what rounding to the nearest integers leaves
+    biases: dict[str, tuple[str, Tensor]]  # the tensor that takes in the mean error, and its value
+
+
+def round_with_data(calibration: Calibration, schemes: Mapping[str, Scheme]) -> Corrected:
+    tensors, ranks = named_tensors(calibration.model), calibration.ranks
     layers = calibration.consumers.layers
     layers = {name: each for name, each in layers.items() if name in schemes and _gains(each)}
-    rounded: dict[str, _Rows] = {}
+    rounded: dict[str, _Rows] = defaultdict(list)
+    shares: dict[str, list[float]] = defaultdict(list)
 
     def visit(at: Visit) -> Update | None:
         name, scheme = at.layer.name, schemes[at.layer.name]
@@ -36,15 +46,29 @@ def round_with_data(
             return None
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
         integers, scales = gptq(at.weight, moments, scheme)
-        rounded.setdefault(name, []).append((rows, integers.to(torch.int8), scales))
+        rounded[name].append((rows, integers.to(torch.int8), scales))
         weight = (scheme.grouped(integers) * scales[..., None]).flatten(1)[:, : at.layer.width]
+        shares[name].append(_share_left(at, at.weight - weight, moments, scheme))
         return Update(weight, (at.weight - weight) @ at.statistics.mean)
 
     values = calibration.lockstep("Rounding", layers, visit)
     parts = {name: _joined(tensors[name], schemes[name], rows) for name, rows in rounded.items()}
-    parts = {name: each.map(calibration.ranks.first) for name, each in parts.items()}
-    biases = {name: value for name, value in values.items() if name not in layers}
-    return parts, calibration.ranks.broadcast(biases)
+    intercepts = {name: found[0] for name in parts if (found := layers[name].intercept)}
+    # Rank 0's, in case the ranks' hardware rounds differently.
+    return Corrected(
+        {name: each.map(ranks.first) for name, each in parts.items()},
+        ranks.agree({name: sum(own) / len(own) for name, own in shares.items()}),
+        {name: (bias, ranks.first(values[bias])) for name, bias in intercepts.items()},
+    )
+
+
+def _share_left(at: Visit, error: Tensor, moments: Tensor, scheme: Scheme) -> float:
+    """With the damping, since the data has not shown every direction."""
+    weighted = error @ moments if moments.dim() == 2 else error * moments
+    left = ((weighted + solver.damping(moments) * error) * error).sum(1)
+    energy = scheme.grouped(at.statistics.squares()[None]).sum(-1)
+    plain = (rounding_noise(at.weight, scheme) * energy).sum(1)
+    return float((left / plain).nan_to_num(0).clamp(0, 1).mean())
 
 
 def gptq(weight: Tensor, moments: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

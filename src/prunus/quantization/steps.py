@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,7 +22,7 @@ from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import Session
 from prunus.quantization.activations import measure_sizes
 from prunus.quantization.channels import find_channels
-from prunus.quantization.choosing import Bits, as_asked, spare_sensitive
+from prunus.quantization.choosing import Bits, as_asked, spare_activations, spare_weights
 from prunus.quantization.damage import measure_damage
 from prunus.quantization.gptq import round_with_data
 from prunus.quantization.outliers import choose_exponents
@@ -29,6 +30,7 @@ from prunus.quantization.weights import Candidates, find_candidates
 from prunus.surgery import Surgery
 from prunus.surgery.checks import outputs
 
+SAMPLED = 3  # batches, on which outliers and sensitive layers are found
 NO_DATA = (
     "No data was given, so weights were only rounded to the nearest integers. With data, errors "
     "are corrected and sensitive layers are found"
@@ -79,12 +81,27 @@ def _calibrated(
     found, tensors = candidates.found, dict(calibration.model.named_parameters())
     static = [name for name in found if asked.activations_of(found[name], True) == "static"]
     weights = as_asked(asked, candidates, tensors, measure_sizes(calibration, static).spans)
-    if damage := measure_damage(calibration, weights):
-        weights = spare_sensitive(asked, weights, damage, found)
-    weights = calibration.ranks.agree(weights)
+    damage = calibration.ranks.agree(measure_damage(_sampled(calibration), weights))
+    if damage and asked.activations == "auto":
+        weights |= spare_activations(weights, damage, found)
     schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
-    rounded, values = round_with_data(calibration, schemes)
-    return replace(cut, weights=weights, rounded=rounded), values
+    corrected, spared = round_with_data(calibration, schemes), {}
+    if damage:
+        left = {name: each * corrected.errors.get(name, 1) for name, each in damage.weights.items()}
+        spared = spare_weights(asked, weights, replace(damage, weights=left), found)
+    rounded = {name: parts for name, parts in corrected.parts.items() if name not in spared}
+    biases = dict(bias for name, bias in corrected.biases.items() if name not in spared)
+    return replace(cut, weights=weights | spared, rounded=rounded), biases
+
+
+def _sampled(calibration: Calibration) -> Calibration:
+    """A few of all the ranks' batches, so that the number of ranks makes no difference."""
+    numbers = calibration.ranks.gather([batch.number for batch in calibration.batches])
+    every = sorted({number for own in numbers for number in own})
+    chosen = every[:: -(-len(every) // SAMPLED)]
+    few = copy.copy(calibration)  # with what it has cached
+    few.batches = [batch for batch in calibration.batches if batch.number in chosen]
+    return few
 
 
 def _require_signal(calibration: Calibration) -> None:
@@ -114,7 +131,7 @@ def _move_outliers(
     tensors: dict[str, Tensor] = dict(model.named_parameters())
     channels = find_channels(tape, tensors, candidates.ignored | candidates.refused.keys())
     users = [name for name, numbers in channels.users.items() if channels.is_free[numbers].any()]
-    sizes = measure_sizes(calibration, users)
+    sizes = measure_sizes(_sampled(calibration), users)
     exponents = session.ranks.agree(choose_exponents(channels, sizes, candidates.found, tensors))
     if not exponents:
         return {}
