@@ -58,7 +58,8 @@ SIGNATURES = {
             "model, example, *, data, steps, lr=1e-4, masks=None, accelerator=None, "
             f"progress=None, {DISTIL}"
         ),
-        "compile": "model, *, dynamic=False, max_graphs=8, codegen=True",
+        "compile": "model, *, dynamic=None, max_graphs=8, codegen=True, cache=True, "
+        "background=False, cuda_graphs=True",
         "save": "model, folder",
         "load": "folder, model=None",
         "save_masks": "masks, path",
@@ -115,7 +116,7 @@ FIELDS = {
     ),
     "A report's speedup": "factor spread seconds_before seconds_after",
     "The result of distill": "steps loss_before loss_after",
-    "The result of compile": "compilations refresh",
+    "The result of compile": "compilations refresh warm_up",
     "Inputs": "args kwargs",
     "GradualPruner": "steps done masks plan figures",
     "StructuredPruning": "pruner",
