@@ -6,6 +6,7 @@ from prunus.api.compile import compile
 from prunus.api.distill import distill
 from prunus.api.drop_blocks import drop_blocks
 from prunus.api.prune import prune
+from prunus.api.quantize import quantize
 from prunus.api.shrink import shrink
 from prunus.api.sparsify import sparsify
 from prunus.base.errors import PrunusError
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "load_masks",
     "prune",
+    "quantize",
     "register_rule",
     "save",
     "save_masks",

@@ -53,6 +53,10 @@ SIGNATURES = {
             "model, example=None, *, sparsity=None, pattern='unstructured', config=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
         ),
+        "quantize": (
+            "model, example, *, bits=8, group_size=None, activations='auto', move_outliers=True, "
+            f"only=None, ignore=None, max_memory=8 << 30, {CALIBRATE}"
+        ),
         "shrink": "model, example, *, masks=None, exact=True, round_to=1, more_examples=()",
         "distill": (
             "model, example, *, data, steps, lr=1e-4, masks=None, accelerator=None, "
@@ -144,7 +148,12 @@ COMMANDS = {
     "prune": (
         f"model {LOADING} {DATA} {CHOOSING} --ratio --keep-params --keep-macs --speedup "
         "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
-        "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report"
+        "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report "
+        "--bits --group-size"
+    ),
+    "quantize": (
+        f"model {LOADING} {DATA} --out --bits=8 --group-size --activations=auto --only --ignore "
+        "--move-outliers/--no-move-outliers=True --no-calibration --max-memory=8 --report"
     ),
     "sparsify": f"model {LOADING} {DATA} {CHOOSING} --sparsity --pattern=unstructured --config",
     "shrink": f"model {LOADING} --out --masks --exact/--inexact=True --round-to=1 --report",

@@ -219,7 +219,7 @@ def test_truncated_files(saved, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "newer format"),
+        ({"format_version": 3}, "newer format"),
         ({"format": "other"}, "not written by prunus"),
         ({"edits": {"slices": 3}}, "damaged"),
         ({"files": ["../other.safetensors"]}, "damaged"),

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
@@ -15,11 +16,13 @@ from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.manifest import Manifest
+from prunus.checkpoint.quantized import put_together
 from prunus.libraries.base import Library, explaining
 from prunus.libraries.empty import build_empty, transient_tensors
 from prunus.libraries.files import Location
 from prunus.libraries.registry import LIBRARIES, library_of
 from prunus.libraries.stock.guard import guard_saving
+from prunus.surgery import Quantize
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
@@ -33,11 +36,14 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
     path = Path(folder).expanduser()
     manifest = Manifest.read(path)
     values = _read_values(path, manifest)
+    quantized = put_together(values, manifest.quantized, path)
     if model is None:
         model = _rebuild(path, manifest)
     require_supported(unwrap(model))
     with _fitting(path, manifest), manifest.edits.replay(model) as surgery:
-        _require_match(surgery.model, values, manifest)
+        shapes = {name: torch.empty(x.shape, device="meta") for name, x in quantized.items()}
+        _require_match(surgery.model, values | shapes, manifest)
+        surgery.apply(Quantize(name, parts) for name, parts in quantized.items())
         tensors.fill(surgery.model, values)
     guard_saving(unwrap(model))
     library_of(unwrap(model)).came_from(unwrap(model), Location(str(path.resolve())))
@@ -50,6 +56,8 @@ def _read_values(path: Path, manifest: Manifest) -> dict[str, Tensor]:
     if manifest.plain is None:
         return values
     weights = tensors.read(path / name for name in manifest.plain_files)
+    if manifest.quantized:
+        return weights | values
     # A library may store weights under other names, and in other layouts, than its models use.
     with _building(path, manifest) as library:
         return tensors.as_stored(library.read_plain(manifest.plain, weights), weights) | values

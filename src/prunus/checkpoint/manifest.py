@@ -16,7 +16,7 @@ from prunus.surgery import History
 MANIFEST = "prunus.json"
 # No library looks for this name, so none loads the weights into a model that they do not fit.
 WEIGHTS = "prunus.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,14 @@ class Manifest:
     plain_files: list[str]
     sha256: dict[str, str] = field(default_factory=dict)
     """Of each file of tensors. ``write`` computes them. Folders from earlier releases have none."""
+    quantized: dict[str, Any] = field(default_factory=dict)
+    """The scheme of each quantised weight. Only a folder with some is in format version 2."""
 
     def write(self, folder: Path) -> None:
-        fields = {"format": "prunus", "format_version": FORMAT_VERSION} | vars(self)
+        version = FORMAT_VERSION if self.quantized else 1
+        fields = {"format": "prunus", "format_version": version} | vars(self)
+        if not self.quantized:
+            del fields["quantized"]
         fields["edits"] = self.edits.to_json()
         fields["sha256"] = {name: _digest(folder / name) for name in self.files + self.plain_files}
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
@@ -84,6 +89,7 @@ class Manifest:
             entry("plain", dict | None),
             entry("plain_files", list, _is_file_name),
             entry("sha256", dict, _is_file_name) if "sha256" in data else {},
+            entry("quantized", dict) if version > 1 else {},
         )
 
 

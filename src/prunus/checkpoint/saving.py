@@ -12,15 +12,18 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.quantized import quantized_parts
 from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.base.writing import scratch_in
 from prunus.checkpoint import tensors
 from prunus.checkpoint.folders import staged
 from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
+from prunus.checkpoint.quantized import take_apart
 from prunus.libraries.base import Library, Recipe
 from prunus.libraries.empty import transient_tensors
 from prunus.libraries.registry import library_of
+from prunus.libraries.stock.quantized import write_quantized
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
 
@@ -32,16 +35,17 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     with its library's ``from_pretrained``. Any other folder makes that call fail.
 
     Args:
-        model: Any module, pruned or not, also inside DDP or a compiling wrapper.
+        model: Any module, pruned, quantised or not, also inside DDP or a compiling wrapper.
         folder: Where it goes. Nothing is ever overwritten.
     """
     model = unwrap(model)
-    require_supported(model)
+    require_supported(model, quantized=True)
     values, transient = named_tensors(model), transient_tensors(model)
     empty = [name for name, x in values.items() if x.is_meta and name not in transient]
     if empty:
         raise PrunusError(f"{empty[0]} is on the meta device and has no values. Load them first.")
     values = {name: tensor for name, tensor in values.items() if not tensor.is_meta}
+    values, quantized = take_apart(values)
     library, edits = library_of(model), history(model)
     with staged(folder, last=MANIFEST) as staging:
         dense, plain = recipes(model, library, edits)
@@ -60,6 +64,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             dense=dense,
             plain=plain if stock else None,
             plain_files=plain_files,
+            quantized=quantized,
         ).write(staging)
 
 
@@ -68,6 +73,8 @@ def _write_plain(
 ) -> dict[str, Tensor]:
     """Write the library's own files, and keep them if it reads the same model back from them."""
     try:
+        if any(map(quantized_parts, model.parameters())):
+            return write_quantized(model, library, folder)
         if not library.write_plain(model, folder):
             return {}
         weights = tensors.read(folder.glob("*.safetensors"))

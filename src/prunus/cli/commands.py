@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from prunus.base.errors import PrunusError
-from prunus.cli import bench, compare, inspect, options, output, prune, shrink, sparsify
+from prunus.cli import bench, compare, inspect, options, output, prune, quantize, shrink, sparsify
 
 app = typer.Typer(
     add_completion=False,
@@ -26,6 +26,7 @@ def prunus() -> None:
 for command in (
     inspect.inspect,
     prune.prune,
+    quantize.quantize,
     sparsify.sparsify,
     shrink.shrink,
     compare.compare,

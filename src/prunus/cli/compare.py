@@ -18,6 +18,7 @@ from prunus.cli import measures, options, output
 from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.libraries.data.batches import read_data
 from prunus.libraries.opening import MODEL_FORMS, Opened
+from prunus.quantization.copies import dequantized
 
 SIDES = ("dense", "pruned")
 ROWS = {
@@ -68,7 +69,7 @@ def costs(
         progress("Measuring", len(calls), 3)
         call = opened.place(example)  # the two may differ in dtype
         with with_input_advice(opened, call):
-            analysis = prunus.analyze(opened.model, call)
+            analysis = prunus.analyze(dequantized(opened.model), call)
         result[side] = {
             "model": opened.name,
             "params": analysis.params,

@@ -16,6 +16,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.memory import LiveBytes
 from prunus.base.nested import tensors_in
+from prunus.base.quantized import stored_bytes
 from prunus.base.timing import Timing
 from prunus.cli import output
 from prunus.libraries.data.batches import FolderClass, LabelledBatch
@@ -40,7 +41,7 @@ def latency(timing: Timing) -> dict[str, float]:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return sum(map(stored_bytes, (*model.parameters(), *model.buffers())))
 
 
 @torch.no_grad()

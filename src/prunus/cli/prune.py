@@ -13,6 +13,7 @@ from prunus.base.errors import PrunusError
 from prunus.cli import budgets, options, output
 from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
+from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
 from prunus.cli.results import show_saved
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
@@ -62,6 +63,8 @@ def prune(
         int, Option(min=0, help="Then train for this many steps to imitate the dense model.")
     ] = 0,
     distill_lr: Annotated[float, Option(min=1e-9, help="The peak learning rate for that.")] = 1e-4,
+    bits: ThenBits = None,
+    group_size: GroupSize = None,
     loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,
@@ -69,6 +72,7 @@ def prune(
     """Prune a model and save it in a new folder."""
     # Whatever can be refused at once is, before minutes of loading and calibration.
     depth = parse_depth(drop_blocks, whole_layers)
+    precision = parse_bits(bits, group_size)
     shares = budgets.parse_shares(ratio, "--ratio") if ratio else None
     goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
     if not goal and not depth:
@@ -90,7 +94,7 @@ def prune(
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
     with output.working() as progress:
         opened, example = open_with_example(model, loading, progress)
-        needs_data = not no_calibration and (goal or "ratio" in depth or distill_steps)
+        needs_data = not no_calibration and (goal or "ratio" in depth or distill_steps or precision)
         batches = calibration(opened, example, data, progress) if needs_data else None
         if distill_steps and not batches:
             raise PrunusError("--distill-steps needs samples to train on. Pass --data.")
@@ -132,6 +136,16 @@ def prune(
                 progress=progress,
             )
             report = report.noting(str(recovery))
+        if precision:
+            quantized = prunus.quantize(
+                opened.model,
+                example,
+                **precision,
+                data=batches,
+                max_memory=int(max_memory * 2**30),
+                progress=progress,
+            )
+            report = report.then(quantized)
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
     show_saved(report, model, example, out, report_file, as_json)

@@ -243,6 +243,8 @@ class Report(Displayable):
         for cut in self.plan.cuts:
             for key, value in cut.describe().items():
                 found[key] = found.get(key, []) + value if isinstance(value, list) else value
+        if "bytes_before" in found:  # so far, those of the model that the earlier cuts left
+            found["bytes_before"] = found["bytes_before"] * self.params_before // self.params_after
         if self.speedup:
             found["speedup"] = asdict(self.speedup)
         if self.output_change is not None:

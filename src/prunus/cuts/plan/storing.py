@@ -10,13 +10,14 @@ import json
 from collections.abc import Sequence
 
 from prunus.base.errors import PrunusError
+from prunus.cuts.plan.bits_cut import BitsCut
 from prunus.cuts.plan.block_cut import BlockCut
 from prunus.cuts.plan.cut import Cut
 from prunus.cuts.plan.width_cut import WidthCut
 
 FORMAT = 2
 MAX_JSON_BYTES = 1 << 30
-CUTS: dict[str, type[Cut]] = {WidthCut.type: WidthCut, BlockCut.type: BlockCut}
+CUTS: dict[str, type[Cut]] = {cut.type: cut for cut in (WidthCut, BlockCut, BitsCut)}
 
 
 def write_cuts(cuts: Sequence[Cut]) -> str:
