@@ -43,6 +43,9 @@ def work(rank, folder):
         prunus.prune(failed, data()[0], ratio=0.5, data=[data()[0], torch.ones(2, 7)])
     except prunus.PrunusError as problem:
         message = str(problem)
+    own = [torch.distributed.new_group([each]) for each in range(2)][rank]
+    alone = pruned(dense(), data()[rank::2], ratio=0.5, distributed=own)[0]
+    assert same_state(alone, pruned(dense(), data()[rank::2], ratio=0.5, distributed=False)[0])
     torch.save((models, failed, message, seen), f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()
 

@@ -1,19 +1,38 @@
-"""Random programs from the supported operators must satisfy the identities."""
+"""Random programs from the supported operators must satisfy the identities.
+
+``PYTHONPATH=tests python tests/coupling/test_random_programs.py FIRST LAST`` tries more seeds.
+"""
 
 import copy
+import gc
+import math
+import random
+import sys
+import warnings
 
 import identities
+import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import prunus
 
+LIMIT = 8  # the example is shorter, and the last input longer
+
+
+def table(length, width):
+    return (torch.arange(length)[:, None] * torch.linspace(0, 1, width)).cos()
+
+
+def deformable(width, groups):
+    from torchvision.ops import DeformConv2d
+
+    return DeformConv2d(width, width, 1, groups=groups)
+
 
 class Step(nn.Module):
-    """Maps (batch, width, 6) to (batch, another width, 6), given an earlier value too."""
+    """Maps (batch, width, length) to (batch, another width, length), given an earlier value too."""
 
     def __init__(self, kind, width, other, new, number):
         super().__init__()
@@ -38,8 +57,20 @@ class Step(nn.Module):
             "glu": lambda: nn.Conv1d(width, 2 * width, 1),
             "attention": lambda: nn.Linear(width, 3 * width),
             "flatten": lambda: nn.Linear(6 * width, width),
+            "sum": lambda: nn.ModuleList([nn.Conv1d(n, new, 1) for n in (width, other)]),
+            "deform": lambda: deformable(width, self.parts),
+            "long_layer": lambda: nn.Linear(width, width),
         }.get(kind, nn.Identity)()
-        self.new = width + other if kind == "cat" else self.new
+        self.new = {"cat": width + other, "sum": new}.get(kind, self.new)
+        # Sizes under a name that says what they are, and under one that does not.
+        self.size_name = ("hidden_dim", "k")[number % 2]
+        if kind in ("readers", "long_reader", "long_scale"):
+            setattr(self, self.size_name, width)
+        if kind == "regrow":
+            self.register_buffer("table", table(LIMIT, width))
+        if kind == "fake_quantize":
+            self.register_buffer("scale", torch.rand(width) / 20 + 0.01)
+            self.register_buffer("zero", torch.randint(-3, 3, (width,), dtype=torch.int32))
 
     def forward(self, x, other):
         b, c, t = x.shape
@@ -59,7 +90,7 @@ class Step(nn.Module):
                 qkv = self.layer(x.mT).reshape(b, t, 3, self.parts, -1).permute(2, 0, 3, 1, 4)
                 return F.scaled_dot_product_attention(*qkv).transpose(2, 3).flatten(1, 2)
             case "flatten":
-                return x + self.layer(x.flatten(1))[..., None]
+                return x + self.layer(x[..., :6].flatten(1))[..., None]
             case "cat":
                 return torch.cat([other, x], 1)
             case "shuffle":
@@ -76,12 +107,45 @@ class Step(nn.Module):
                 return F.max_pool1d(x, 3, 1, 1)
             case "einsum":
                 return torch.einsum("bct,bdt,bds->bcs", x, other, other).tanh()
+            case "sum":
+                return (self.layer[0](x) + self.layer[1](other)).tanh()
+            case "deform":
+                offset = other[:, None].amax(2, keepdim=True).expand(b, 2, 1, t)
+                return self.layer(x[:, :, None], offset.contiguous())[:, :, 0].tanh()
+            case "sparse":
+                edges = torch.eye(t, dtype=x.dtype).roll(1, 0).to_sparse()
+                return torch.sparse.mm(edges, x.permute(2, 0, 1).flatten(1)).T.view(b, -1, t)
+            case "windows":
+                wide = F.pad(x, (1, 1)).contiguous()
+                return wide.as_strided((b, c, t, 3), (*wide.stride(), 1)).amax(3)
+            case "unpool":
+                small, where = F.max_pool1d(x, 2, return_indices=True)
+                return F.max_unpool1d(small, where, 2, output_size=x.size())
+            case "fake_quantize":
+                scale = self.scale.float()
+                return torch.fake_quantize_per_channel_affine(x, scale, self.zero, 1, -128, 127)
+            case "readers":
+                size = getattr(self, self.size_name)
+                return x.reshape(b, size, t) * size**-0.5 + x.new_ones(size)[:, None]
+            case "long_reader":
+                return x.reshape(-1, getattr(self, self.size_name), t).neg() if t > LIMIT else x
+            case "long_scale":
+                return x / getattr(self, self.size_name) if t > LIMIT else x
+            case "long_layer":
+                return self.layer(x.mT).mT if t > LIMIT else x
+            case "long_order":
+                return x.flip(1) if t > LIMIT else x
+            case "regrow":
+                if t > len(self.table):
+                    self.table = table(t, self.table.shape[1]).to(x)
+                return x * self.table[:t].T
         return self.layer(x).tanh()
 
 
 KINDS = """conv conv linear grouped transposed depthwise lstm batch_norm group_norm layer_norm prelu
 add add gate glu attention flatten cat cat shuffle rotate literal_rotate softmax cumsum pool
-einsum""".split()  # noqa: SIM905
+einsum sum deform sparse windows unpool fake_quantize readers long_reader long_scale long_layer
+long_order regrow""".split()  # noqa: SIM905
 
 
 class Program(nn.Module):
@@ -104,26 +168,60 @@ class Program(nn.Module):
         return self.head(values[-1])
 
 
-step = st.tuples(
-    st.sampled_from(KINDS), st.integers(0, 7), st.sampled_from([4, 6, 8, 12]), st.integers(1, 4)
-)
+def draw(seed):
+    choose = random.Random(seed).choice
+    steps = [
+        (choose(KINDS), choose(range(8)), choose([4, 6, 8, 12]), choose(range(1, 5)))
+        for _ in range(choose(range(1, 9)))
+    ]
+    return steps, choose([0.25, 0.5, 0.75])
 
 
-@settings(
-    max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-@given(st.lists(step, min_size=1, max_size=8), st.sampled_from([0.25, 0.5, 0.75]))
-def test_identities_hold_and_the_cut_model_runs(steps, ratio):
-    torch.manual_seed(0)
+def cut_program(seed):
+    """Raises if a cut gives a wrong model, on a short input or on a long one."""
+    steps, ratio = draw(seed)
+    torch.manual_seed(seed)
     model = Program(steps).double().eval()
-    first, second = (prunus.Inputs(torch.randn(n, 3, 6).double()) for n in (2, 3))
+    first, short, long = (
+        prunus.Inputs(torch.randn(batch, 3, length).double())
+        for batch, length in ((2, 6), (3, 7), (2, 11))
+    )
     analysis = prunus.analyze(model, first)
     assert not [f for f in analysis.frozen if "reordering" in f.reason or "no rule" in f.reason]
-    identities.check_permutation(model, analysis.groups, second, tolerance=1e-8)
-    assert identities.check_zeroing(model, analysis, second, tolerance=1e-8)
 
+    def both(model):
+        return short(model), long(model)
+
+    # A long input may regrow a table, so the analysed model itself runs last.
+    moved = identities.permuted(model, analysis.groups)
+    assert identities.check_zeroing(model, analysis, both, tolerance=1e-8)
     pruned = copy.deepcopy(model)
     report = analysis.plan(ratio=ratio, kinds=[*identities.WIDTHS, "head_dim"]).apply(pruned)
-    identities.check_abilities(model, pruned, [second])
-    again = prunus.analyze(pruned, first)
+    with torch.no_grad():
+        want = both(model)
+        assert identities.gap(both(moved), want) <= 1e-8
+        assert identities.gap(both(pruned), want) < math.inf
+    return model, pruned, report, first
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(100))
+def test_identities_hold_and_the_cut_model_runs(seed):
+    model, pruned, report, example = cut_program(seed)
+    again = prunus.analyze(pruned, example)
     assert (again.params, again.macs) == (report.params_after, report.macs_after)
+    identities.check_abilities(model, pruned, [example])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    gc.freeze()  # or each collection walks all of torch
+    seeds, failed = range(*map(int, sys.argv[1:])), 0
+    for seed in seeds:
+        try:
+            cut_program(seed)
+        except Exception as error:
+            failed += 1
+            print(seed, draw(seed), repr(error)[:300], flush=True)
+    print(f"{failed} of {len(seeds)} programs failed")
+    sys.exit(bool(failed))

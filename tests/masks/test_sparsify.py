@@ -211,6 +211,20 @@ def test_channel_masks_shrink_to_what_prune_gives():
     torch.testing.assert_close(model(ids).logits, pruned(ids).logits)
 
 
+def test_channel_masks_cover_the_weakest_units_and_nothing_else():
+    model, x = mlp(), torch.randn(1, 16)
+    weak = {0: list(range(1, 32, 2)), 2: list(range(16))}
+    for index, units in weak.items():
+        for tensor in model[index].weight, model[index].bias, model[index + 2].weight.T:
+            tensor.data[units] *= 0.1
+    want = copy.deepcopy(model)
+    for index, units in weak.items():
+        for tensor in want[index].weight, want[index].bias, want[index + 2].weight.T:
+            tensor.data[units] = 0
+    prunus.sparsify(model, x, sparsity=0.5, pattern="channel")
+    torch.testing.assert_close(model.state_dict(), want.state_dict(), rtol=0, atol=0)
+
+
 def test_global_channels_go_where_units_are_weak():
     model, x = mlp(), torch.randn(1, 16)
     for tensor in model[2].weight, model[2].bias, model[4].weight.T:

@@ -105,12 +105,16 @@ def prune(
         progress=progress,
         hold_out=HELD_OUT,
     ) as session:
-        analysis = session.analyze(uniform)
-        selectors = {"kinds": kinds, "only": only, "ignore": ignore}
-        target = Target.of(goal, analysis, selectors, max_ratio, round_to)
-        analysis.require_sound()
-        session.reference()
-        report = prune_in_steps(session, analysis, target, method, steps)
+
+        def cut() -> Report:
+            analysis = session.analyze(uniform)
+            selectors = {"kinds": kinds, "only": only, "ignore": ignore}
+            target = Target.of(goal, analysis, selectors, max_ratio, round_to)
+            analysis.require_sound()
+            session.reference()
+            return prune_in_steps(session, analysis, target, method, steps)
+
+        report = session.sparing_broken_groups(cut)
         report = session.judge(report, "a lighter cut, more data, or distill")
     return report.noting(NO_DATA) if data is None else report
 

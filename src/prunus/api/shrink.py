@@ -45,9 +45,16 @@ def shrink(
             require_something_left(name, mask)
         given = {} if masks is None else read_masks(session.model, masks)
         apply_masks(session.surgery, given)
-        analysis = session.analyze()
-        analysis.require_sound()
-        report, advice = cut_zeros(session.surgery, analysis, {*live, *given}, exact, round_to)
+        advice: list[str] = []
+
+        def cut() -> Report:
+            analysis = session.analyze()
+            analysis.require_sound()
+            masked = {*live, *given}
+            report, advice[:] = cut_zeros(session.surgery, analysis, masked, exact, round_to)
+            return report
+
+        report = session.sparing_broken_groups(cut)
     if live:
         report = report.noting("The masks of torch.nn.utils.prune are now part of the weights.")
     if advice:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.nested import map_tensors
+from prunus.base.nested import is_function, map_tensors, tensors_in
 
 Call = Callable[[nn.Module], Any]
 
@@ -45,21 +45,33 @@ def as_call(example: Any) -> Call:
         return Inputs(**example)
     if isinstance(example, tuple | list):
         return Inputs(*example)
-    if callable(example) and not isinstance(example, nn.Module):
+    if is_function(example) and not isinstance(example, nn.Module):
         return example  # type: ignore[no-any-return]
+    if tensors_in(example):  # a batch object, such as a graph
+        return Inputs(example)
     raise PrunusError(
         f"An example cannot be a {type(example).__name__}. Pass a tensor, a tuple of arguments, "
-        "a dict of keyword arguments, prunus.Inputs(...) or a function of the model."
+        "a dict of keyword arguments, an object that holds tensors, prunus.Inputs(...) "
+        "or a function of the model."
     )
 
 
 def as_calls(data: Iterable[Any], example: Call | None) -> Iterator[Call]:
     """Turn each batch into a call, less the trailing items (labels) that the example lacks."""
+    arguments = example.args if isinstance(example, Inputs) else ()
     for batch in data:
-        call = as_call(batch)
-        if isinstance(batch, tuple | list) and isinstance(example, Inputs) and example.args:
-            call = Inputs(*batch[: len(example.args)])
-        yield call
+        if _is_one(batch, arguments):
+            yield Inputs(batch)
+        elif arguments and isinstance(batch, tuple | list):
+            yield Inputs(*batch[: len(arguments)])
+        else:
+            yield as_call(batch)
+
+
+def _is_one(batch: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether the batch is an object of the class that the example passes as its only argument."""
+    is_plain = type(batch) in (tuple, list, dict)
+    return len(arguments) == 1 and type(batch) is type(arguments[0]) and not is_plain
 
 
 def is_collection(given: object) -> bool:

@@ -15,13 +15,14 @@ from prunus.base.errors import PrunusError
 MAX_NESTING = 64
 
 T = TypeVar("T")
+_SEQUENCES = (list, tuple)  # a union would be built anew for each argument of each operator
 
 
 def map_leaves(item: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     """For the arguments and results of operators, which nest in plain containers only."""
     if isinstance(item, kind):
         return change(item)
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         items = [map_leaves(each, kind, change) for each in item]
         return items if isinstance(item, list) else tuple(items)
     if type(item) is dict:
@@ -58,12 +59,22 @@ def tensors_in(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> lis
     return found
 
 
+def is_function(item: Any) -> bool:
+    """Some batch classes can be called too, but only to list their fields."""
+    if not callable(item):
+        return False
+    call = inspect.unwrap(type(item).__call__)
+    if not inspect.isfunction(call):
+        return True
+    return not (inspect.isgeneratorfunction(call) or hasattr(type(item), "keys"))
+
+
 def _children(item: Any) -> Iterable[Any]:
     if isinstance(item, Mapping):
         return item.values()
     if isinstance(item, list | tuple | deque | Set | ValuesView):
         return item
-    if callable(item) or inspect.ismodule(item):
+    if is_function(item) or inspect.ismodule(item):
         return ()
     slots = (
         each

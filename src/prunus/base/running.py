@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base import attributes
+from prunus.base.attributes import RECORD
 from prunus.base.private import (
     BatchNorm,
     DispatchMode,
@@ -97,7 +98,40 @@ def borrowed(model: nn.Module, watcher: Watcher, training: bool = False) -> Iter
         for module in model.modules():
             if isinstance(module, BatchNorm):
                 module.training = False  # a batch of one has no statistics
+            elif isinstance(module, nn.RNNBase | nn.RNNCellBase) and RECORD in vars(module):
+                module.register_forward_pre_hook(_fit_state, with_kwargs=True)
         yield snapshot
+
+
+def map_states(
+    args: Any, kwargs: dict[str, Any], change: Callable[[Tensor, int], Tensor]
+) -> tuple[Any, dict[str, Any]]:
+    """A recurrent layer's arguments, with ``change(state, its place in a pair)`` for each state."""
+
+    def changed(given: Any) -> Any:
+        if isinstance(given, tuple | list):
+            return tuple(change(state, place) for place, state in enumerate(given))
+        return change(given, 0) if isinstance(given, Tensor) else given
+
+    named = {"hx": changed(kwargs["hx"])} if "hx" in kwargs else {}
+    return (*args[:1], *map(changed, args[1:2]), *args[2:]), kwargs | named
+
+
+def _fit_state(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Examples and data hold recurrent states of the width that the layer had before its cut."""
+    slices = vars(layer)[RECORD].get("slices", {})
+    suffix = "_l0" if isinstance(layer, nn.RNNBase) else ""
+
+    def fit(state: Tensor, place: int) -> Tensor:
+        weight = "weight_hr" if place and getattr(layer, "proj_size", 0) else "weight_hh"
+        size, kept = slices.get((weight + suffix, 1), (0, ()))
+        if not len(kept) < state.shape[-1] <= size:
+            return state
+        if state.shape[-1] < size:  # an earlier cut's width, whose units are no longer known
+            return state[..., : len(kept)].contiguous()
+        return state[..., list(kept)]
+
+    return map_states(args, kwargs, fit)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from prunus.base import attributes
 from prunus.base.private import registered_tensors, set_version, storage_id, version
 from prunus.base.quantized import Quantized, stored_bytes
 
+_MUTABLE = (dict, set, list, deque)
+
 
 def join(*names: str) -> str:
     return ".".join(name for name in names if name)
@@ -71,11 +73,9 @@ class Snapshot:
             if not attributes.is_integer(holder):
                 containers += [holder, getattr(holder, "__dict__", None)]
                 self.unnamed += [t for _, t in attributes.entries(holder) if isinstance(t, Tensor)]
-        self._contents = {
-            id(item): (item, contents_of(item))
-            for item in containers
-            if isinstance(item, dict | set | list | deque)
-        }
+        mutable = {id(item): item for item in containers if isinstance(item, _MUTABLE)}
+        self._empty = [item for item in mutable.values() if not item]  # mostly tables of hooks
+        self._contents = [(item, contents_of(item)) for item in mutable.values() if item]
 
     def restore(self) -> None:
         try:
@@ -85,9 +85,10 @@ class Snapshot:
             raise
 
     def _restore(self) -> None:
-        for container, contents in self._contents.values():
-            if container or contents:
-                refill(container, contents)
+        for container in filter(None, self._empty):
+            refill(container, [])
+        for container, contents in self._contents:
+            refill(container, contents)
         for module, cls in self._classes:
             if type(module) is not cls:
                 module.__class__ = cls

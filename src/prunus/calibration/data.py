@@ -5,16 +5,18 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_calls, is_collection
-from prunus.base.nested import tensors_in
+from prunus.base.nested import is_function, map_tensors, tensors_in
 
 MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
 
@@ -57,7 +59,7 @@ def read_batches(data: Iterable[Any], example: Call | None) -> list[Batch]:
     require_batches(data)
     raw, loaded = [], 0
     for item in itertools.islice(data, MAX_BATCHES):
-        raw.append(item)
+        raw.append(item if isinstance(data, list | tuple) else _copied(item))
         loaded += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(item))
         if loaded > MAX_LOADED_BYTES and not isinstance(data, Sequence):
             break
@@ -65,7 +67,34 @@ def read_batches(data: Iterable[Any], example: Call | None) -> list[Batch]:
     batches = [Batch(_placed(call, example), item, number) for number, (call, item) in pairs]
     if all(_is_empty(batch.call) for batch in batches):
         raise PrunusError("The data is empty. Pass at least one batch, or leave data out.")
-    return [batch for batch in batches if not _is_empty(batch.call)]
+    batches = [batch for batch in batches if not _is_empty(batch.call)]
+    if _is_blank([_tensors(as_given) for as_given in as_calls(raw, example)]):
+        raise PrunusError(
+            "The data is blank: each input holds one value, the same in every batch. Check how it "
+            "was read, or leave data out."
+        )
+    return batches
+
+
+def _copied(item: Any) -> Any:
+    """An iterator may refill the same buffer, or the same dict, for its next batch."""
+    if isinstance(item, Inputs):
+        return item.map(torch.clone)
+    return item if is_function(item) else map_tensors(item, lambda each: each.detach().clone())
+
+
+def _is_blank(batches: list[list[Tensor]]) -> bool:
+    values: dict[int, set[float]] = defaultdict(set)
+    for tensors in batches:
+        if not tensors:  # a function of the model, whose inputs are out of sight
+            return False
+        for place, tensor in enumerate(tensors):
+            if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
+                return False
+            values[place].update(tensor.unique()[:2].tolist())
+            if len(values[place]) > 1:
+                return False
+    return True
 
 
 def _tensors(call: Call | None) -> list[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -160,3 +160,13 @@ class _CountSearch:
             return 1
         step = self.round_to or default_step(self.full[atom] * math.prod(f.size for f in others))
         return step // math.gcd(step, math.prod(self.counts.get(f.atom, f.size) for f in others))
+
+
+def tied_sets(structure: Structure, atoms: Iterable[int]) -> list[list[int]]:
+    """The atoms in sets whose counts no condition relates, while all others stay whole."""
+    sets = {atom: [atom] for atom in atoms}
+    fixed = [atom for atom in structure.full if atom not in sets]
+    for condition in settle(structure.conditions, structure.full, fixed)[0]:
+        joined = sorted({each for atom in condition.variables for each in sets[atom]})
+        sets.update(dict.fromkeys(joined, joined))
+    return [members for atom, members in sets.items() if atom == members[0]]

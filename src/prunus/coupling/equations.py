@@ -24,6 +24,7 @@ class Equations:
     conditions: list[Condition]
     pinned: dict[int, Reason]
     scales: set[int]
+    counted: set[int]
 
 
 def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equations:
@@ -53,7 +54,7 @@ def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equ
     ]
     solver.bind([condition.value for condition in conditions if condition.relation == "=="])
 
-    solved = Equations({}, {}, [c.map(solver.resolve) for c in conditions], {}, set())
+    solved = Equations({}, {}, [c.map(solver.resolve) for c in conditions], {}, set(), set())
     for unknown, number in numbers.items():
         formula = solver.known[number]
         if not isinstance(unknown, Attribute):
@@ -68,6 +69,8 @@ def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equ
             solved.pinned.setdefault(atom, reason)
     for symbol in shape_env.scales:
         solved.scales.update(solver.resolve(meanings[symbol]).variables)
+    for symbol in shape_env.counted:
+        solved.counted.update(solver.resolve(meanings[symbol]).variables)
     return solved
 
 

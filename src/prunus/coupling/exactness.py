@@ -15,7 +15,7 @@ def find_inexact(tape: Tape, atoms: Atoms, parameters: Collection[str]) -> set[i
     zeros = {v: set(atoms.of(v.axes)) for name, v in tape.weights.items() if name in parameters}
     inexact: set[int] = set()
     for run in (run for run in tape.runs if not run.training):
-        needed = ancestors(run.outputs)
+        needed = ancestors(run.outputs + run.read_out)
         for node in filter(needed.__contains__, run.nodes):
             given = [zeros.get(value, set()) for value in node.inputs if value is not node.bias]
             inexact.update(atoms.of(node.mixed + node.scaled))

@@ -14,11 +14,12 @@ from prunus.coupling import equations, groups
 from prunus.coupling.exactness import find_inexact
 from prunus.coupling.kinds import find_additions, find_kinds
 from prunus.coupling.proof import disprove
+from prunus.coupling.readers import mentions
 from prunus.coupling.scale import find_rescales
 from prunus.coupling.sections import find_sections
-from prunus.coupling.stated import bind_torch_layers, guess_bindings
+from prunus.coupling.stated import bind_torch_layers, check_guesses, guess_bindings
 from prunus.coupling.structure import Binding, Frozen, Structure
-from prunus.coupling.unreached import freeze_aliases, freeze_unreached
+from prunus.coupling.unreached import freeze_aliases, freeze_rebuilt, freeze_unreached
 from prunus.tracing.algebra.axes import Axis, Reason, find
 from prunus.tracing.algebra.layout import Atoms
 from prunus.tracing.algebra.polynomial import Polynomial
@@ -37,10 +38,17 @@ class Findings:
     atoms: Atoms
     producers: Mapping[int, list[Node]]
     scales: Collection[int] = ()  # atoms whose count the code uses as a number
+    sums: Collection[int] = ()  # hidden atoms that are a sum of branches
 
 
-def examine(model: nn.Module, tape: Tape) -> Findings:
-    unreached = freeze_unreached(model, tape)
+# Widths whose cut has broken the model: a tensor, its dimension and the group's kind, and why.
+Broken = Mapping[tuple[str, int, str], Reason]
+
+
+def examine(model: nn.Module, tape: Tape, broken: Broken) -> Findings:
+    source = mentions(model)
+    freeze_rebuilt(tape, source)
+    unreached = freeze_unreached(model, tape, source)
     freeze_aliases(model, tape)
     bind_torch_layers(model, tape)
 
@@ -56,7 +64,9 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
     held = solved.pinned | groups.find_non_groups(tape, atoms, producers, parameters)
     held |= dict.fromkeys(additions.ranks, Reason("it is an adapter's rank", routine=True))
     rescales, unscalable = find_rescales(tape, atoms, kinds, solved.scales)
-    held = unscalable | held
+    guessed = guess_bindings(model, tape, atoms, kinds, solved.bound)
+    guesses, doubtful = check_guesses(guessed, source)
+    held = unscalable | doubtful | _broken_atoms(broken, tape, atoms, kinds) | held
     conditions = equations.spread(solved.conditions, atoms, held)
     proven = not any(weight.device.type == "meta" for weight in tape.weights.values())
     if proven:
@@ -66,14 +76,18 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
 
     fixed = {atom: atoms.sizes[atom] for atom in held}
     live = {atom: kind for atom, kind in kinds.items() if atom not in held}
-    inexact = find_inexact(tape, atoms, parameters) | solved.scales
+    numbers = solved.scales | solved.counted
+    for attribute, formula in solved.bound.items():
+        if any(mention.how == "number" for mention in source.get(attribute, ())):
+            numbers.update(formula.variables)
+    inexact = find_inexact(tape, atoms, parameters) | numbers
     found = groups.describe_groups(tape, atoms, producers, live, outer, conditions, inexact)
     bindings = [
         *(
             Binding(key, tape.shape_env.values[key], (f,), "read")
             for key, f in solved.bound.items()
         ),
-        *guess_bindings(model, tape, atoms, kinds, solved.bound),
+        *guesses,
     ]
     bindings = [replace(b, formulas=tuple(f.given(fixed) for f in b.formulas)) for b in bindings]
     rescales = [replace(rescale, width=rescale.width.given(fixed)) for rescale in rescales]
@@ -98,9 +112,22 @@ def examine(model: nn.Module, tape: Tape) -> Findings:
         macs=macs.given(fixed),
     )
     frozen = groups.list_frozen(tape, atoms, held, parameters)
+    sums = [atom for atom in additions.sums if kinds.get(atom) == "hidden"]
     return Findings(
-        structure, frozen, tuple(unreached), proven, tape, atoms, producers, solved.scales
+        structure, frozen, tuple(unreached), proven, tape, atoms, producers, numbers, sums
     )
+
+
+def _broken_atoms(
+    broken: Broken, tape: Tape, atoms: Atoms, kinds: Mapping[int, str]
+) -> dict[int, Reason]:
+    return {
+        atom: reason
+        for (tensor, dim, kind), reason in broken.items()
+        if tensor in tape.weights
+        for atom in atoms.of([tape.weights[tensor].axes[dim]])
+        if kinds.get(atom) == kind
+    }
 
 
 def _total(volumes: Iterable[tuple[Axis, ...]], atoms: Atoms) -> Polynomial:

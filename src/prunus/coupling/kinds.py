@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from prunus.tracing.algebra.layout import Atoms
-from prunus.tracing.tape import Node, Origin, Role, Tape, Trait, Value
+from prunus.tracing.tape import Node, Origin, Role, Tape, Trait, Value, ancestors
 
 MAX_SCORE_TERMS = 8  # content and relative positions make three; a recurrence would never stop
 
 
 class Additions(NamedTuple):
     streams: dict[int, None]  # added to after a layer has read them
-    merges: dict[int, None]  # where different branches are added
+    merges: dict[int, None]  # where a branch is added to a shorter way around it
+    sums: dict[int, None]  # where any different branches are added
     ranks: dict[int, None]  # inside a low-rank detour around a layer
 
 
@@ -22,6 +23,7 @@ def find_kinds(
 ) -> dict[int, str]:
     """The kind of every atom that is not plainly ``hidden``. Earlier findings win."""
     kinds = dict.fromkeys(additions.streams, "residual")
+    kinds |= dict.fromkeys(atoms.of(tape.states), "state")
 
     def mark(found: Iterable[int], kind: str) -> None:
         for atom in found:
@@ -77,7 +79,8 @@ class _Affine(NamedTuple):
 
 
 def find_additions(tape: Tape, atoms: Atoms) -> Additions:
-    found, nodes = Additions({}, {}, {}), list(tape.nodes)
+    found, nodes = Additions({}, {}, {}, {}), list(tape.nodes)
+    added_at: dict[Node, dict[int, None]] = {}
     affine: dict[Value, _Affine] = {}
     read: dict[Value, dict[int, None]] = {}
     last_layer: dict[Value, int] = {}
@@ -101,7 +104,7 @@ def find_additions(tape: Tape, atoms: Atoms) -> Additions:
                     axis for layer in layers if layer >= 0 for axis in nodes[layer].made
                 )
                 added = {atom: None for atom in atoms.of(node.outputs[0].axes) if atom in made}
-                found.merges.update(added)
+                added_at[node] = added
                 found.streams.update(
                     (a, None) for v in moving for a in read.get(v, ()) if a in added
                 )
@@ -109,7 +112,43 @@ def find_additions(tape: Tape, atoms: Atoms) -> Additions:
             affine[node.outputs[0]] = _Affine(paths[0].root, (*paths[0].layers[-2:], node))
         elif len(paths) == 1 and Trait.AFFINE in node.traits:
             affine.update(dict.fromkeys(node.outputs, paths[0]))
+    depths = _depths(nodes)
+    for node, added in added_at.items():
+        found.sums.update(added)
+        if added.keys() - found.streams.keys() - found.merges.keys() and _has_shortcut(
+            node, depths
+        ):
+            found.merges.update(added)
     return found
+
+
+def _depths(nodes: list[Node]) -> dict[Value, int]:
+    """The most layers on any way to each value."""
+    depths: dict[Value, int] = {}
+    for node in nodes:
+        deepest = max((depths.get(value, 0) for value in node.inputs), default=0)
+        depths.update(dict.fromkeys(node.outputs, deepest + bool(node.weight)))
+    return depths
+
+
+def _has_shortcut(addition: Node, depths: Mapping[Value, int]) -> bool:
+    """Whether one term skips, with one layer at most, the several that lead to the other."""
+    terms = [value for value in addition.inputs if value.origin is Origin.ACTIVATION]
+    short, long = sorted(terms, key=lambda value: depths.get(value, 0))
+    if depths.get(short, 0) == depths.get(long, 0):
+        return False
+    behind = {value for node in ancestors([long]) for value in node.inputs}
+    pending, seen = [(short, 0)], set()
+    while pending:
+        value, layers = pending.pop()
+        if value in seen or value.origin is not Origin.ACTIVATION or layers > 1:
+            continue
+        seen.add(value)
+        if value in behind and value.dtype.is_floating_point:
+            return True
+        if value.source:
+            pending += [(each, layers + bool(value.source.weight)) for each in value.source.inputs]
+    return False
 
 
 def _mark_read(value: Value, consumed: dict[int, None], read: dict[Value, dict[int, None]]) -> None:

@@ -106,6 +106,7 @@ class _Replay:
         if node.name != "embedding" and any(value.sample is None for value in counts):
             return True
         checks_shapes = node.func.namespace == "aten" and node.role is not Role.RECURRENCE
+        checks_shapes &= node.name != "as_strided"
         may_shorten = checks_shapes and (not counts or node.name == "embedding")
         if may_shorten and self._attempt(SHORT, torch.float32):
             return True
@@ -138,6 +139,9 @@ class _Replay:
 
     def _run(self, supply: Any) -> list[Tensor]:
         args, kwargs = self.node.arguments(supply)
+        if self.node.name == "as_strided":  # it reads memory, which must lie as it did
+            x = self.node.inputs[0]
+            args = (args[0].new_empty_strided(x.shape, x.stride).copy_(args[0]), *args[1:])
         return leaves(self.node.func(*args, **kwargs), Tensor)
 
     def _stand_in(self, value: Value, limit: int | None, dtype: torch.dtype | None) -> Tensor:

@@ -30,6 +30,7 @@ class Selection:
         self.groups = findings.structure.by_name
         self.modules = dict(model.named_modules(remove_duplicate=False))
         by_atom = findings.structure.by_atom
+        self._sums = {by_atom[atom].name for atom in findings.sums if atom in by_atom}
         # A module stands for the groups of its output and those that are made inside it.
         self._within: dict[int, set[str]] = defaultdict(set)
         for scope in (scope for run in findings.tape.runs for scope in run.scopes):
@@ -58,7 +59,7 @@ class Selection:
         for kind in allowed:
             if kind not in KINDS:
                 raise PrunusError(f"There is no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
-        chosen = {name for name, group in self.groups.items() if group.kind in allowed}
+        chosen = set[str]().union(*map(self._of_kind, allowed))
         if kinds is None:
             words = [each for each in (*as_list(only), *named) if isinstance(each, str)]
             chosen |= self.resolve([w for w in words if w in self.groups or self._is_kind(w)])
@@ -90,6 +91,11 @@ class Selection:
     def resolve(self, selectors: Selectors | None) -> set[str]:
         return set().union(*map(self._resolve, as_list(selectors)))
 
+    def _of_kind(self, kind: object) -> set[str]:
+        """A sum with no shortcut is hidden, and answers to residual as well."""
+        found = {name for name, group in self.groups.items() if group.kind == kind}
+        return found | self._sums if kind == "residual" else found
+
     def _is_kind(self, word: str) -> bool:
         return word in KINDS and word not in self.modules
 
@@ -97,7 +103,7 @@ class Selection:
         if isinstance(selector, str) and selector in self.groups:
             return {selector}
         if isinstance(selector, str) and self._is_kind(selector):
-            return {name for name, group in self.groups.items() if group.kind == selector}
+            return self._of_kind(selector)
         matched = matching(selector, self.modules, self.groups, "group")
         within = (self._within[id(self.modules[name])] for name in matched & self.modules.keys())
         groups = matched & self.groups.keys() if isinstance(selector, str) else set()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -15,8 +15,10 @@ from torch import nn
 from prunus.base.attributes import Attribute
 from prunus.base.private import Convolution, Norm, TransposedConvolution
 from prunus.base.state import join
+from prunus.coupling.readers import Source
 from prunus.coupling.structure import Binding
-from prunus.tracing.algebra.axes import Axis, frozen
+from prunus.coupling.unreached import ADD_ONE
+from prunus.tracing.algebra.axes import Axis, Reason, frozen
 from prunus.tracing.algebra.layout import FIXED, Atoms, Box, width
 from prunus.tracing.algebra.polynomial import Polynomial
 from prunus.tracing.tape import Node, Role, Scope, Tape, Value
@@ -161,6 +163,30 @@ def guess_bindings(
                 equal = [w for w in equal if (attribute.module, w.formula) not in taken] or equal
         if formulas := tuple(dict.fromkeys(found.formula for found in equal)):
             yield Binding(attribute, value, formulas, "named" if is_named else "equal")
+
+
+def check_guesses(
+    guesses: Iterable[Binding], source: Source
+) -> tuple[list[Binding], dict[int, Reason]]:
+    """The guesses that suit all of their readers in the source, and the atoms that none does.
+
+    A size must follow the cut. A number, such as a scale, must stay for the result to stay.
+    """
+    sound: list[Binding] = []
+    held: dict[int, Reason] = {}
+    for guess in guesses:
+        places = {mention.how: mention.place for mention in source.get(guess.attribute, ())}
+        is_sure = guess.evidence == "named" and len(guess.formulas) == 1
+        if "size" in places and ("number" in places or not is_sure):
+            text = (
+                f"{guess.attribute} equals it, and code that no example reaches uses that as a "
+                f"size. {ADD_ONE}"
+            )
+            atoms = (atom for formula in guess.formulas for atom in formula.variables)
+            held |= dict.fromkeys(atoms, Reason(text, places["size"]))
+        elif "number" not in places:
+            sound.append(guess)
+    return sound, held
 
 
 def _widths_by_module(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,10 +16,11 @@ from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.layout import Box, Factor, Layout, positions
 from prunus.tracing.algebra.polynomial import COMPARISONS, WHOLE, Condition, Polynomial
 
-Kind = Literal["hidden", "residual", "heads", "kv_heads", "head_dim", "experts"]
+Kind = Literal["hidden", "residual", "heads", "kv_heads", "head_dim", "experts", "state"]
 BlockKind = Literal["attention", "feed_forward", "convolution", "other"]
 
 KINDS: tuple[str, ...] = get_args(Kind)
+MAX_WIDTH = 1 << 24
 COUNTED_KINDS = ("heads", "kv_heads", "experts")
 BLOCK_KINDS: tuple[str, ...] = get_args(BlockKind)
 
@@ -236,9 +238,21 @@ def _group_from_json(data: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -
         sizes = {factor.atom: factor.size for box in layout for factor in box.factors}
         if sum(box.size for box in layout) != shapes[tensor][dim]:
             raise ValueError(f"the layout of {tensor} does not fill it")
+        if not _is_permutation(layout):
+            raise ValueError(f"the layout of {tensor} does not hold each position once")
         if math.prod(sizes[atom] for atom in atoms) != data["size"]:
             raise ValueError(f"{tensor} does not hold the units of {data['name']}")
         members.append(Member(tensor, dim, layout, tuple(atoms)))
     if not members or data["kind"] not in KINDS or data["size"] % data["sections"]:
         raise ValueError(f"{data['name']} is no whole group")
     return Group(**{**data, "tied_to": tuple(data["tied_to"]), "members": tuple(members)})
+
+
+@lru_cache(maxsize=64)  # most members of a group share one
+def _is_permutation(layout: Layout) -> bool:
+    numbers = [number for box in layout for number in (box.offset, *chain(*box.factors))]
+    size = sum(box.size for box in layout)
+    if not all(type(number) is int for number in numbers) or not 0 < size <= MAX_WIDTH:
+        return False
+    found = torch.cat([box.grid().flatten() for box in layout]).sort().values
+    return torch.equal(found, torch.arange(size, device="cpu"))

@@ -7,13 +7,17 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from prunus.base.attributes import Attribute
 from prunus.base.private import storage_id
 from prunus.base.state import join, named_tensors, own_tensors
+from prunus.coupling.readers import Source
 from prunus.tracing.algebra.axes import Axis, Reason, find, freeze, frozen
 from prunus.tracing.tape import Origin, Tape, Value
 
+ADD_ONE = "Add one that does to more_examples"
 
-def freeze_unreached(model: nn.Module, tape: Tape) -> list[str]:
+
+def freeze_unreached(model: nn.Module, tape: Tape, source: Source) -> list[str]:
     """Freeze each width that an unreached tensor might meet. Returns those tensors' names.
 
     Its code lies in the nearest module that did run, so only what that module handles is at risk.
@@ -23,7 +27,7 @@ def freeze_unreached(model: nn.Module, tape: Tape) -> list[str]:
     for name, tensor in named_tensors(model).items():
         if name in tape.weights or not tensor.is_floating_point() or tensor.numel() < 2:
             continue
-        if not _follow_twin(model, tape, name, tensor):
+        if not _follow_spare(model, tape, name, tensor, source):
             module = name.rpartition(".")[0]
             while module not in ran:
                 module = module.rpartition(".")[0]
@@ -34,12 +38,23 @@ def freeze_unreached(model: nn.Module, tape: Tape) -> list[str]:
             for name, tensor in by_module[module].items() if not frozen(axis) else ():
                 if _could_meet(tensor, axis.size, sizes):
                     text = (
-                        f"{name} may depend on it, but no example reaches that tensor. Add one "
-                        "that does to more_examples, or delete the unused layer"
+                        f"{name} may depend on it, but no example reaches that tensor. "
+                        f"{ADD_ONE}, or delete the unused layer"
                     )
                     freeze(axis, Reason(text))
                     break
     return [name for tensors in by_module.values() for name in tensors]
+
+
+def freeze_rebuilt(tape: Tape, source: Source) -> None:
+    """Nobody saw how code that no run reached would compute a tensor anew."""
+    for attribute, found in source.items():
+        name = str(attribute)
+        places = [mention.place for mention in found if mention.how == "written"]
+        if places and name in tape.weights and name not in tape.replaced:
+            text = f"code that no example reaches computes {name} anew. {ADD_ONE}"
+            for axis in tape.weights[name].axes:
+                freeze(axis, Reason(text, places[0]))
 
 
 def freeze_aliases(model: nn.Module, tape: Tape) -> None:
@@ -58,23 +73,31 @@ def freeze_aliases(model: nn.Module, tape: Tape) -> None:
         end, other = -1, ""
         for start, last, name in sorted(spans):
             values = [tape.weights[each] for each in (name, other) if each in tape.weights]
-            is_twin = len(values) == 2 and values[0] is values[1]
-            if start <= end and not is_twin:
+            is_spare = len(values) == 2 and values[0] is values[1]
+            if start <= end and not is_spare:
                 text = f"{name} and {other} share memory. Tie them by making them one parameter"
                 for axis in (axis for value in values for axis in value.axes):
                     freeze(axis, Reason(text))
             end, other = max((end, other), (last, name))
 
 
-def _follow_twin(model: nn.Module, tape: Tape, name: str, tensor: Tensor) -> bool:
-    """A spare copy of a buffer, kept to reset it later, is cut as that buffer is."""
-    owner = name.rpartition(".")[0]
+def _follow_spare(model: nn.Module, tape: Tape, name: str, tensor: Tensor, source: Source) -> bool:
+    """A buffer is cut as a tensor beside it is, if it is a spare copy of that or a placeholder.
+
+    A placeholder holds one value throughout, until the code computes it anew.
+    """
+    owner, _, own_key = name.rpartition(".")
     if isinstance(tensor, nn.Parameter):
         return False
+    is_written = any(each.how == "written" for each in source.get(Attribute(owner, (own_key,)), ()))
+    is_placeholder = is_written and not tensor.is_meta and tensor.min() == tensor.max()
+    alike = {}
     for key, other in own_tensors(model.get_submodule(owner)):
         value = tape.weights.get(join(owner, key))
-        same_form = (other.shape, other.device) == (tensor.shape, tensor.device)
-        if value and same_form and (tensor.is_meta or torch.equal(tensor, other)):
+        if value and (other.shape, other.device) == (tensor.shape, tensor.device):
+            alike[value] = tensor.is_meta or torch.equal(tensor, other)
+    for value, is_copy in alike.items():
+        if is_copy or (is_placeholder and len(alike) == 1):
             tape.weights[name] = value
             return True
     return False

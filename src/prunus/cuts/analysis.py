@@ -14,7 +14,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.state import named_tensors
 from prunus.coupling.counts import choose_counts
-from prunus.coupling.findings import examine
+from prunus.coupling.findings import Broken, examine
 from prunus.coupling.magnitude import best_units, magnitude, require_finite_weights
 from prunus.coupling.selection import DEFAULT_KINDS, Kinds, Ratio, Selection, Selectors
 from prunus.coupling.structure import Block, Counts, Frozen, Group
@@ -29,14 +29,20 @@ from prunus.display import Displayable, overview, rows
 from prunus.surgery.checks import Check
 from prunus.surgery.cutting import require_same_model
 from prunus.tracing.algebra.polynomial import settle
-from prunus.tracing.trace import trace
+from prunus.tracing.trace import MAX_BRANCHES, trace
 
 
 class Analysis(Displayable):
     """What can be removed from a model, what cannot, and why."""
 
-    def __init__(self, model: nn.Module, examples: Sequence[Call], uniform: bool = False) -> None:
-        findings = examine(model, trace(model, examples))
+    def __init__(
+        self,
+        model: nn.Module,
+        examples: Sequence[Call],
+        uniform: bool = False,
+        broken: Broken | None = None,
+    ) -> None:
+        findings = examine(model, trace(model, examples), broken or {})
         self.model, self.findings, self.structure = model, findings, findings.structure
         # A constraint on every plan: only the widths that the model's own config can state.
         self.uniform = Widths(model, self.structure) if uniform else None
@@ -47,6 +53,11 @@ class Analysis(Displayable):
         self.params = int(self.structure.params(self.structure.full))
         self.macs = int(self.structure.macs(self.structure.full))
         self.notes = [] if findings.proven else ["On the meta device, only shapes were checked."]
+        if findings.tape.untaken:
+            self.notes.append(
+                f"The code compares lengths in more than {MAX_BRANCHES} places, and the other "
+                "branch of the rest was not tried. Add a long input to more_examples."
+            )
 
     @cached_property
     def selection(self) -> Selection:
@@ -143,6 +154,11 @@ class Analysis(Displayable):
         return reasons
 
     def _why_nothing(self, selected: Mapping[str, float]) -> str:
+        if not self.groups and not self.frozen:
+            return (
+                "Nothing can be pruned: the example reaches no layer with floating-point "
+                "parameters. If the weights are packed, prune the model before it is quantised."
+            )
         if not self.groups:
             found = {frozen.reason: frozen for frozen in self.frozen}
             lines = [

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, as_call, listed
 from prunus.base.ranks import Distributed, Ranks
@@ -23,6 +24,8 @@ from prunus.calibration.splitting import Splitter
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
 from prunus.surgery import Surgery
+from prunus.surgery.blame import GroupsFailed
+from prunus.tracing.algebra.axes import Reason
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Session:
     held_out: list[Batch] | None = None  # this rank's, if any rank has some. Nothing fits them.
     notes: list[str] = field(default_factory=list)
     _reference: Reference | None = None
+    _broken: dict[tuple[str, int, str], Reason] = field(default_factory=dict)
 
     @property
     def model(self) -> nn.Module:
@@ -49,9 +53,25 @@ class Session:
     def analyze(self, uniform: bool = False) -> Analysis:
         """Of the model as it is now."""
         self.progress("Analysing", 0, 1)
-        analysis = Analysis(self.model, self.examples, uniform)
+        analysis = Analysis(self.model, self.examples, uniform, self._broken)
         self.progress("Analysing", 1, 1)
         return analysis
+
+    def sparing_broken_groups(self, work: Callable[[], Report]) -> Report:
+        """If the cut of some groups breaks the model, start again with their widths frozen."""
+        failures: list[GroupsFailed] = []
+        while True:
+            try:
+                with Surgery(self.model):
+                    report = work()
+                break
+            except GroupsFailed as failure:
+                if failure.broken.keys() <= self._broken.keys():
+                    raise
+                self._broken |= failure.broken
+                failures.append(failure)
+        notes = (f"Froze {some(f.names, 4)}, since the cut model {f.problem}" for f in failures)
+        return report.noting(*notes)
 
     def calibration(self, analysis: Analysis) -> Calibration | None:
         if self.batches is None:

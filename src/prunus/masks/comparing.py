@@ -29,7 +29,7 @@ class Reference:
         self.changes: dict[int, float] = {}  # in the last run of each call
         self.steady = named_tensors(model)
         self.outputs: dict[int, list[Tensor]] = {}
-        for run in (run for run in tape.runs if run.finished and not run.training):
+        for run in tape.eval_runs:
             watcher = _Writes()
             with dry_run(model, watcher):
                 self.outputs[id(run.call)] = [t.clone() for t in outputs_of(run.call(model))]
@@ -67,8 +67,8 @@ class _Comparison(Check):
         change = difference(found, reference.outputs[id(self.call)])
         if self.exact and change > reference.tolerance:
             raise CheckFailed(
-                f"The shrunk model's output differs from the masked model's by {change:.2g} of its "
-                "largest value, so nothing was changed. Accept the difference with exact=False."
+                f"differs from the masked one by {change:.2g} of its largest output.",
+                "Accept the difference with exact=False.",
             )
         reference.changes[id(self.call)] = change
         return found

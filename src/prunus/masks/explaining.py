@@ -79,6 +79,8 @@ def explain_groups(
 
 def _why(removable: RemovableUnits, zeros: ZeroWeights, group: Group, stuck: Tensor) -> str | None:
     free = removable.free[group.name]
+    if group.kind == "state":
+        return "it is a state that goes in or out. Cut it with prunus.prune and kinds='state'"
     if free.all():
         return "nothing in it reaches the output. Remove its whole block with prunus.drop_blocks"
     if (stuck & free).any():

@@ -88,7 +88,8 @@ class RemovableUnits:
 
     def _free(self, group: Group) -> Tensor:
         obstacles = self.obstacles[group.name]
-        if not obstacles:  # only a run that failed uses it
+        # With no obstacle, only a run that failed uses it. A state's width is the caller's too.
+        if not obstacles or group.kind == "state":
             return every(group, False)
         free = ~blocked(group, obstacles)
         return free if self.exact else free | self.masked(group)

@@ -15,6 +15,8 @@ from prunus.masks.explaining import ZeroWeights, explain_groups, summarise
 from prunus.masks.removable import RemovableUnits
 from prunus.masks.units import Flags
 from prunus.surgery import Surgery
+from prunus.surgery.blame import Keep, blame
+from prunus.surgery.checks import CheckFailed
 
 
 def apply_masks(surgery: Surgery, masks: Mapping[str, Tensor]) -> None:
@@ -32,10 +34,22 @@ def cut_zeros(
     zeros = ZeroWeights(analysis.model)
     keep = removable.keep(_short_of_empty(removable, zeros, masked), round_to)
     reasons = explain_groups(removable, zeros, keep)
-    plan = analysis.plan_for(keep, ())
-    plan.checks = reference.checks(plan.checks, exact)
-    report = plan.apply_in(surgery, removable.new_values(keep))
-    plan.checks = analysis.plan_for(keep, ()).checks  # another model has other outputs
+
+    def attempt(surgery: Surgery, keep: Keep) -> Report:
+        plan = analysis.plan_for(dict(keep), ())
+        checks = plan.checks
+        plan.checks = reference.checks(checks, exact)
+        report = plan.apply_in(surgery, removable.new_values(keep))
+        plan.checks = checks  # another model has other outputs
+        return report
+
+    try:
+        report = attempt(surgery, keep)
+    except CheckFailed as error:  # the outputs also follow the new biases, which a plan lacks
+        culprits = blame(analysis.model, analysis.structure, keep, attempt)
+        if culprits is None or len(culprits.names) == len(keep):
+            raise
+        raise culprits from error
     if keep:
         zeros = ZeroWeights(analysis.model)
     advice = summarise(reasons, zeros, analysis.frozen, bool(keep))

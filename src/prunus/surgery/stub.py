@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base import attributes
-
-MAX_WIDTH = 1 << 24
+from prunus.coupling.structure import MAX_WIDTH
 
 # One result of a stub, as JSON: None; the name of an argument to hand back; or zeros, as
 # {"like": argument, "shape": [...]}. A dimension is a width, or [argument, dim, stride, rounding].

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any
 
@@ -202,6 +202,18 @@ class Surgery:
         for wrapper in self._wrappers:
             if isinstance(wrapper, DistributedDataParallel):
                 rebuild_buckets(wrapper)
+
+
+class _Undo(Exception):
+    """Makes a surgery roll back although nothing went wrong."""
+
+
+@contextmanager
+def undone(model: nn.Module) -> Iterator[Surgery]:
+    """A surgery that is always taken back."""
+    with suppress(_Undo), Surgery(model) as surgery:
+        yield surgery
+        raise _Undo
 
 
 def select(tensor: Tensor, dim: int, keep: tuple[int, ...]) -> Tensor:

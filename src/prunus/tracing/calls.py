@@ -13,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from prunus.tracing.algebra.axes import Reason, find
 from prunus.tracing.recorder import Recorder
+from prunus.tracing.rules.strided import traced_strides
 from prunus.tracing.size_arguments import SizeArguments
+from prunus.tracing.sizes import Size
 from prunus.tracing.tape import Role
 
 _SHAPE, _DATA, _SET_DATA = Tensor.shape.__get__, Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -48,6 +50,10 @@ class CallWatcher(TorchFunctionMode):
             return self._shape(func, args, kwargs)
         if func in _COUNTS:
             return math.prod(self._shape(_SHAPE, args, {}))
+        if func is Tensor.stride:
+            return self._stride(args, kwargs)
+        if func is Tensor.__len__ and args[0].dim():
+            self.shape_env.count(self._shape(Tensor.size, (args[0], 0), {}))
         self.recorder.run.left_torch |= func is Tensor.item
         if func == _DATA:
             func = Tensor.detach
@@ -70,6 +76,14 @@ class CallWatcher(TorchFunctionMode):
         sizes = [self.shape_env.size_of(axis) for axis in axes]
         return sizes[0] if isinstance(result, int) else torch.Size(sizes)
 
+    def _stride(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensor = args[0]
+        dim = args[1] if args[1:] else kwargs.get("dim")
+        strides = tensor.stride()
+        if self.recorder.axes_of(tensor) is not None:
+            strides = traced_strides(self.recorder.value(tensor), self.shape_env) or strides
+        return strides if dim is None else strides[dim]
+
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, shape_env = self.recorder, self.shape_env
         size_arguments = recorder.size_arguments = SizeArguments(args, kwargs)
@@ -81,6 +95,8 @@ class CallWatcher(TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             shape_env.listening, recorder.size_arguments = True, SizeArguments()
+        if isinstance(result, Tensor) and size_arguments.unused():
+            self._follow_whole_shape(result, size_arguments)
         if unused := size_arguments.unused():
             roles = {node.role for node in recorder.run.nodes[start:]}
             as_number = Role.POINTWISE in roles and roles <= {Role.POINTWISE, Role.MOVEMENT}
@@ -91,3 +107,12 @@ class CallWatcher(TorchFunctionMode):
                     name = getattr(func, "__name__", "a function")
                     shape_env.pin(size, f"the code passes this size to {name}")
         return result
+
+    def _follow_whole_shape(self, result: Tensor, given: SizeArguments) -> None:
+        """A function may be told its result's whole shape, and use only a part of it."""
+        axes = self.recorder.axes_of(result) or ()
+        if len(axes) < 2:
+            return
+        for axis, size in zip(axes, given.sizes([axis.size for axis in axes]), strict=True):
+            if isinstance(size, Size):
+                self.shape_env.require(self.shape_env.size_of(axis), "==", size)

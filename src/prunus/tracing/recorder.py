@@ -21,6 +21,7 @@ from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
 from prunus.tracing.size_arguments import SizeArguments
+from prunus.tracing.sizes import plain
 from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Trait, Value
 
 MAX_SAMPLE_BYTES = 1 << 18
@@ -63,6 +64,7 @@ class Recorder(Watcher):
         value = self.value(tensor)
         for axis in (*value.axes, *filter(None, [value.refers])):
             freeze(axis, reason)
+        self.run.read_out.append(value)
         return value
 
     def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,6 +125,8 @@ class Recorder(Watcher):
             value.weight = node.inputs[0].weight if is_view else None
             self._order[value] = len(self.run.nodes)
         self.run.nodes.append(node)
+        if Trait.READS_OUT in node.traits:
+            self.run.read_out += node.inputs
         self.run.data_dependent |= _is_data_dependent(node)
 
     def _first_sight(self, tensor: Tensor) -> Value:
@@ -170,13 +174,13 @@ def source_line() -> tuple[str, int]:
 
 
 def _blank(tensor: Tensor) -> Value:
-    value = Value(tuple(tensor.shape), tensor.dtype, tensor.device)
-    if (
-        not tensor.is_floating_point()
-        and not tensor.is_complex()
-        and tensor.layout == torch.strided
-    ):
-        value.sample = tensor if tensor.untyped_storage().nbytes() <= MAX_SAMPLE_BYTES else None
+    value = Value(tuple(map(plain, tensor.shape)), tensor.dtype, tensor.device)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return value
+    value.stride = tensor.stride()
+    is_exact = not tensor.is_floating_point() and not tensor.is_complex()
+    if is_exact and tensor.untyped_storage().nbytes() <= MAX_SAMPLE_BYTES:
+        value.sample = tensor
     return value
 
 

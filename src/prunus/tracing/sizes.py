@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.axes import Axis, Reason, find, frozen
 from prunus.tracing.algebra.polynomial import WHOLE, Condition, Polynomial
+from prunus.tracing.branches import Length
 
 
 class ShapeEnv:
@@ -23,7 +25,17 @@ class ShapeEnv:
         self.conditions: list[Condition] = []
         self.pinned: dict[int, Reason] = {}
         self.scales: dict[int, None] = {}  # symbols used as numbers, as in size ** -0.5
+        self.counted: dict[int, None] = {}  # those that leave no trace of their use, as len(x)
         self._numbers: dict[Axis | Attribute, int] = {}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """In this block, what Python does with sizes is prunus's own doing."""
+        before, self.listening = self.listening, False
+        try:
+            yield
+        finally:
+            self.listening = before
 
     def variable(self, symbol: Axis | Attribute) -> Polynomial:
         if symbol not in self._numbers:
@@ -44,6 +56,11 @@ class ShapeEnv:
             return number.formula
         return Polynomial.constant(plain(number))
 
+    def times(self, left: int, right: int) -> int:
+        """A product that stays traced inside a rule too, where sizes are plain numbers."""
+        formula, value = self.formula(left) * self.formula(right), plain(left) * plain(right)
+        return Size(value, formula, self) if formula.variables else value
+
     def require(self, left: int, relation: str, right: int) -> None:
         self.note(self.formula(left) - self.formula(right), relation)
 
@@ -55,6 +72,9 @@ class ShapeEnv:
         for variable in self.formula(number).variables:
             if variable not in self.pinned:
                 self.pinned[variable] = Reason(text, self.locate())
+
+    def count(self, number: int) -> None:
+        self.counted.update(dict.fromkeys(self.formula(number).variables))
 
     def scale(self, number: int) -> None:
         self.scales.update(dict.fromkeys(self.formula(number).variables))
@@ -114,7 +134,7 @@ def _scaled(shape_env: ShapeEnv, *numbers: int) -> None:
 
 
 def _power(shape_env: ShapeEnv, base: int, exponent: int) -> Polynomial | None:
-    if type(exponent) is int and 0 <= exponent <= 4:
+    if not isinstance(exponent, Size) and 0 <= plain(exponent) <= 4:
         return Polynomial.product([shape_env.formula(base)] * exponent)
     return _opaque(shape_env, base, exponent)
 
@@ -127,9 +147,11 @@ def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any],
         if self.shape_env.listening and result is not NotImplemented:
             relation = if_true if result else if_false
             # A test against 1 guards a shortcut for the trivial case, which pruning may reach.
-            if relation == "==" or type(other) is not int or other > 1:
+            if relation == "==" or isinstance(other, Size) or plain(other) > 1:
                 left, right = (other, self) if relation[0] == "<" else (self, other)
                 self.shape_env.require(left, relation.replace("<", ">"), right)
+        if isinstance(other, Length) and name not in ("eq", "ne"):
+            return other.compared(result, self)
         return result
 
     return apply

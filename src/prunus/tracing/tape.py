@@ -15,6 +15,7 @@ from prunus.base.inputs import Call
 from prunus.base.nested import map_leaves
 from prunus.base.private import OpOverload, schema
 from prunus.tracing.algebra.axes import Axis
+from prunus.tracing.branches import Site
 from prunus.tracing.sizes import ShapeEnv
 
 
@@ -44,6 +45,7 @@ class Trait(Flag):
     SAME_VALUES = auto()  # in eval mode it gives its first input back, in the same order
     PIECE = auto()  # it gives a fixed part of its input
     LOOKUP = auto()  # it picks entries of its first input by indices
+    READS_OUT = auto()  # Python gets a number or an answer from the values
 
 
 class Origin(IntEnum):
@@ -65,6 +67,7 @@ class Value:
     weight: str | None = None  # the model's tensor that this is, or is a view or cast of
     refers: Axis | None = None  # for indices: the axis whose units they name
     sample: Tensor | None = None  # small integer and boolean tensors, kept for replay
+    stride: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.weight or ''}{list(self.axes)}"
@@ -148,6 +151,10 @@ class Run:
     nodes: list[Node] = field(default_factory=list)
     scopes: list[Scope] = field(default_factory=list)  # the first one holds the whole run
     outputs: list[Value] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)  # the model's arguments
+    read_out: list[Value] = field(default_factory=list)  # Python may compute the result from them
+    # The recurrent states that came from outside, each with the width that a layer gave it.
+    given_states: list[tuple[Value, Axis]] = field(default_factory=list)
     finished: bool = False
     left_torch: bool = False  # values were read out, perhaps as the result
     finite: bool = True
@@ -162,6 +169,13 @@ class Tape:
     shape_env: ShapeEnv
     runs: list[Run] = field(default_factory=list)
     weights: dict[str, Value] = field(default_factory=dict)  # the tensors that were reached
+    replaced: set[str] = field(default_factory=set)  # those that a run computed anew
+    states: list[Axis] = field(default_factory=list)  # recurrent ones, which go in or out
+    untaken: list[Site] = field(default_factory=list)  # branches past the limit of those tried
+
+    @property
+    def eval_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.finished and not run.training]
 
     @property
     def nodes(self) -> Iterator[Node]:

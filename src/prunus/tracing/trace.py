@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,23 +14,34 @@ from prunus.base.attention import MultiheadAttention
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.nested import tensors_in
-from prunus.base.running import Watcher, all_finite, borrowed, watching
+from prunus.base.running import Watcher, all_finite, borrowed, map_states, watching
 from prunus.base.state import Snapshot, named_tensors
 from prunus.tracing.algebra.axes import Reason, freeze, unify
+from prunus.tracing.branches import BranchWatcher, OtherBranch, Site
 from prunus.tracing.calls import CallWatcher
 from prunus.tracing.recorder import Recorder, source_line
 from prunus.tracing.sizes import ShapeEnv
+from prunus.tracing.states import (
+    fixed_output_axes,
+    follow_given_states,
+    free_given_state,
+    origin_of,
+)
 from prunus.tracing.tape import Run, Scope, Tape, Value, describe_place
 from prunus.tracing.variants import outputs_of, variants
 
 _OUTPUT = Reason("it is part of the model's output")
 
 
+MAX_BRANCHES = 16
+
+
 def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
     tape = Tape(ShapeEnv(lambda: ""))
+    watchers = [BranchWatcher() for _ in examples]
     for number, example in enumerate(examples):
         try:
-            _record(model, tape, Run(example))
+            _record(model, tape, Run(example), watchers[number])
         except PrunusError:
             raise
         except Exception as error:
@@ -39,21 +51,53 @@ def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
                 "No tensor was found in what the model returns, so prunus cannot tell which widths "
                 "must stay. Pass a function as the example that returns the outputs as tensors."
             )
-    extra = [Run(call) for call in variants(model, examples[0])]
-    for run in extra + [Run(example, training=True) for example in examples]:
-        reached = set(tape.weights)
-        try:
-            _record(model, tape, run)
-        except Exception as error:
-            # Such a run is no promise of the model's, but nobody saw where its values were going.
-            reason = Reason(f"only a run that failed reaches it ({type(error).__name__})")
-            for name, weight in tape.weights.items():
-                for axis in weight.axes if name not in reached else ():
-                    freeze(axis, reason)
+    for call in variants(model, examples[0]):
+        _try(model, tape, Run(call), BranchWatcher())
+    _take_other_branches(model, tape, list(zip(examples, watchers, strict=True)))
+    for example in examples:
+        _try(model, tape, Run(example, training=True), BranchWatcher())
     return tape
 
 
-def _record(model: nn.Module, tape: Tape, run: Run) -> None:
+def _take_other_branches(
+    model: nn.Module, tape: Tape, done: list[tuple[Call, BranchWatcher]]
+) -> None:
+    """One more run for each comparison of a length that has given only one answer."""
+    answers: dict[Site, set[bool]] = defaultdict(set)
+    for _, watcher in done:
+        for site, given in watcher.answers.items():
+            answers[site] |= given
+    settled = {site for site in answers if len(answers[site]) == 2}
+    pending = [(call, frozenset[Site](), site) for call, each in done for site in each.answers]
+    left = MAX_BRANCHES
+    for call, forced, site in pending:
+        if site in settled:
+            continue
+        settled.add(site)
+        if not left:
+            tape.untaken.append(site)
+            continue
+        left -= 1
+        forced |= {site}
+        watcher = BranchWatcher(forced)
+        _try(model, tape, Run(call), watcher)
+        tape.runs[-1].call = OtherBranch(call, forced)
+        pending += [(call, forced, inner) for inner in watcher.answers]
+
+
+def _try(model: nn.Module, tape: Tape, run: Run, branches: BranchWatcher) -> None:
+    reached = set(tape.weights)
+    try:
+        _record(model, tape, run, branches)
+    except Exception as error:
+        # Such a run is no promise of the model's, but nobody saw where its values were going.
+        reason = Reason(f"only a run that failed reaches it ({type(error).__name__})")
+        for name in tape.weights.keys() - reached:
+            for axis in tape.weights[name].axes:
+                freeze(axis, reason)
+
+
+def _record(model: nn.Module, tape: Tape, run: Run, branches: BranchWatcher) -> None:
     tape.runs.append(run)
     recorder = Recorder(tape, run)
     tape.shape_env.locate = lambda: describe_place(recorder.scope.name, source_line())
@@ -63,15 +107,19 @@ def _record(model: nn.Module, tape: Tape, run: Run) -> None:
         fused = mha.get_fastpath_enabled()
         try:
             mha.set_fastpath_enabled(False)  # its tests on sizes are no demands of the model's
-            with watching(recorder), CallWatcher(recorder):
+            with watching(recorder), CallWatcher(recorder), branches:
                 tape.shape_env.listening = True
                 result = _run_traced(model, run)
         finally:
             tape.shape_env.listening = False
             mha.set_fastpath_enabled(fused)
             run.scopes[0].stop = len(run.nodes)
+            follow_given_states(tape, run)
         tensors = outputs_of(result)
-        run.outputs = [recorder.escape(tensor, _OUTPUT) for tensor in tensors]
+        run.outputs = [recorder.value(tensor) for tensor in tensors]
+        for value in run.outputs:
+            for axis in fixed_output_axes(tape, value):
+                freeze(axis, _OUTPUT)
         run.finite = all_finite(tensors)
         run.has_nan = not run.finite and any(t.isnan().any() for t in tensors)
         run.scopes[0].outputs, run.finished = run.outputs, True
@@ -85,6 +133,15 @@ def _run_traced(model: nn.Module, run: Run) -> Any:
 
 def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> None:
     """Add hooks and tracked integers, all of which the snapshot takes away again."""
+
+    def note_inputs(_: nn.Module, args: Any, kwargs: Any) -> None:
+        with recorder.tape.shape_env.paused():
+            given = map(recorder.value, tensors_in((args, kwargs)))
+            recorder.run.inputs += map(origin_of, given)
+
+    def free_states(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        return map_states(args, kwargs, lambda state, _: free_given_state(recorder, state))
+
     modules = dict(model.named_modules())
     for attribute, value in snapshot.attributes:
         if attributes.is_integer(value) and value > 1:
@@ -94,24 +151,23 @@ def _instrument(model: nn.Module, recorder: Recorder, snapshot: Snapshot) -> Non
         if type(module) is nn.MultiheadAttention:
             module.__class__ = MultiheadAttention
         _watch_calls(name, module, recorder)
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            module.register_forward_pre_hook(free_states, with_kwargs=True)
+    model.register_forward_pre_hook(note_inputs, with_kwargs=True)
 
 
 def _watch_calls(name: str, module: nn.Module, recorder: Recorder) -> None:
     run, shape_env = recorder.run, recorder.tape.shape_env
 
     def values(item: Any) -> list[Value]:
-        listening, shape_env.listening = shape_env.listening, False
-        found = [recorder.value(t) for t in tensors_in(item, _is_object) if t in recorder.values]
-        shape_env.listening = listening
-        return found
+        with shape_env.paused():
+            return [recorder.value(t) for t in tensors_in(item, _is_object) if t in recorder.values]
 
     def bare(item: Any) -> Value | None:
         if not isinstance(item, Tensor) or id(item) in recorder.names:
             return None
-        listening, shape_env.listening = shape_env.listening, False
-        value = recorder.value(item)
-        shape_env.listening = listening
-        return value
+        with shape_env.paused():
+            return recorder.value(item)
 
     def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = values((args, kwargs))
@@ -141,6 +197,7 @@ def _follow_replaced_tensors(model: nn.Module, recorder: Recorder, snapshot: Sna
     for name, tensor in named_tensors(model).items():
         old: Tensor | None = snapshot.tensors.get(name)
         if old is not None and old is not tensor and old.dim() == tensor.dim():
+            recorder.tape.replaced.add(name)
             for ours, theirs in zip(recorder.value(old).axes, recorder.value(tensor).axes):  # noqa: B905
                 reason = Reason(f"the model replaces {name} with a tensor of another size")
                 if ours.size == theirs.size:

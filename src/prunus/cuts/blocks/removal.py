@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
@@ -22,6 +22,7 @@ from prunus.surgery import Restructure, SetAttribute, Surgery
 from prunus.surgery.checks import outputs
 from prunus.surgery.cutting import require_same_model, unfuse
 from prunus.surgery.edits import KEEP_LAYERS
+from prunus.surgery.transaction import undone
 from prunus.tracing.tape import Run
 
 
@@ -50,7 +51,7 @@ class _Attempts:
         self.branches = [blocks.branches[name] for name in names]
         self.skipped = [blocks.stubbing.for_layer(layer) for layer in layers]
         self.stacks = Stacks(self.model, blocks.layers)
-        self.runs = [run for run in blocks.findings.tape.runs if run.finished and not run.training]
+        self.runs = blocks.findings.tape.eval_runs
         self.whole = plan.widths.before
 
     def first_that_holds(self) -> tuple[BlockCut, list[str]]:
@@ -102,7 +103,7 @@ class _Attempts:
     def _try(
         self, replacements: list[Replacement], removed: list[str], wanted: dict[Run, list[Tensor]]
     ) -> BlockCut:
-        with _undone(self.model) as surgery, _refusing("the code around it fails without it"):
+        with undone(self.model) as surgery, _refusing("the code around it fails without it"):
             self._operate(surgery, replacements, removed)
             for run, want in wanted.items():
                 reference.require_equal(outputs(self.model, run.call), want)
@@ -151,17 +152,6 @@ class _Attempts:
             f"The model's code needs a module at {', '.join(dict.fromkeys(stayed))}, so an empty "
             "one stays there. Only prunus.load reads such a model."
         ]
-
-
-class _Undo(Exception):
-    """Makes a surgery roll back although nothing went wrong."""
-
-
-@contextmanager
-def _undone(model: nn.Module) -> Iterator[Surgery]:
-    with suppress(_Undo), Surgery(model) as surgery:
-        yield surgery
-        raise _Undo
 
 
 @contextmanager

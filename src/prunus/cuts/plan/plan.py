@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from prunus.cuts.plan.storing import read_cuts, write_cuts
 from prunus.cuts.plan.width_cut import WidthCut
 from prunus.display import Displayable, overview, rows
 from prunus.surgery import SetValue, Surgery
-from prunus.surgery.checks import Check, observe
+from prunus.surgery.checks import Check, CheckFailed, observe
 from prunus.surgery.cutting import require_same_model
 
 RUINED = "The model has lost too much to be used as it is."
@@ -109,16 +109,17 @@ class Plan:
         checks = self.checks
         if example is not None:
             checks += (observe(model, as_call(example)),)
-        surgery.apply(SetValue(name, value) for name, value in values.items())
         keep = self.widths.validated()
-        notes, curves = list(self.notes), {}
-        for cut in self.cuts:
-            if cut is self.widths:
-                groups = [self.widths.structure.by_name[name] for name in keep]
-                curves = find_curves(model, groups, self.scores, keep)
-            notes += cut.apply(surgery, checks)
-        for check in checks:
-            check.run(model)
+        try:
+            with Surgery(model) as inner:
+                inner.apply(SetValue(name, value) for name, value in values.items())
+                notes, curves = self._cut(inner, checks)
+        except CheckFailed as error:
+            culprits = self.widths.blame(model, checks) if len(self.cuts) == 1 else None
+            if culprits is None:
+                raise
+            raise culprits from error.__cause__
+        surgery.edits += inner.edits
         if not checks:
             notes.append("The cut model was not run, since the plan came without an example.")
         return Report(
@@ -133,6 +134,20 @@ class Plan:
             curves=curves,
             title=type(model).__name__,
         )
+
+    def _cut(
+        self, surgery: Surgery, checks: Sequence[Check]
+    ) -> tuple[list[str], dict[str, overview.Curve]]:
+        notes, curves = list(self.notes), {}
+        for cut in self.cuts:
+            if cut is self.widths:
+                keep = self.widths.validated()
+                groups = [self.widths.structure.by_name[name] for name in keep]
+                curves = find_curves(surgery.model, groups, self.scores, keep)
+            notes += cut.apply(surgery, checks)
+        for check in checks:
+            check.run(surgery.model)
+        return notes, curves
 
     def to_json(self) -> str:
         """The plan as text, which ``from_json`` reads in this and every later release."""

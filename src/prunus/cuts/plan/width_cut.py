@@ -7,12 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from torch import nn
+
 from prunus.base.errors import PrunusError
 from prunus.coupling.structure import Group, Structure
 from prunus.cuts.plan.cut import Cut, Totals
 from prunus.cuts.uniform.widths import Widths
 from prunus.cuts.uniform.writing import write_config
 from prunus.surgery import Surgery
+from prunus.surgery.blame import GroupsFailed, Keep, blame
 from prunus.surgery.checks import Check
 from prunus.surgery.cutting import cut, require_same_model
 
@@ -75,6 +78,16 @@ class WidthCut(Cut):
         notes = cut(surgery, self.structure, keep, checks=checks)
         write_config(surgery, widths, counts, [check for check in checks if not check.training])
         return notes
+
+    def blame(self, model: nn.Module, checks: Sequence[Check]) -> GroupsFailed | None:
+        """The groups whose cut makes the model fail, whatever values it has."""
+
+        def attempt(surgery: Surgery, keep: Keep) -> None:
+            cut(surgery, self.structure, keep, checks=checks)
+            for check in checks:
+                Check.run(check, model)
+
+        return blame(model, self.structure, self.validated(), attempt)
 
     def describe(self) -> dict[str, Any]:
         kept = self.structure.remaining(self.keep)

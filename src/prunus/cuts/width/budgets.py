@@ -11,18 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from prunus.base.errors import PrunusError
-from prunus.coupling.counts import choose_counts
+from prunus.coupling.counts import choose_counts, tied_sets
 from prunus.coupling.structure import Counts, Group, Structure
 from prunus.cuts.width.allocation import WINDOW, allocate, damages
-from prunus.cuts.width.ladders import (
-    Cost,
-    Ladder,
-    Terms,
-    build_ladders,
-    counts_at,
-    height,
-    tied_sets,
-)
+from prunus.cuts.width.ladders import Cost, Ladder, Terms, build_ladders, counts_at, height
 from prunus.tracing.algebra.layout import Layout, width
 from prunus.tracing.algebra.polynomial import Polynomial
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from prunus.coupling.counts import Array
-from prunus.coupling.structure import Counts, Structure
-from prunus.tracing.algebra.polynomial import Polynomial, settle
+from prunus.coupling.structure import Counts
+from prunus.tracing.algebra.polynomial import Polynomial
 
 # Groups that move together: for each atom its count on each rung. Rung 0 is the full size.
 Ladder = dict[int, Array]
@@ -18,15 +18,6 @@ Rungs = Sequence[int]  # a rung for each ladder
 
 # The counts that the model allows nearest to these shares of some atoms.
 Chooser = Callable[[Mapping[int, float]], Counts]
-
-
-def tied_sets(structure: Structure, atoms: Iterable[int]) -> list[list[int]]:
-    sets = {atom: [atom] for atom in atoms}
-    fixed = [atom for atom in structure.full if atom not in sets]
-    for condition in settle(structure.conditions, structure.full, fixed)[0]:
-        joined = sorted({each for atom in condition.variables for each in sets[atom]})
-        sets.update(dict.fromkeys(joined, joined))
-    return [members for atom, members in sets.items() if atom == members[0]]
 
 
 def build_ladders(

@@ -45,7 +45,11 @@ def linear(op: OperatorCall) -> None:
     contract(op, operands, [*batch, *made], op["bias"])
 
 
-@rule(Role.CONTRACTION, "matmul linalg_matmul mm bmm mv dot addmm baddbmm addmv", Trait.MULTIPLIES)
+@rule(
+    Role.CONTRACTION,
+    "matmul linalg_matmul mm bmm mv dot addmm baddbmm addmv _sparse_mm _sparse_addmm",
+    Trait.MULTIPLIES,
+)
 def matmul(op: OperatorCall) -> None:
     *bias, left, right = op.node.inputs[: 3 if "add" in op.node.name else 2]
     rows, columns = ["row"] * (len(left.shape) > 1), ["column"] * (len(right.shape) > 1)
@@ -126,6 +130,27 @@ def convolution(op: OperatorCall) -> None:
     node.macs = ((*(op.x if transposed else op.out).axes, columns, *kernel),)
     if count > 1 and inner.size > 1:
         node.made = (channels,)  # whole groups can go, which is not so for a depthwise layer
+
+
+@rule(Role.CONTRACTION, "torchvision::deform_conv2d", Trait.MULTIPLIES)
+def deformable_convolution(op: OperatorCall) -> None:
+    weight, bias, node = op["weight"], op["bias"], op.node
+    channels, (rows, columns, *kernel) = op.x.axes[1], weight.axes
+    op.freeze(kernel, "it is a kernel's extent", routine=True)
+    op.freeze([*op.x.axes[2:], *op["offset"].axes, *op["mask"].axes], "it says where to sample")
+    for name in ("offset_groups", "groups"):
+        groups, inner = op.split(channels, channels.size // op[name])
+        op.require(groups, op.size(name))
+        if name == "offset_groups":
+            op.freeze([groups], "each of these groups has offsets of its own", routine=True)
+    row_groups, made = op.split(op.unify(rows, bias.axes[0]), rows.size // groups.size)
+    op.unify(groups, row_groups)
+    op.unify(inner, columns)
+    op.out.axes = (op.x.axes[0], rows, *map(op.fixed, op.out.shape[2:]))
+    # No activation: it samples its input, so it cannot be refitted as a matrix.
+    node.weight, node.bias = weight, bias
+    node.made, node.summed, node.batched = (made,), (inner,), (groups,)
+    node.macs = ((*op.out.axes, columns, *kernel),)
 
 
 def _slide(op: OperatorCall, axis: Axis, size: int, kernel: Axis) -> Axis:

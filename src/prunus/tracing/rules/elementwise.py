@@ -28,9 +28,10 @@ from prunus.tracing.tape import Role, Trait
     """where.self where.ScalarSelf where.ScalarOther where.Scalar max.other min.other
     native_dropout bernoulli uniform normal.default exponential fill zero hardsigmoid hardtanh celu
     selu softplus softshrink hardshrink threshold log_sigmoid rrelu floor_divide rsub
-    complex polar real imag isclose equal allclose __and__ __or__ __xor__ __iand__ __ior__
+    complex polar real imag isclose __and__ __or__ __xor__ __iand__ __ior__
     fake_quantize_per_tensor_affine""",
 )
+@rule(Role.POINTWISE, "equal allclose", Trait.READS_OUT)
 @rule(Role.MOVEMENT, "copy")
 def pointwise(op: OperatorCall) -> None:
     inputs = ((value, trailing(value)) for value in op.node.inputs)
@@ -175,9 +176,10 @@ def counted(op: OperatorCall) -> None:
     freeze_all(op, f"it meets a tensor that {op.node.name} fills position by position")
 
 
+@rule(Role.REDUCTION, "item _local_scalar_dense is_nonzero", Trait.READS_OUT)
 @rule(
     Role.REDUCTION,
-    """item _local_scalar_dense is_nonzero _assert_async _assert_tensor_metadata is_same_size
+    """_assert_async _assert_tensor_metadata is_same_size
     _has_compatible_shallow_copy_type is_pinned record_stream result_type""",
 )
 def inspected(op: OperatorCall) -> None:

@@ -10,11 +10,13 @@ from prunus.base.private import OpOverload, overload_name
 from prunus.tracing.rules import (  # noqa: F401
     contraction,
     elementwise,
+    fake_quantization,
     indexing,
     movement,
     recurrence,
     reduction,
     routing,
+    strided,
 )
 from prunus.tracing.rules.table import RULES, Rule
 from prunus.tracing.tape import Role, operator_name

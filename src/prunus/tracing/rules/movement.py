@@ -20,6 +20,7 @@ from prunus.tracing.tape import Role, Trait
     _autocast_to_reduced_precision _autocast_to_full_precision""",
     Trait.SAME_VALUES,
 )
+@rule(Role.MOVEMENT, "_to_sparse _to_sparse_csr _to_dense")
 @rule(Role.MOVEMENT, "detach requires_grad resolve_conj resolve_neg _conj conj")
 def same(op: OperatorCall) -> None:
     op.out.axes = op.x.axes
@@ -235,7 +236,8 @@ def slice_(op: OperatorCall) -> None:
 def _distrust_literals(op: OperatorCall, numbers: list[int]) -> None:
     """Once Python has read the size, a plain number may be ``int(0.5 * size)``, and would move."""
     axis = op.x.axes[op.dim()]
-    if find(axis).was_read and any(type(n) is int and 2 < abs(n) < axis.size for n in numbers):
+    literals = [plain(number) for number in numbers if not isinstance(number, Size)]
+    if find(axis).was_read and any(2 < abs(number) < axis.size for number in literals):
         op.freeze([axis], "the code divides it at a literal, or at a number made through floats")
 
 
