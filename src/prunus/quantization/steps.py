@@ -108,7 +108,7 @@ def _require_signal(calibration: Calibration) -> None:
     """Ranges and corrections that were fitted to blank data would ruin the model."""
     if all(calibration.ranks.gather(all(map(_is_blank, calibration.batches)))):
         raise PrunusError(
-            "The data is blank: each of its tensors holds a single value. Pass real samples, or "
+            "The data is blank: each sample holds one value all over. Pass real samples, or "
             "leave data out. Nothing was changed."
         )
 
@@ -116,8 +116,10 @@ def _require_signal(calibration: Calibration) -> None:
 def _is_blank(batch: Batch) -> bool:
     call = batch.call
     tensors = tensors_in((call.args, call.kwargs) if isinstance(call, Inputs) else batch.raw)
-    tensors = [tensor for tensor in tensors if tensor.numel() > 1 and not tensor.is_sparse]
-    return bool(tensors) and all((tensor == tensor.flatten()[0]).all() for tensor in tensors)
+    # A blank image has another value in each channel once it is normalised.
+    planes = [x.flatten(-2) if x.dim() > 2 else x for x in tensors if x.dim() and not x.is_sparse]
+    planes = [x for x in planes if x.shape[-1] > 1 and x.numel()]
+    return bool(planes) and all((x == x[..., :1]).all() for x in planes)
 
 
 class _Inexact(Exception):

@@ -42,7 +42,7 @@ class _Operators(Quantized):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__setitem__ and isinstance(args[0], Quantized):
             raise PrunusError(READ_ONLY)  # it would write into a temporary value
-        if func in _ROW_PRODUCTS and args and not isinstance(args[0], Quantized):
+        if func in _ROW_PRODUCTS and args and type(args[0]) is Tensor and args[0].dim() > 2:
             args = (args[0].contiguous(), *args[1:])  # or it becomes a batched product
         return TorchAOBaseTensor.__torch_function__(func, types, args, kwargs)
 

@@ -66,6 +66,7 @@ class Surgery:
                 del self._snapshot
 
     def apply(self, edits: Iterable[Edit]) -> None:
+        self._holders = None
         for edit in edits:
             try:
                 match edit:
@@ -160,7 +161,6 @@ class Surgery:
         if isinstance(path := edit.options.get("path"), list):
             self._copy_settings(module, tuple(path))
         RESTRUCTURINGS[edit.how](module, **edit.options)
-        self._holders = None
         _note(
             module,
             "restructurings",

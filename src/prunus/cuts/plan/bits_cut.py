@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -82,12 +82,15 @@ class BitsCut(Cut):
         self._require_fit(named_tensors(surgery.model))
         require_finite_weights(surgery.model)
         move_outliers(surgery, self.exponents)
+        surgery.apply(self._edits(surgery))
+        return [REPLAYED] if self.rounded is None else []
+
+    def _edits(self, surgery: Surgery) -> Iterator[Quantize]:
         for name, weight in self.weights.items():
             if weight.scheme is not None:
                 parts = (self.rounded or {}).get(name)
                 parts = parts or round_weight(surgery.tensor(name), weight.scheme)
-                surgery.apply([Quantize(name, with_span(parts, weight.span))])
-        return [REPLAYED] if self.rounded is None else []
+                yield Quantize(name, with_span(parts, weight.span))
 
     def _require_fit(self, tensors: Mapping[str, Tensor]) -> None:
         if any(tensor.is_meta for name, tensor in tensors.items() if name in self.weights):
