@@ -68,7 +68,7 @@ def identity(node: Any) -> str | None:
 def identify(node: fx.Node) -> None:
     """Give the node its identity. The nodes that it reads already have theirs."""
     if "weight" in node.meta:
-        text = node.meta["weight"]
+        text = f"{node.meta['weight']} {node.meta.get('part')}"
     elif node.meta.get("literal"):
         literal = node.meta["constant"]
         text = f"{literal.dtype} {literal.device} {literal.shape} {literal.tolist()}"

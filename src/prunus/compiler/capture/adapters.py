@@ -10,7 +10,10 @@ from torch import nn
 from prunus.compiler.capture.weights import LowRankUpdate
 
 _LAYERS = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)}
-_WRAPPERS = {"Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding"}
+_WRAPPERS = {
+    "peft.tuners.lora.layer": ("Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding"),
+    "peft.tuners.lora.torchao": ("TorchaoLoraLinear",),
+}
 _BOOKKEEPING = {
     "peft_config",
     "_peft_config",
@@ -47,7 +50,7 @@ def is_tuner(module: nn.Module) -> bool:
 def can_fold(wrapper: Any) -> bool:
     """Whether this is a PEFT layer whose active adapters are all plain LoRAs on a plain layer."""
     kind = type(wrapper)
-    if kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in _WRAPPERS:
+    if kind.__name__ not in _WRAPPERS.get(kind.__module__, ()):
         return False
     base = wrapper.base_layer
     if not is_layer(base) or any(map(_is_altered, wrapper.modules())):

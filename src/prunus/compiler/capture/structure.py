@@ -11,12 +11,14 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunus.base.quantized import quantized_parts
 from prunus.compiler import private
 from prunus.compiler.capture import adapters
 from prunus.compiler.capture.weights import AdaptedWeight, LowRankUpdate, is_plain
@@ -140,6 +142,8 @@ class ModelWalk:
             for name in layer_slots(module):
                 weight = AdaptedWeight(getattr(module, name), updates.get(name, ()))
                 self.weights[f"{path}:{name}"] = weight
+                if weight.updates and weight.tensor.ndim > 2 and quantized_parts(weight.tensor):
+                    self.signature.append("a LoRA, which an integer convolution cannot take")
             del self._paths[id(module)]
 
     def _watch(self, module: nn.Module) -> None:
@@ -214,6 +218,11 @@ class ModelWalk:
 
     def _tensor(self, tensor: Tensor, path: str) -> None:
         self.weights[path] = AdaptedWeight(tensor)
+        parts = quantized_parts(tensor)
+        if parts is not None:
+            self.dicts.append(vars(tensor))  # where loading may put other tensors
+            self.signature.append((*astuple(parts.scheme), tensor.dtype, tensor.shape))
+            tensor = parts.qdata
         if not is_plain(tensor):
             self.obstacle = f"{path[1:]!r} is not a plain dense tensor"
             return

@@ -18,6 +18,7 @@ from prunus.compiler.capture.calls import TraceRequest
 from prunus.compiler.capture.floats import FloatInput
 from prunus.compiler.capture.model_copy import Assignment, ModelCopy
 from prunus.compiler.capture.structure import ModelWalk
+from prunus.compiler.capture.weights import is_plain
 from prunus.compiler.errors import Uncapturable, summary
 
 aten = torch.ops.aten
@@ -169,16 +170,20 @@ def _export(
 
 def _examples_of(weights: list[Tensor]) -> list[Tensor]:
     """Export would treat tied weights as one. Unwritten memory is free only on a CPU."""
-    examples, storages = [], set()
+    examples = []
+    storages: set[torch.UntypedStorage] = set()
     for weight in weights:
-        storage = weight.untyped_storage()
-        is_whole = weight.is_contiguous() and storage.nbytes() == weight.nbytes
-        if weight.is_cpu or not is_whole or storage in storages or weight.is_inference():
+        if weight.is_cpu or not _owns_memory(weight) or weight.untyped_storage() in storages:
             examples.append(torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
         else:
             examples.append(weight.detach())
-        storages.add(storage)
+            storages.add(weight.untyped_storage())
     return examples
+
+
+def _owns_memory(weight: Tensor) -> bool:
+    is_ordinary = is_plain(weight) and weight.is_contiguous() and not weight.is_inference()
+    return is_ordinary and weight.untyped_storage().nbytes() == weight.nbytes
 
 
 def _is_functional(graph: fx.Graph) -> bool:
@@ -227,8 +232,12 @@ def _refuse_writes(program: torch.export.ExportedProgram, given: list[fx.Node]) 
 def _constant(value: Any, weights: list[Tensor]) -> Tensor:
     if not isinstance(value, Tensor):
         raise Uncapturable("it uses an object that a graph cannot hold")
-    storages = {weight.untyped_storage() for weight in weights}
-    if isinstance(value, nn.Parameter) or value.untyped_storage() in storages:
+    storages = {weight.untyped_storage() for weight in weights if is_plain(weight)}
+    if (
+        not is_plain(value)
+        or isinstance(value, nn.Parameter)
+        or value.untyped_storage() in storages
+    ):
         raise Uncapturable("it reaches a weight through a closure or a global, not an attribute")
     return value.detach()  # shares later writes, but keeps the shape that was traced
 

@@ -62,7 +62,7 @@ class _Revisions:
                     self.latest += 1
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._numbers and not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling() and self._numbers:
             groups = (group["params"] for group in optimizer.param_groups)
             self.forget(filter(is_plain, chain.from_iterable(groups)))
 

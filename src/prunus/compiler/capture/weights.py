@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+
+from prunus.base.quantized import quantized_parts
+
+Part = Literal["integers", "scales", "grid", "down", "up"]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -27,13 +32,49 @@ class AdaptedWeight:
     tensor: Tensor
     updates: tuple[LowRankUpdate, ...] = ()
 
+    def stored(self) -> list[Tensor]:
+        """The plain tensors that hold the weight."""
+        parts = quantized_parts(self.tensor)
+        return [self.tensor] if parts is None else list(parts.tensors().values())
+
     def tensors(self) -> list[Tensor]:
         factors = [part for update in self.updates for part in (update.left, update.right)]
-        return [self.tensor, *(part for part in factors if part is not None)]
+        return [*self.stored(), *(part for part in factors if part is not None)]
+
+    def part(self, name: Part, scale: float) -> Tensor:
+        """What a kernel needs of a quantised weight."""
+        parts = quantized_parts(self.tensor)
+        assert parts is not None
+        if name == "integers":
+            return parts.integers()
+        if name == "scales":
+            return parts.scales()
+        if name == "grid":
+            grid: Any = parts.act_quant_scale, parts.act_quant_zero_point
+            return torch.stack([number.float().reshape(()) for number in grid])
+        down, up = self._low_rank(parts.scheme.inputs[0], scale)
+        return down if name == "down" else up
+
+    def _low_rank(self, input_dim: int, scale: float) -> tuple[Tensor, Tensor]:
+        """All updates of a matrix as one: [input, rank] and [rank, output]. The rank may be 0."""
+        shape, device = self.tensor.shape, self.tensor.device
+        downs = [torch.empty(shape[input_dim], 0, dtype=torch.float32, device=device)]
+        ups = [torch.empty(0, shape[1 - input_dim], dtype=torch.float32, device=device)]
+        for update in self.updates:
+            assert update.right is not None
+            left = update.left.detach().float() * (update.scale * scale)
+            right = update.right.detach().float()
+            is_reversed = update.transposed == (
+                input_dim == 1
+            )  # as for an embedding that is a head
+            downs.append(left if is_reversed else right.T)
+            ups.append(right if is_reversed else left.T)
+        return torch.cat(downs, 1), torch.cat(ups)
 
     def value(self, scale: float) -> Tensor:
         """The contiguous sum, with every update scaled once more by ``scale``."""
-        base = self.tensor.detach()
+        parts = quantized_parts(self.tensor)
+        base = self.tensor.detach() if parts is None else parts.dequantize()
         if not self.updates:
             return base.contiguous()
         precise = torch.promote_types(base.dtype, torch.float32)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from prunus.base.quantized import Scheme
 from prunus.compiler import private
 from prunus.compiler.graphs import Emit
 from prunus.compiler.kernels import native
@@ -16,6 +17,7 @@ from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 aten = torch.ops.aten
 
 PLANES = 4  # an input of so few channels is taken to be an image, which comes plane by plane
+BLOCK = 32  # how many 4-bit weights share a scale in cpp/quantized.cpp
 
 # Its relu, relu6 and hardsigmoid are left out, because they turn NaN into a number.
 _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
@@ -48,18 +50,71 @@ class Native:
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry = layer.geometry
         activation = native.ACTIVATIONS.index(layer.activation)
-        channels, _, *window = geometry.weight
         bias = as_float_vector(emit, layer.bias)
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
-            return emit(native.linear, *operands, activation, channels)
+            return emit(native.linear, *operands, activation, geometry.weight[0])
         has_planes = geometry.weight[1] * geometry.groups <= PLANES
         x = emit(native.interleave, layer.x) if has_planes else _pixels(emit, layer.x)
         residual = None if layer.residual is None else _pixels(emit, layer.residual)
-        settings = [native.ALGORITHMS.index(self.algorithm), activation, channels, *window]
-        settings += geometry.stride + geometry.padding + geometry.dilation
+        settings = _convolution_settings(layer, self.algorithm)
         result = emit(native.convolve, x, packed, bias, residual, settings)
         return emit(aten.permute.default, result, [0, 3, 1, 2])
+
+
+@dataclass(frozen=True)
+class QuantizedOperands:
+    """The parts of a quantised weight, as nodes or real tensors. See `AdaptedWeight.part`."""
+
+    integers: Any
+    scales: Any
+    grid: Any = None
+    down: Any = None
+    up: Any = None
+
+
+@dataclass(frozen=True)
+class NativeQuantized:
+    """Our kernels for 8 and 4 bits. The layer's ``weight`` is only a factor for each output."""
+
+    scheme: Scheme
+    operands: QuantizedOperands
+
+    @staticmethod
+    def supports(scheme: Scheme, geometry: Geometry) -> bool:
+        if geometry.device.type != "cpu" or geometry.dtype not in native.DTYPES:
+            return False
+        if geometry.is_linear:
+            return scheme.activations != "static" and (scheme.group_size or BLOCK) % BLOCK == 0
+        is_plain = len(geometry.weight) == 4 and geometry.groups == 1
+        return is_plain and geometry.dtype == torch.float32 and scheme.activations == "static"
+
+    def pack(self, emit: Emit, layer: FusedLayer) -> Any:
+        integers = self.operands.integers
+        if not layer.geometry.is_linear:
+            filters = emit(aten.reshape.default, integers, list(layer.geometry.weight))
+            integers = emit(aten.flatten.using_ints, _pixels(emit, filters), 1)
+        operands = integers, self.operands.scales, self._factors(emit, layer)
+        return emit(native.pack_quantized, *operands, self.scheme.group_size or 0)
+
+    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
+        bias = as_float_vector(emit, layer.bias)
+        if layer.geometry.is_linear:
+            up = emit(aten.mul.Tensor, self.operands.up, self._factors(emit, layer))
+            operands = layer.x, packed, bias, layer.residual, self.operands.down, up
+            settings = native.ACTIVATIONS.index(layer.activation), layer.geometry.weight[0]
+            rounds_input = self.scheme.activations == "dynamic"
+            return emit(
+                native.linear_quantized, *operands, *settings, self.scheme.bits, rounds_input
+            )
+        residual = None if layer.residual is None else _pixels(emit, layer.residual)
+        images = _pixels(emit, layer.x), packed, bias, residual, self.operands.grid
+        result = emit(native.convolve_quantized, *images, _convolution_settings(layer, "direct"))
+        return emit(aten.permute.default, result, [0, 3, 1, 2])
+
+    @staticmethod
+    def _factors(emit: Emit, layer: FusedLayer) -> Any:
+        return as_float_vector(emit, emit(aten.reshape.default, layer.weight, [-1]))
 
 
 @dataclass(frozen=True)
@@ -152,6 +207,13 @@ def _algorithms(geometry: Geometry) -> list[str]:
     if window == [3, 3] and geometry.stride == geometry.dilation == (1, 1):
         return ["direct", "winograd2", "winograd4"]
     return ["direct"]
+
+
+def _convolution_settings(layer: FusedLayer, algorithm: str) -> list[int]:
+    geometry = layer.geometry
+    channels, _, *window = geometry.weight
+    codes = native.ALGORITHMS.index(algorithm), native.ACTIVATIONS.index(layer.activation)
+    return [*codes, channels, *window, *geometry.stride, *geometry.padding, *geometry.dilation]
 
 
 def _pixels(emit: Emit, image: Any) -> Any:

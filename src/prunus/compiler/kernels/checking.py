@@ -12,8 +12,16 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from prunus.base.quantized import QuantizedParts, Scheme
+from prunus.base.rounding import round_weight, with_span
 from prunus.compiler.kernels import native, sequences, tuning
-from prunus.compiler.kernels.backends import Kernel, Native, Plain
+from prunus.compiler.kernels.backends import (
+    Kernel,
+    Native,
+    NativeQuantized,
+    Plain,
+    QuantizedOperands,
+)
 from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 from prunus.compiler.kernels.tuning import noise
 
@@ -86,6 +94,37 @@ def rotation_works(width: int) -> bool:
     first, second = x.chunk(2, -1)
     wanted = x * cos + torch.cat([-second, first], -1) * sin
     return _agree(native.rotate(x, cos, sin), wanted, "rotary", f"heads of size {width}")
+
+
+@functools.cache
+def quantized_works(scheme: Scheme) -> bool:
+    """With remainders of rows, columns and outputs, for a few rows and for many."""
+    cpu = torch.float32, torch.device("cpu")
+    geometry = Geometry((70, 150), *cpu)
+    shapes: list[tuple[int, ...]] = [(1, 150), (37, 150)]
+    if scheme.activations == "static":
+        geometry = Geometry((70, 19, 3, 3), *cpu, (1, 1), (1, 1), (1, 1))
+        shapes = [(1, 19, 1, 2), (2, 19, 7, 5)]
+    scheme = replace(scheme, inputs=tuple(range(1, len(geometry.weight))))
+    for shape in shapes:
+        layer = tuning.example(geometry, shape, "none", residual=True)
+        span = (-2.0, 2.0) if scheme.activations == "static" else None
+        parts = with_span(round_weight(layer.weight, scheme), span)
+        got = quantized_result(parts, layer)
+        plain = replace(layer, x=parts.rounded_input(layer.x), weight=parts.dequantize())
+        if not _agree(got, tuning.result(Plain(), plain), "quantised", f"{scheme.bits} bits"):
+            return False
+    return True
+
+
+def quantized_result(parts: QuantizedParts, layer: FusedLayer) -> Tensor:
+    """What the native kernel gives for the layer, with these parts in place of its weight."""
+    outputs, inputs, *_ = parts.shape
+    grid = torch.tensor([float(parts.act_quant_scale or 0), float(parts.act_quant_zero_point or 0)])
+    no_lora = noise(inputs, 0), noise(0, outputs)
+    operands = QuantizedOperands(parts.integers(), parts.scales(), grid.float().cpu(), *no_lora)
+    factors = torch.ones(outputs, device="cpu")
+    return tuning.result(NativeQuantized(parts.scheme, operands), replace(layer, weight=factors))
 
 
 @functools.cache

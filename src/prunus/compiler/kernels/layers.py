@@ -67,9 +67,12 @@ class FusedLayer:
 
 def match(node: fx.Node) -> FusedLayer | None:
     """The layer that starts at this node, if its weights do not depend on the inputs."""
-    layer = _start(node)
-    if layer is None:
-        return None
+    layer = bare_layer(node)
+    return None if layer is None else fuse(layer)
+
+
+def fuse(layer: FusedLayer) -> FusedLayer:
+    """Let the layer take over the operators after it."""
     while _extend(layer, _fold):
         pass
     _extend(layer, _take_residual)
@@ -86,7 +89,7 @@ def _extend(layer: FusedLayer, take: Callable[[FusedLayer, fx.Node], bool]) -> b
     return True
 
 
-def _start(node: fx.Node) -> FusedLayer | None:
+def bare_layer(node: fx.Node) -> FusedLayer | None:
     if node.target not in (*_CONVOLUTIONS, *_PRODUCTS, aten.linear.default, aten.addmm.default):
         return None
     given = graphs.arguments(node)

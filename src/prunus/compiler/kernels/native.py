@@ -25,7 +25,8 @@ CORE = Library(
 IMAGES = Library(
     "images", ("convolution", "depthwise", "winograd", "layers", "group_norm", "sequence")
 )
-LIBRARIES = CORE, IMAGES
+QUANTIZED = Library("quantized", (*_PANELS, "convolution", "quantized"))
+LIBRARIES = CORE, IMAGES, QUANTIZED
 LIBRARY_OF: dict[Any, Library] = {}
 
 _LAYER = "Tensor x, Tensor packed, Tensor? bias, Tensor? residual"
@@ -94,6 +95,18 @@ group_norm = _declare(
     "group_norm",
     "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, int activation",
     _same_shape,
+)
+pack_quantized = _declare(
+    QUANTIZED, "pack_quantized", "Tensor integers, Tensor scales, Tensor factors, int group"
+)
+linear_quantized = _declare(
+    QUANTIZED,
+    "linear_quantized",
+    f"{_LAYER}, Tensor down, Tensor up, int activation, int features, int bits, bool rounds_input",
+    lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-3]),
+)
+convolve_quantized = _declare(
+    QUANTIZED, "convolve_quantized", f"{_LAYER}, Tensor grid, int[] settings", _convolved
 )
 average = _declare(
     IMAGES, "average", "Tensor x", lambda x: x.new_empty(x.shape[0], 1, 1, x.shape[3])

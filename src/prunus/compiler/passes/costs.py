@@ -46,8 +46,9 @@ def layer_seconds(graph: fx.Graph) -> float:
 
 
 def is_worth_fusing(graph: fx.Graph, layer_seconds: float) -> bool:
-    if graph.find_nodes(op="call_function", target=native.append):
-        return False  # Inductor would copy the cache that this extends in place
+    # Inductor would copy the cache that one extends in place, and fix the other's rank of LoRAs.
+    if any(node.target in (native.append, native.linear_quantized) for node in graph.nodes):
+        return False
     moved = 0
     for node in graph.nodes:
         if _FUSIBLE.intersection(getattr(node.target, "tags", ())) and not graphs.identity(node):

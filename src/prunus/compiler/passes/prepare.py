@@ -23,7 +23,8 @@ _BROADCASTS = aten.expand.default, aten.repeat.default
 class Derivation:
     """Computes one derived weight from the model's weights.
 
-    A step's target is an operator, the path of a weight, or a constant tensor.
+    A step's target is an operator, the path of a weight, or a constant tensor. A path's
+    argument names a part of a quantised weight.
     """
 
     key: str
@@ -36,7 +37,10 @@ class Derivation:
         steps = []
         for source in nodes:
             target = source.meta.get("weight", source.meta.get("constant", source.target))
-            steps.append(Step.of(source, references, target))
+            if "part" in source.meta:
+                steps.append(Step(target, (source.meta["part"],), {}))
+            else:
+                steps.append(Step.of(source, references, target))
         return cls(str(graphs.identity(node)), steps)
 
     @property
@@ -54,8 +58,10 @@ class Derivation:
         for step in self.steps:
             if isinstance(step.target, str):
                 weight = weights[step.target]
-                borrowed.add(weight.tensor.untyped_storage())
-                values.append(weight.value(scale))
+                borrowed.update(tensor.untyped_storage() for tensor in weight.stored())
+                values.append(
+                    weight.part(step.args[0], scale) if step.args else weight.value(scale)
+                )
             elif isinstance(step.target, Tensor):
                 values.append(step.target)
             else:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx, nn
 
+from prunus.base.quantized import quantized_parts
 from prunus.compiler import expressions, graphs, private
 from prunus.compiler.capture import calls
 from prunus.compiler.capture.calls import TraceRequest
@@ -22,7 +23,7 @@ from prunus.compiler.kernels import native
 from prunus.compiler.kernels.backends import Kernel
 from prunus.compiler.kernels.libraries import Library
 from prunus.compiler.options import Options
-from prunus.compiler.passes import costs, lowering, prepare, rewrite
+from prunus.compiler.passes import costs, lowering, prepare, quantized, rewrite
 from prunus.compiler.passes.prepare import Derivation
 from prunus.compiler.progress import Report
 from prunus.compiler.runtime import cuda
@@ -81,8 +82,12 @@ class Builder:
         graph = captured.graph
         is_recordable = cuda.can_record(graph)
         rewrite.simplify(graph, captured.state_outputs)
+        quantized.mark_layers(graph, self.walk.weights)
         is_random = any(map(graphs.is_random, graph.nodes))
         layer_seconds = costs.layer_seconds(graph)
+        if use_native:
+            quantized.lower(graph)
+        quantized.round_inputs(graph)
         if on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
         lowering.lower(graph, self.kernels, use_native=use_native)
@@ -116,8 +121,12 @@ class Builder:
 
     def _libraries(self) -> list[Library]:
         """The kernels that the model is sure to need, which can be built while it is traced."""
-        has_images = any(issubclass(kind, nn.Conv2d) for kind, _ in self.walk.kinds)
-        return [native.CORE, native.IMAGES] if has_images else [native.CORE]
+        libraries = [native.CORE]
+        if any(issubclass(kind, nn.Conv2d) for kind, _ in self.walk.kinds):
+            libraries.append(native.IMAGES)
+        if any(quantized_parts(weight.tensor) for weight in self.walk.weights.values()):
+            libraries.append(native.QUANTIZED)
+        return libraries
 
     def _generate(
         self, graph: fx.Graph, derivations: list[Derivation], symbols: private.Symbols

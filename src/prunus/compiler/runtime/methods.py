@@ -166,6 +166,8 @@ def _without_stand_ins(value: Any) -> Any:
     if isinstance(value, types.MethodType) and isinstance(value.__self__, _StandIn):
         return types.MethodType(value.__func__, _real(value.__self__))
     if isinstance(value, nn.Module) and not isinstance(value, Transparent | _StandIn):
-        for name, child in value._modules.items():
-            value._modules[name] = _without_stand_ins(child)
+        for parent in value.modules():
+            for name, child in parent._modules.items():
+                if isinstance(child, _StandIn):
+                    parent._modules[name] = _real(child)
     return _real(value)

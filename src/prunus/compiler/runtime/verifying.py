@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.nested import tensors_in
+from prunus.base.quantized import quantized_parts
 from prunus.compiler.capture import trees
 from prunus.compiler.capture.calls import CallSignature
 from prunus.compiler.capture.model_copy import ModelCopy
@@ -33,7 +34,10 @@ def eager_outcome(
     model: nn.Module, walk: ModelWalk, signature: CallSignature, given: trees.Leaves, scale: float
 ) -> Any:
     """The result, and the arguments afterwards. Neither the model nor the caller's are touched."""
-    weights = {path: weight.value(scale) for path, weight in walk.weights.items()}
+    weights = {
+        path: weight.value(scale) if weight.updates else weight.tensor
+        for path, weight in walk.weights.items()
+    }
     module = ModelCopy(model, walk, weights).modules[signature.path]
     _, (args, kwargs) = copy_arguments(signature, given)
     with torch.no_grad():
@@ -55,8 +59,8 @@ def _tensors(outcome: Any) -> list[Tensor]:
 
 
 def _is_precise(tensor: Tensor) -> bool:
-    is_narrow = tensor.dtype in (torch.bfloat16, torch.float16, torch.int8, torch.uint8)
-    return tensor.is_cpu and not is_narrow
+    is_narrow = tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.is_cpu and not is_narrow and quantized_parts(tensor) is None
 
 
 def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:

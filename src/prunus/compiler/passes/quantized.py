@@ -1,0 +1,142 @@
+"""Gives the layers of a quantised model their meaning, and their kernels.
+
+A model is traced with a floating-point tensor in place of each quantised weight, and any operator
+may read that value. Where it is a layer's weight, an integer kernel takes over. Without one, the
+layer stays in floating point, and its input is rounded as the eager model rounds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from prunus.base.quantized import Scheme, quantized_parts
+from prunus.compiler import graphs
+from prunus.compiler.capture.weights import AdaptedWeight, Part
+from prunus.compiler.graphs import Emit, value
+from prunus.compiler.kernels import checking, layers
+from prunus.compiler.kernels.backends import NativeQuantized, QuantizedOperands
+
+aten = torch.ops.aten
+
+_CONVOLUTIONS = aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution
+_PRODUCTS = aten.linear, aten.matmul, aten.mm, aten.addmm
+_TRANSPOSES = aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A quantised weight that a product or a convolution sums over in the scheme's dimensions."""
+
+    path: str
+    scheme: Scheme
+    has_lora: bool
+
+
+def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
+    """Note in each such node's meta which weight it uses."""
+    for node in graph.nodes:
+        kind = _kind(node)
+        if kind not in _CONVOLUTIONS + _PRODUCTS:
+            continue
+        source, is_transposed = _source(node.args[_input_place(node) + 1])
+        weight = weights.get(source.meta.get("weight", ""))
+        parts = None if weight is None else quantized_parts(weight.tensor)
+        if weight is None or parts is None:
+            continue
+        scheme = parts.scheme
+        if kind in _CONVOLUTIONS:
+            fits = scheme.activations == "static"
+        else:
+            summed = 1 if is_transposed != (kind == aten.linear) else 0
+            fits = len(parts.shape) == 2 and scheme.inputs == (summed,)
+        if fits:
+            node.meta["quantized"] = _Use(source.meta["weight"], scheme, bool(weight.updates))
+
+
+def lower(graph: fx.Graph) -> None:
+    for node in [node for node in graph.nodes if "quantized" in node.meta]:
+        use = node.meta["quantized"]
+        layer = layers.bare_layer(node)
+        if layer is None or not NativeQuantized.supports(use.scheme, layer.geometry):
+            continue
+        geometry = layer.geometry
+        if (use.has_lora and not geometry.is_linear) or not checking.quantized_works(use.scheme):
+            continue
+        names: list[Part] = ["down", "up"] if geometry.is_linear else ["grid"]
+        parts = {name: _part(graph, use, name) for name in ("integers", "scales", *names)}
+        kernel = NativeQuantized(use.scheme, QuantizedOperands(**parts))
+        shape = [geometry.weight[0]] + [1] * (len(geometry.weight) - 1)
+        with graphs.emitting_before(node) as emit:
+            ones = emit(aten.new_ones.default, parts["scales"], shape)
+        layer.weight = ones  # into which scales after the layer are folded
+        layers.fuse(layer)
+        with graphs.emitting_before(layer.nodes[-1]) as emit:
+            result = kernel.apply(emit, layer, kernel.pack(emit, layer))
+        graphs.replace_chain(layer.nodes, result)
+    graph.eliminate_dead_code()
+
+
+def round_inputs(graph: fx.Graph) -> None:
+    """For the marked layers that are left."""
+    for node in graph.nodes:
+        use = node.meta.get("quantized")
+        if use is None or use.scheme.activations == "float":
+            continue
+        place = _input_place(node)
+        x = node.args[place]
+        grid = _part(graph, use, "grid") if use.scheme.activations == "static" else None
+        with graphs.emitting_before(node) as emit:
+            rounded = _round(emit, x, grid)
+        rounded.meta["val"] = value(x)
+        node.update_arg(place, rounded)
+
+
+def _round(emit: Emit, x: fx.Node, grid: fx.Node | None) -> Any:
+    """`round_activation` of base/quantized.py, as nodes."""
+    values = emit(aten._to_copy.default, x, dtype=torch.float32)
+    if grid is None:
+        peaks = emit(aten.amax.default, emit(aten.abs.default, values), [-1], True)
+        scale = emit(aten.div.Tensor, peaks, 127.5)
+        scale = emit(aten.clamp_min.default, scale, torch.finfo(torch.float32).eps)
+        shift = 0
+    else:
+        scale = emit(aten.select.int, grid, 0, 0)
+        shift = emit(aten.select.int, grid, 0, 1)
+    values = emit(aten.mul.Tensor, values, emit(aten.reciprocal.default, scale))
+    values = emit(aten.add.Tensor, emit(aten.round.default, values), shift)
+    values = emit(aten.sub.Tensor, emit(aten.clamp.default, values, -128, 127), shift)
+    return emit(aten._to_copy.default, emit(aten.mul.Tensor, values, scale), dtype=value(x).dtype)
+
+
+def _kind(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _input_place(node: fx.Node) -> int:
+    return 1 if _kind(node) == aten.addmm else 0
+
+
+def _source(node: Any) -> tuple[fx.Node, bool]:
+    """What an operand is a cast or a transpose of, and whether it is transposed."""
+    is_transposed = False
+    while _kind(node) in (*_TRANSPOSES, aten._to_copy):
+        if _kind(node) in _TRANSPOSES:
+            if value(node).ndim != 2:
+                break
+            swapped = node.target(torch.empty(1, 2, device="meta"), *node.args[1:])
+            is_transposed ^= swapped.shape == (2, 1)
+        node = node.args[0]
+    return node, is_transposed
+
+
+def _part(graph: fx.Graph, use: _Use, name: Part) -> fx.Node:
+    with graph.inserting_before(next(iter(graph.nodes))):
+        node = graph.placeholder(name)
+    node.meta.update(weight=use.path, part=name)
+    graphs.identify(node)
+    return node

@@ -1,0 +1,199 @@
+"""The kernels for 8 and 4 bits against a plain reference, and quantised models when compiled."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler_support import (
+    Function,
+    add_lora,
+    assert_close,
+    llama,
+    operators,
+    strictly,
+)
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import prunus
+from prunus.base.quantized import QuantizedParts, Scheme
+from prunus.base.rounding import round_weight, with_span
+from prunus.compiler import private
+from prunus.compiler.kernels import backends, checking, native, tuning
+from prunus.compiler.kernels.layers import FusedLayer, Geometry
+
+LINEAR_SCHEMES = [
+    Scheme(8, (1,)),
+    Scheme(8, (1,), None, "dynamic"),
+    Scheme(4, (1,), 32),
+    Scheme(4, (1,), 96),
+]
+STATIC = Scheme(8, (1, 2, 3), None, "static")
+CPU = torch.float32, torch.device("cpu")
+
+thorough = settings(max_examples=150, derandomize=True, deadline=None)
+widths = st.sampled_from([1, 3, 16, 33, 64, 70, 130])
+epilogues = st.tuples(st.booleans(), st.sampled_from(native.ACTIVATIONS))
+pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    if not (native.is_x86() and private.has_cpp_compiler() and native.QUANTIZED.available()):
+        pytest.skip("needs AVX2 and a C++ compiler")
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_matches_reference(parts, layer):
+    exact = {"x": parts.rounded_input(layer.x), "weight": parts.dequantize()}
+    exact |= {"bias": layer.bias, "residual": layer.residual}
+    exact = {name: each if each is None else each.double() for name, each in exact.items()}
+    want = tuning.result(backends.Plain(), replace(layer, **exact))
+    scale = max(float(want.abs().max()), 1)
+    got = checking.quantized_result(parts, layer)
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-4 * scale)
+
+
+@thorough
+@given(
+    st.sampled_from(LINEAR_SCHEMES),
+    st.lists(st.integers(1, 19), max_size=2),
+    st.sampled_from([1, 5, 64, 100, 769, 1601]),
+    widths,
+    epilogues,
+    st.integers(1, 3),
+)
+def test_linear_layers(kernels, scheme, leading, inputs, outputs, after, threads):
+    torch.set_num_threads(threads)
+    layer = tuning.example(Geometry((outputs, inputs), *CPU), [*leading, inputs], *after[::-1])
+    assert_matches_reference(round_weight(layer.weight, scheme), layer)
+
+
+@thorough
+@given(
+    st.tuples(st.integers(1, 3), widths, st.integers(1, 12), st.integers(1, 12)),
+    widths,
+    st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
+    st.sampled_from([(-2.0, 2.0), (0.0, 1.0), (-0.3, 0.0)]),
+    epilogues,
+    st.integers(1, 3),
+)
+def test_convolutions(kernels, shape, outputs, window, span, after, threads):
+    size, _, padding, dilation = window
+    assume(all(shape[2 + i] + 2 * padding[i] > dilation[i] * (size[i] - 1) for i in range(2)))
+    torch.set_num_threads(threads)
+    geometry = Geometry((outputs, shape[1], *size), *CPU, *window[1:])
+    layer = tuning.example(geometry, shape, *after[::-1])
+    assert_matches_reference(with_span(round_weight(layer.weight, STATIC), span), layer)
+
+
+@pytest.mark.parametrize("scheme", LINEAR_SCHEMES)
+@pytest.mark.parametrize("rows", [1, 4, 40])
+def test_the_largest_integers_do_not_saturate(kernels, scheme, rows):
+    integers = torch.tensor(scheme.limits)[:, None].expand(2, 8192)
+    scales = torch.ones(2, -(-8192 // (scheme.group_size or 8192)))
+    parts = QuantizedParts.of(torch.empty(2, 8192), scheme, integers, scales)
+    for number in 1e20, -3.0, 1e-30, 0.0:
+        x = torch.full((rows, 8192), number)
+        assert_matches_reference(parts, FusedLayer(Geometry((2, 8192), *CPU), x, None))
+
+
+@pytest.mark.parametrize("scheme", [*LINEAR_SCHEMES, STATIC])
+def test_nan_stays_nan_and_spoils_no_other_sample(kernels, scheme):
+    geometry, shape, span = Geometry((5, 20), *CPU), (9, 20), None
+    if scheme is STATIC:
+        geometry, shape = Geometry((5, 20, 1, 1), *CPU, (1, 1), (0, 0), (1, 1)), (9, 20, 1, 1)
+        span = -2.0, 2.0
+    layer = tuning.example(geometry, shape, "relu", False)
+    layer.x[1, 17] = torch.nan
+    got = checking.quantized_result(with_span(round_weight(layer.weight, scheme), span), layer)
+    assert got.flatten(1).isnan().sum(1).tolist() == [0, 5] + [0] * 7
+
+
+def quantized(model, example, **options):
+    pytest.importorskip("torchao")
+    prunus.quantize(model, example, **options)
+    return model
+
+
+def assert_near(fast, model, *args, tolerance=1e-4):
+    with strictly():
+        assert_close(fast(*args), model(*args), tolerance)
+
+
+OPTIONS = [{"bits": 8}, {"bits": 8, "activations": "dynamic"}, {"bits": 4}]
+
+
+def mlp():
+    def forward(m, x):
+        y = x + m.scale * m.second(F.gelu(m.first(x)))
+        return y, x @ m.matrix
+
+    layers = {"first": nn.Linear(64, 96), "second": nn.Linear(96, 64)}
+    parts = {"matrix": nn.Parameter(torch.randn(64, 70)), "scale": nn.Parameter(torch.rand(64))}
+    return Function(forward, **layers, **parts)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.parametrize("options", [*OPTIONS, {"bits": 4, "group_size": 16}])
+def test_a_model_follows_new_weights_without_compiling(options, has_kernels, monkeypatch):
+    x = torch.randn(5, 64)
+    model, other = (quantized(mlp(), x, **options) for _ in range(2))
+    if not has_kernels:
+        monkeypatch.setattr(native, "is_x86", lambda: False)
+    for fast in prunus.compile(model), prunus.compile(model):  # the second is from the disk
+        for state in copy.deepcopy(model.state_dict()), other.state_dict():
+            for assign in False, True:
+                model.load_state_dict(copy.deepcopy(state), assign=assign)
+                assert_near(fast, model, x, tolerance=2e-3)
+        assert fast.compilations == 1
+    if fast._engine._programs[0].blueprint.is_native and "group_size" not in options:
+        assert operators(fast).count("prunus.linear_quantized.default") == 3
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_loras_of_any_rank_come_and_go_without_compiling(kernels, options):
+    pytest.importorskip("peft")
+    x = torch.randn(5, 64)
+    model = quantized(mlp(), x, **options)
+    fast = prunus.compile(model)
+    before = fast(x)[0]
+    for name, rank in ("a", 2), ("b", 5):
+        add_lora(model, name, ["first", "second"], rank)
+        assert_near(fast, model, x, tolerance=2e-3)
+    assert not torch.allclose(fast(x)[0], before, atol=1e-2)
+    for layer in model.first, model.second:
+        layer.enable_adapters(False)
+    assert torch.equal(fast(x)[0], before) and fast.compilations == 1
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_convolutions_with_static_activations(has_kernels, monkeypatch):
+    layers = nn.Conv2d(8, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 1)
+    model, x = (
+        Function(lambda m, x: m.body(x), body=nn.Sequential(*layers)),
+        torch.randn(2, 8, 6, 6),
+    )
+    quantized(model, x, data=[x])
+    if not has_kernels:
+        monkeypatch.setattr(native, "is_x86", lambda: False)
+    fast = prunus.compile(model)
+    assert_near(fast, model, x, tolerance=2e-3)
+    is_native = fast._engine._programs[0].blueprint.is_native
+    assert (
+        "prunus.convolve_quantized.default" if is_native else "aten.round.default"
+    ) in operators(fast)
+
+
+def test_a_language_model_generates_in_four_bits():
+    ids = torch.randint(3, 40, (1, 5))
+    model = quantized(llama(layers=1, hidden=64), ids, bits=4)
+    options = {"min_new_tokens": 6, "max_new_tokens": 6}
+    with strictly():
+        got = prunus.compile(model).generate(ids, **options)
+    assert torch.equal(got, model.generate(ids, **options))
