@@ -1,60 +1,52 @@
-"""What distillation wins back on a pruned distilgpt2.
+"""What distillation wins back with its defaults, on data that it did not train on.
 
-    python benchmarks/training_distill.py --data FOLDER [--steps N]
+    python benchmarks/training_distill.py resnet18 --data FOLDER --steps 100
+    python benchmarks/training_distill.py distilgpt2 --data FOLDER --steps 60
 
-The folder holds wikitext-2/valid.txt, for calibration and distillation, and wikitext-2/test.txt,
-of which 32 evenly spread windows of 256 tokens give the perplexity.
+tasks.py describes the folder. A CNN is distilled on its 200 calibration photos, four at a time.
+A language model takes a new window of 256 tokens of the validation text at each step.
 """
 
 import argparse
 import copy
-import math
 import time
 from pathlib import Path
 
+import tasks
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer
 
 import prunus
 
-NAME = "distilbert/distilgpt2"
 
-
-def windows(file, count, length, batch):
-    text = file.read_text(encoding="utf-8")
-    ids = torch.tensor(AutoTokenizer.from_pretrained(NAME)(text, verbose=False).input_ids)
-    starts = torch.linspace(0, len(ids) - length - 1, count).long()
-    return list(torch.stack([ids[start : start + length] for start in starts]).split(batch))
-
-
-@torch.no_grad()
-def perplexity(model, batches):
-    return math.exp(sum(model(ids, labels=ids).loss.item() for ids in batches) / len(batches))
+def training_data(name, task, folder, steps):
+    if task.metric != "perplexity":
+        return DataLoader(torch.cat(task.calibration), 4, shuffle=True)
+    text = (folder / "wikitext-2" / "valid.txt").read_text(encoding="utf-8")
+    tokenizer = AutoTokenizer.from_pretrained(tasks.TASKS[name][1])
+    windows = torch.tensor(tokenizer(text, verbose=False).input_ids).unfold(0, 256, 256)
+    return [{"input_ids": ids} for ids in windows[torch.randperm(len(windows))[:steps]].split(1)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["resnet18", "resnet50", "vit", "distilgpt2", "smollm2"])
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--ratio", type=float, default=0.5)
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--no-calibration", action="store_true", help="Prune by magnitude.")
+    parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
-    torch.manual_seed(0)
-    valid, test = (args.data / "wikitext-2" / f"{split}.txt" for split in ("valid", "test"))
-    scoring, training = windows(test, 32, 256, 4), windows(valid, args.steps, 256, 1)
-    training = [training[index] for index in torch.randperm(len(training))]
-    calibration = None if args.no_calibration else windows(valid, 32, 256, 4)
 
-    teacher = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
-    model, example = copy.deepcopy(teacher), training[0][:, :16]
-    print(f"dense: {perplexity(teacher, scoring):.1f}", flush=True)
-    prunus.prune(model, example, ratio=args.ratio, data=calibration)
-    print(f"pruned: {perplexity(model, scoring):.1f}", flush=True)
+    task = tasks.load(args.task, args.data)
+    model = copy.deepcopy(task.model)
+    prunus.prune(model, task.example, ratio=0.5, data=task.calibration)
+    print(f"{task.metric}, pruned: {task.score(model):.1f}", flush=True)
+    torch.manual_seed(0)
+    data = training_data(args.task, task, args.data, args.steps)
     began = time.process_time()
-    prunus.distill(model, example, teacher=teacher, data=training, steps=args.steps, lr=args.lr)
+    recovery = prunus.distill(model, task.example, teacher=task.model, data=data, steps=args.steps)
     seconds = time.process_time() - began
-    print(f"distilled: {perplexity(model, scoring):.1f}, after {seconds:.0f} CPU seconds")
+    print(recovery)
+    print(f"distilled: {task.score(model):.1f}, after {seconds:.0f} CPU seconds")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import prunus
 from prunus import Distillation, PrunusError
 from prunus.cli import main
 from prunus.coupling.structure import KINDS
+from prunus.training.distillation import LayerwiseDistillation
 
 DATA = [batch(step) for step in range(4)]
 
@@ -80,6 +81,32 @@ def test_distill_brings_the_outputs_closer(dtype):
     assert (model(unseen) - teacher(unseen)).norm() < before / 2
     assert not model.training and {p.dtype for p in model.parameters()} == {dtype}
     assert_same_weights(teacher, Net().to(dtype))
+
+
+def test_a_layer_learns_from_its_own_error_alone():
+    model, teacher = pruned(Net().eval(), EXAMPLE)
+    layers = ["block", "head.0"]
+    LayerwiseDistillation(model, EXAMPLE, teacher=teacher, layers=layers)(DATA[0])[0].backward()
+    assert model.stem[0].weight.grad is None and model.head[2].weight.grad is None
+    both = model.block[0].weight.grad
+    model.zero_grad()
+    LayerwiseDistillation(model, EXAMPLE, teacher=teacher, layers="block")(DATA[0])[0].backward()
+    assert both.any()
+    torch.testing.assert_close(*(g / g.norm() for g in (both, model.block[0].weight.grad)))
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_the_defaults_recover_whatever_the_size_of_the_weights(size):
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)) for _ in range(2))
+    model, rows = nn.Sequential(*blocks), torch.randn(9, 64, 8)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= size
+    model, teacher = pruned(model, rows[0])
+    before = (model(rows[8]) - teacher(rows[8])).norm()
+    prunus.distill(model, rows[0], teacher=teacher, data=list(rows[:8]), steps=80)
+    assert (model(rows[8]) - teacher(rows[8])).norm() < 0.8 * before
 
 
 def test_distill_holds_masks():

@@ -73,20 +73,25 @@ class Distillation:
         Args:
             batch: Inputs in the form of the example. Labels after them are ignored.
         """
+        output, target, masks, errors = self._compare(batch)
+        loss = self._output_loss(output, target, masks)
+        return (loss + self._hidden * _mean(errors) if errors else loss), output
+
+    def _compare(self, batch: Any) -> tuple[Any, Any, list[Tensor], list[Tensor]]:
+        """Both outputs, the padding masks, and the error of each hidden state."""
         (call,) = as_calls([batch], self._example)
         masks: list[Tensor] = []
         with torch.no_grad(), modes(self._teacher), reporting_padding(self._teacher, masks.extend):
             self._teacher.eval()
             target, theirs = self._run(call, self._teacher)
         output, ours = self._run(call, self._model)
-        loss = self._output_loss(output, target, masks)
         errors = [
             relative_error(state, self._matcher.narrow(name, wanted, state), masks)
             for name, states in ours.items()
             if len(states) == len(theirs.get(name, ()))  # not if the layer was skipped at random
             for state, wanted in zip(states, theirs[name], strict=True)
         ]
-        return (loss + self._hidden * _mean(errors) if errors else loss), output
+        return output, target, masks, errors
 
     def _read_layers(self, layers: Selectors | None) -> list[str]:
         if layers is None:
@@ -130,6 +135,49 @@ class Distillation:
         if self._outputs == "logits" or (self._outputs == "auto" and is_named):
             return divergence(ours, theirs, masks, self._temperature)
         return relative_error(ours, theirs, masks)
+
+
+class LayerwiseDistillation(Distillation):
+    """Each layer learns from the error of its own output alone, on the pruned model's inputs.
+
+    A sample says far more about a layer's state than about the model's output, so this needs
+    little data. Through the whole model, the output's noisy gradient would drown that signal.
+    """
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
+    def __call__(self, batch: Any) -> tuple[Tensor, Any]:
+        with ExitStack() as hooks:
+            for layer in map(self._student.get_submodule, self._layers):
+                hooks.enter_context(layer.register_forward_pre_hook(_isolate, with_kwargs=True))
+            output, _, _, errors = self._compare(batch)
+        # DDP waits for each parameter that the output depends on.
+        nothing = [_stopped(tensor).flatten()[:0].sum() for tensor in compared(output).values()]
+        return _mean(errors + nothing), output
+
+
+class _StopGradient(torch.autograd.Function):
+    """Unlike ``detach``, this leaves the graph connected."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        return None
+
+
+def _stopped(item: Any) -> Any:
+    if isinstance(item, Tensor) and item.requires_grad:
+        return _StopGradient.apply(item)  # type: ignore[no-untyped-call]
+    return item
+
+
+def _isolate(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return tuple(map(_stopped, args)), {key: _stopped(item) for key, item in kwargs.items()}
 
 
 @contextmanager
