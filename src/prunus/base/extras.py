@@ -18,8 +18,11 @@ EXTRAS = {
     "diffusers": ("diffusers", "accelerate", "peft"),
     "distill": ("accelerate",),
     "lightning": ("lightning",),
+    "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "quantize": ("torchao>=0.18",),
+    "sentence-transformers": ("sentence-transformers>=6",),
     "transformers": ("transformers>=5", "accelerate", "pillow"),
+    "ultralytics": ("ultralytics>=8.4",),
     "vision": ("torchvision", "timm", "pillow"),
 }
 EXTRA_OF = {
@@ -27,6 +30,9 @@ EXTRA_OF = {
     "accelerate": "distill",
     "datasets": "data",
     "huggingface_hub": "transformers",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
+    "sentence_transformers": "sentence-transformers",
     "soundfile": "audio",
     "soxr": "audio",
     "timm": "vision",
@@ -47,7 +53,7 @@ def require(module: str) -> Any:
 def missing(package: str, absent: str | None = None) -> PrunusError:
     extra = EXTRA_OF.get(package, package)
     packages = list(EXTRAS[extra])
-    if "torchvision" in packages:  # its newest release would bring another torch along
+    if extra in ("vision", "ultralytics"):  # the newest torchvision would bring another torch
         packages.append(f"torch=={torch.__version__.partition('+')[0]}")
     return PrunusError(
         f"This needs {absent or package}, which is not installed. It comes with the {extra!r} "

@@ -1,12 +1,10 @@
-"""``prunus.load``."""
+"""Load one model from a folder that prunus saved."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +13,7 @@ from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
-from prunus.checkpoint.manifest import Manifest
+from prunus.checkpoint.manifest import MANIFEST, Manifest
 from prunus.checkpoint.quantized import put_together
 from prunus.libraries.base import Library, explaining
 from prunus.libraries.empty import build_empty, transient_tensors
@@ -25,15 +23,9 @@ from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Quantize
 
 
-def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
-    """Load what ``prunus.save`` wrote. Nothing in the folder is unpickled, imported or run.
-
-    Args:
-        folder: What ``prunus.save`` wrote.
-        model: A freshly built dense model, which is resized in place and returned. Without it,
-            the model's library rebuilds it, on the CPU and in evaluation mode.
-    """
-    path = Path(folder).expanduser()
+def load_saved(location: Location, model: nn.Module | None = None) -> nn.Module:
+    """A folder with a manifest. Without a dense ``model`` to resize, its library builds one."""
+    path = fetch(location)
     manifest = Manifest.read(path)
     values = _read_values(path, manifest)
     quantized = put_together(values, manifest.quantized, path)
@@ -46,8 +38,20 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
         surgery.apply(Quantize(name, parts) for name, parts in quantized.items())
         tensors.fill(surgery.model, values)
     guard_saving(unwrap(model))
-    library_of(unwrap(model)).came_from(unwrap(model), Location(str(path.resolve())))
+    origin = Location(str(path.resolve())) if location.is_folder else location
+    library_of(unwrap(model)).came_from(unwrap(model), origin)
     return model
+
+
+def fetch(location: Location) -> Path:
+    """The folder on this machine. Of a Hub repository, the manifest and the weights are there."""
+    manifest = location.file(MANIFEST)
+    if manifest is None:
+        return Path(location.name, location.subfolder)
+    listed = Manifest.read(manifest.parent)
+    for name in listed.files + listed.plain_files:
+        location.file(name)
+    return manifest.parent
 
 
 def _read_values(path: Path, manifest: Manifest) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from prunus.base.errors import PrunusError
 from prunus.libraries.base import Recipe
-from prunus.libraries.files import read_json
+from prunus.libraries.files import is_file_name, read_json
 from prunus.surgery import History
 
 MANIFEST = "prunus.json"
@@ -83,18 +83,14 @@ class Manifest:
             entry("model_class", str),
             History.from_json(entry("edits", dict)),
             entry("transient", list, lambda name: isinstance(name, str)),
-            entry("files", list, _is_file_name),
+            entry("files", list, is_file_name),
             entry("library", str),
             entry("dense", dict | None),
             entry("plain", dict | None),
-            entry("plain_files", list, _is_file_name),
-            entry("sha256", dict, _is_file_name) if "sha256" in data else {},
+            entry("plain_files", list, is_file_name),
+            entry("sha256", dict, is_file_name) if "sha256" in data else {},
             entry("quantized", dict) if version > 1 else {},
         )
-
-
-def _is_file_name(name: Any) -> bool:
-    return isinstance(name, str) and Path(name).name == name
 
 
 def _digest(path: Path) -> str:

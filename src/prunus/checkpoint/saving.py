@@ -6,6 +6,7 @@ import os
 import shutil
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -22,13 +23,13 @@ from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from prunus.checkpoint.quantized import take_apart
 from prunus.libraries.base import Library, Recipe
 from prunus.libraries.empty import transient_tensors
-from prunus.libraries.registry import library_of
+from prunus.libraries.registry import library_of, network_of
 from prunus.libraries.stock.quantized import write_quantized
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
 
 
-def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+def save(model: Any, folder: str | os.PathLike[str]) -> None:
     """Write the model to a new or empty folder, completely or not at all.
 
     Where the model's own config describes it, as after ``uniform=True``, the folder also loads
@@ -36,9 +37,24 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     Args:
         model: Any module, pruned, quantised or not, also inside DDP or a compiling wrapper.
+            A pipeline or a model of sentence-transformers is saved whole.
         folder: Where it goes. Nothing is ever overwritten.
     """
-    model = unwrap(model)
+    holder = unwrap(model) if isinstance(model, nn.Module) else model
+    library = library_of(holder)
+    parts = library.parts(holder)
+    with staged(folder, last=library.index_file if parts else MANIFEST) as staging:
+        for name, part in parts.items():
+            (staging / name).mkdir(exist_ok=True)
+            _write_model(part, staging / name)
+        if parts:
+            library.write_rest(holder, staging)
+        else:
+            _write_model(unwrap(network_of(holder)), staging)
+            _write_companions(holder, library, staging)
+
+
+def _write_model(model: nn.Module, folder: Path) -> None:
     require_supported(model, quantized=True)
     values, transient = named_tensors(model), transient_tensors(model)
     empty = [name for name, x in values.items() if x.is_meta and name not in transient]
@@ -47,25 +63,23 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     values = {name: tensor for name, tensor in values.items() if not tensor.is_meta}
     values, quantized = take_apart(values)
     library, edits = library_of(model), history(model)
-    with staged(folder, last=MANIFEST) as staging:
-        dense, plain = recipes(model, library, edits)
-        stock = _write_plain(model, library, plain, staging) if plain else {}
-        plain_files = sorted(file.name for file in staging.glob("*.safetensors"))
-        rest = {name: x for name, x in values.items() if not _identical(stock.get(name), x)}
-        if rest:
-            tensors.write(rest, staging / WEIGHTS)
-        _write_companions(model, library, staging)
-        Manifest(
-            model_class=type(model).__name__,
-            edits=edits,
-            transient=sorted(transient),
-            files=[WEIGHTS] if rest else [],
-            library=library.name,
-            dense=dense,
-            plain=plain if stock else None,
-            plain_files=plain_files,
-            quantized=quantized,
-        ).write(staging)
+    dense, plain = recipes(model, library, edits)
+    stock = _write_plain(model, library, plain, folder) if plain else {}
+    plain_files = sorted(file.name for file in folder.glob("*.safetensors"))
+    rest = {name: x for name, x in values.items() if not _identical(stock.get(name), x)}
+    if rest:
+        tensors.write(rest, folder / WEIGHTS)
+    Manifest(
+        model_class=type(model).__name__,
+        edits=edits,
+        transient=sorted(transient),
+        files=[WEIGHTS] if rest else [],
+        library=library.name,
+        dense=dense,
+        plain=plain if stock else None,
+        plain_files=plain_files,
+        quantized=quantized,
+    ).write(folder)
 
 
 def _write_plain(
@@ -94,7 +108,7 @@ def _write_plain(
         return {}
 
 
-def _write_companions(model: nn.Module, library: Library, folder: Path) -> None:
+def _write_companions(model: Any, library: Library, folder: Path) -> None:
     try:
         with scratch_in(folder) as scratch:  # so that a failure leaves no half of a file
             library.write_companions(model, scratch)

@@ -26,7 +26,14 @@ class Preprocessing:
     """How a model's raw data becomes its arguments. What the model lacks is None."""
 
     tokenizer: Any = None
+    texts: Callable[[list[Any], int], Inputs] | None = None
+    """From texts, and the most tokens that each may have."""
+    pairs: bool = False
+    """Whether the model reads two texts at once. ``texts`` then gets pairs of them."""
+    prompts: Callable[[list[str]], list[Inputs]] | None = None
+    """For a network that is called many times for each text, as a denoiser is."""
     images: Callable[[list[Any]], Inputs] | None = None
+    """From RGB images of Pillow."""
     audio: Callable[[list[Any]], Inputs] | None = None
     sampling_rate: int = 0
     labels: dict[str, int] = field(default_factory=dict)
@@ -34,14 +41,34 @@ class Preprocessing:
 
 
 class Library:
-    """The answers for a model of no known library. Subclasses override what they know."""
+    """What prunus knows about a model library. Subclass it, and override what you know.
+
+    The methods of this class are the answers for a model of no known library.
+    """
 
     name = "torch"
+    """The package that defines the library's classes."""
     config_attribute = ""
     """Where a model keeps the settings in its recipe's ``config``, if it has such a thing."""
+    index_file = ""
+    """The file that marks a folder of several ``parts``, if the library has such folders."""
+    network_names: tuple[str, ...] = ()
+    """The parts that may be the ``network``."""
 
     def owns(self, model: nn.Module) -> bool:
+        """Whether this module is one of the library's models."""
         return False
+
+    def network(self, holder: Any) -> nn.Module | None:
+        """The module to compress, if this is an object of the library that holds one."""
+        return None
+
+    def follow_cut(self, model: nn.Module) -> None:
+        """Any model was cut. Mend what the library would now get wrong about it."""
+
+    def averages(self, model: nn.Module) -> list[Any]:
+        """The moving averages that the library's trainer keeps of any model."""
+        return []
 
     def recipe(self, model: nn.Module) -> Recipe | None:
         """How to build this model as it now describes itself, if the library can."""
@@ -66,11 +93,15 @@ class Library:
         raise NotImplementedError
 
     def example(self, model: Any) -> Inputs | None:
-        """Arguments that the model should accept, if it says enough about itself."""
+        """Arguments that the network should accept, if it says enough about itself."""
         return None
 
     def preprocessing(self, model: Any) -> Preprocessing:
+        """For a model, or for the object that holds it."""
         return Preprocessing()
+
+    def use_tokenizer(self, model: Any, tokenizer: Any) -> None:
+        """From now on, this tokenizer is the model's, for reading texts and for saving."""
 
     def came_from(self, model: Any, location: Location) -> None:
         """Note where the files that go with this model are."""
@@ -86,6 +117,25 @@ class Library:
         """The model that the library makes of the files that ``write_plain`` wrote."""
         raise NotImplementedError
 
+    def parts(self, holder: Any) -> dict[str, nn.Module]:
+        """The models that are saved each by itself, by subfolder. None for a single model."""
+        return {}
+
+    def write_rest(self, holder: Any, folder: Path) -> None:
+        """Write all but the ``parts``, which are in the folder already."""
+        raise NotImplementedError
+
+    def part_names(self, location: Location) -> list[str]:
+        """The subfolders of the ``parts``, in a folder with the ``index_file``."""
+        raise NotImplementedError
+
+    def assemble(self, location: Location, parts: dict[str, nn.Module]) -> Any:
+        """The library's object, from the loaded ``parts`` and the rest of the folder."""
+        raise NotImplementedError
+
+    def fill_rest(self, holder: Any, location: Location) -> None:
+        """Give an existing object the weights that ``write_rest`` wrote."""
+
 
 class Configured(Library):
     """A library whose models are each built from a public class and a config."""
@@ -100,10 +150,10 @@ class Configured(Library):
         raise NotImplementedError
 
     def is_stock(self, model: nn.Module) -> bool:
-        return self._exported(type(model).__name__) is type(model)
+        return self.exported(type(model).__name__) is type(model)
 
     def model_class(self, recipe: Recipe) -> Any:
-        if (cls := self._exported(recipe["class"])) is None:
+        if (cls := self.exported(recipe["class"])) is None:
             raise PrunusError(
                 f"{self.name} has no model class {recipe['class']!r}, and prunus runs no code that "
                 f"comes with a model. Upgrade {self.name}, or build the model yourself."
@@ -112,7 +162,8 @@ class Configured(Library):
             raise PrunusError("This model's weights are quantised. Use the unquantised model.")
         return cls
 
-    def _exported(self, name: Any) -> Any:
+    def exported(self, name: Any) -> Any:
+        """The library's public model class of this name, or None."""
         library = require(self.name)
         cls = getattr(library, name, None) if isinstance(name, str) and name[:1].isupper() else None
         is_model = isinstance(cls, type) and issubclass(cls, getattr(library, self.base_class))

@@ -1,10 +1,11 @@
-"""diffusers: one component of a pipeline, and example inputs read from its config."""
+"""diffusers: its models, and example inputs read from their configs."""
 
 from __future__ import annotations
 
 import inspect
 import json
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
+from prunus.libraries import diffusers_pipelines as pipelines
 from prunus.libraries.base import Configured, Preprocessing, Recipe, check_complete
 from prunus.libraries.empty import build_empty
 from prunus.libraries.files import Location
+from prunus.libraries.transformers import Transformers
 
 PROMPT_WIDTHS = (
     "encoder_hid_dim",
@@ -26,12 +29,18 @@ PROMPT_WIDTHS = (
     "cross_attention_dim",
 )
 TIME_IDS = 6
+TRANSFORMERS = Transformers()
 
 
 class Diffusers(Configured):
     name = "diffusers"
     config_attribute = "_internal_dict"
     base_class = "ModelMixin"
+    index_file = pipelines.INDEX
+    network_names = pipelines.DENOISERS
+
+    def network(self, holder: Any) -> nn.Module | None:
+        return pipelines.denoiser(holder) if pipelines.is_pipeline(holder) else None
 
     def recipe(self, model: Any) -> Recipe | None:
         if not self.is_stock(model):
@@ -53,10 +62,11 @@ class Diffusers(Configured):
     ) -> Any:
         assert location is not None
         cls = self.model_class(recipe)
-        location.require_weights("diffusion_pytorch_model")
         model, info = cls.from_pretrained(
             location.name,
             subfolder=location.subfolder or None,
+            revision=location.revision,
+            variant=location.variant("diffusion_pytorch_model"),
             torch_dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
@@ -79,6 +89,8 @@ class Diffusers(Configured):
         return Inputs(**inputs) if all(name in inputs for name in needed) else None
 
     def preprocessing(self, model: Any) -> Preprocessing:
+        if pipelines.is_pipeline(model):
+            return Preprocessing(prompts=partial(pipelines.denoiser_calls, model))
         if not hasattr(model, "encode") or _has_3d_convolutions(model):
             return Preprocessing()
         side = min(_sides(model.config)[0], 256)
@@ -97,6 +109,30 @@ class Diffusers(Configured):
         model = build_empty(self, recipe)
         model.load_state_dict(weights, assign=True)
         return model
+
+    def parts(self, holder: Any) -> dict[str, nn.Module]:
+        components = holder.components if pipelines.is_pipeline(holder) else {}
+        return {name: part for name, part in components.items() if self._is_part(part)}
+
+    def write_rest(self, holder: Any, folder: Path) -> None:
+        pipelines.write_rest(holder, self.parts(holder), folder)
+
+    def part_names(self, location: Location) -> list[str]:
+        libraries = {library.name: library for library in (self, TRANSFORMERS)}
+        return [
+            name
+            for name, (library, cls) in pipelines.components(location).items()
+            if library in libraries and libraries[library].exported(cls)
+        ]
+
+    def assemble(self, location: Location, parts: dict[str, nn.Module]) -> Any:
+        return pipelines.assemble(location, parts)
+
+    def _is_part(self, component: Any) -> bool:
+        package = type(component).__module__.partition(".")[0]
+        return any(
+            package == each.name and each.is_stock(component) for each in (self, TRANSFORMERS)
+        )
 
 
 def _has_3d_convolutions(model: nn.Module) -> bool:

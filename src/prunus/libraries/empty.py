@@ -82,12 +82,13 @@ class Blueprint:
     """By module and attribute."""
 
     @staticmethod
-    def of(model: nn.Module) -> Blueprint:
-        modules, passing = dict(model.named_modules()), transient_tensors(model)
+    def of(model: nn.Module, prefix: str = "") -> Blueprint:
+        """``prefix`` is the model's name inside a larger one."""
+        modules, passing = dict(model.named_modules(prefix=prefix)), transient_tensors(model)
         tensors = named_tensors(model).items()
         return Blueprint(
             {name: type(module).__name__ for name, module in modules.items()},
-            {name: tuple(tensor.shape) for name, tensor in tensors if name not in passing},
+            {join(prefix, name): tuple(x.shape) for name, x in tensors if name not in passing},
             {
                 (name, key): value
                 for name, module in modules.items()
@@ -95,6 +96,20 @@ class Blueprint:
                 if type(value) in (int, float)
             },
         )
+
+
+@contextmanager
+def standing_in(model: nn.Module, name: str, other: nn.Module) -> Iterator[nn.Module]:
+    """Yield the model with another module in the place of one. That may be the whole."""
+    if not name:
+        yield other
+        return
+    own = model.get_submodule(name)
+    model.set_submodule(name, other)
+    try:
+        yield model
+    finally:
+        model.set_submodule(name, own)
 
 
 def transient_tensors(model: nn.Module) -> set[str]:

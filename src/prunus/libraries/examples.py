@@ -24,14 +24,14 @@ FORM = "such as --input 1x3x224x224, or --input input_ids=1x128:int64 for a name
 
 def make_example(opened: Opened, specs: Sequence[str] | None = None) -> Call:
     """The example for a model. Named ``specs`` replace or add to the automatic one's arguments."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     if specs and any(map(is_factory, specs)):
         if len(specs) > 1:
             raise PrunusError("--input file.py:function gives the whole example. Give it alone.")
         example = as_call(call_factory(specs[0]))
     elif specs:
         example = _from_specs(opened, specs)
-    elif (automatic := _automatic(opened)) is not None:
+    elif (automatic := automatic_example(opened)) is not None:
         example = automatic
     else:
         arguments = ", ".join(inspect.signature(opened.model.forward).parameters)
@@ -42,7 +42,7 @@ def make_example(opened: Opened, specs: Sequence[str] | None = None) -> Call:
     return opened.place(example)
 
 
-def _automatic(opened: Opened) -> Call | None:
+def automatic_example(opened: Opened) -> Call | None:
     if opened.own_example is not None:
         return as_call(opened.own_example)
     try:
@@ -54,7 +54,7 @@ def _automatic(opened: Opened) -> Call | None:
 def _from_specs(opened: Opened, specs: Sequence[str]) -> Inputs:
     parsed = [_parse(spec) for spec in specs]
     args = [_tensor(opened, *spec) for spec in parsed if not spec[0]]
-    automatic = None if args else _automatic(opened)
+    automatic = None if args else automatic_example(opened)
     kwargs: dict[str, Any] = dict(automatic.kwargs) if isinstance(automatic, Inputs) else {}
     for name, shape, dtype in parsed:
         if name:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -16,14 +17,14 @@ from prunus.libraries.base import Library, Preprocessing, Recipe, explaining
 from prunus.libraries.empty import skeleton
 from prunus.libraries.factories import call_factory
 from prunus.libraries.files import Location, read_json
-from prunus.libraries.registry import LIBRARIES, library_of
+from prunus.libraries.registry import LIBRARIES, library_of, network_of
 from prunus.libraries.stock.casting import cast
 
 Weights = Literal["stored", "random", "none"]
 
 SMALL_MODEL = 150_000_000
 MODEL_FORMS = (
-    "A Hub id or folder (transformers, diffusers, timm, or saved by prunus), "
+    "A Hub id[@REVISION] or folder (transformers, diffusers, timm, or saved by prunus), "
     "torchvision:NAME, timm:NAME or file.py:factory."
 )
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -37,11 +38,15 @@ class Opened:
     model: nn.Module
     own_example: Any = None
     """What a factory returned beside the model."""
+    holder: Callable[[], Any] | None = None
+    """Gives the object that holds the model and knows how its data is prepared, or None."""
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
         with explaining(f"Could not load the tokenizer or processor of {self.name}"):
-            return library_of(self.model).preprocessing(self.model)
+            holder = self.holder() if self.holder else None
+            holder = self.model if holder is None else holder
+            return library_of(holder).preprocessing(holder)
 
     @property
     def on_meta(self) -> bool:
@@ -73,21 +78,25 @@ def parse_dtype(text: str) -> torch.dtype:
     return dtype
 
 
-def from_factory(name: str) -> tuple[nn.Module, Any]:
+def from_factory(name: str) -> Opened:
     made = call_factory(name)
     model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not isinstance(model, nn.Module):
+    if not isinstance(network_of(model), nn.Module):
         raise PrunusError(
             f"{name} returned a {type(model).__name__}. "
             "It must return a torch.nn.Module, or a pair of a module and an example."
         )
-    return model, example
+    return Opened(name, network_of(model), example, lambda: model)
+
+
+def names_an_architecture(name: str) -> bool:
+    return name.lower().startswith(("torchvision:", "timm:"))
 
 
 def from_library(name: str, location: Location, weights: Weights, dtype: torch.dtype | None) -> Any:
-    prefix, colon, rest = name.partition(":")
+    prefix, _, rest = name.partition(":")
     source: Location | None = None
-    if colon and prefix.lower() in ("torchvision", "timm"):
+    if names_an_architecture(name):
         library = LIBRARIES[prefix.lower()]
         recipe: Recipe = {"name": rest.lower(), "arguments": {}, "settings": {}}
     else:
@@ -123,14 +132,16 @@ def _identify(location: Location) -> tuple[Library, Recipe]:
             f"The config.json of {location} is not one of transformers, diffusers or timm. "
             "Build the model in a Python file, and pass file.py:factory."
         )
-    if index := Location(location.name).file("model_index.json"):
+    if index := location.root.file("model_index.json"):
         parts = (name for name in read_json(index) if not name.startswith("_"))
-        names = [name for name in parts if Location(location.name, name).has("config.json")]
+        names = [name for name in parts if location.child(name).has("config.json")]
         raise PrunusError(
             f"{location.name} is a pipeline. Pick a model with --subfolder: {', '.join(names)}."
         )
     if location.is_folder:
-        raise PrunusError(f"{location} holds no config.json. MODEL is: {MODEL_FORMS}")
+        raise PrunusError(
+            f"{location} holds no prunus.json and no config.json. MODEL is: {MODEL_FORMS}"
+        )
     raise PrunusError(
         f"{location} is no folder, and no Hub model that can be reached from here (check the "
         f"name, the connection and your access). MODEL is: {MODEL_FORMS}"

@@ -70,8 +70,10 @@ class Timm(Library):
     ) -> Any:
         if location is None:
             return _create(recipe, pretrained=True).to(dtype=dtype)
-        location.require_weights("model")
-        file = str(location.file("model.safetensors"))
+        variant = location.variant("model")
+        file = str(
+            location.file(f"model.{variant}.safetensors" if variant else "model.safetensors")
+        )
         return _create(recipe, pretrained=True, file=file, custom_load=False).to(dtype=dtype)
 
     def example(self, model: Any) -> Inputs | None:

@@ -1,9 +1,8 @@
-"""transformers: building, loading and saving. Inputs are in ``transformers_inputs``."""
+"""transformers: building, loading and saving. See also the two files beside this one."""
 
 from __future__ import annotations
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
-from prunus.libraries import transformers_inputs
+from prunus.libraries import transformers_files, transformers_inputs
 from prunus.libraries.base import Configured, Preprocessing, Recipe, check_complete
 from prunus.libraries.files import Location
 from prunus.libraries.timm import check_timm_arguments, check_timm_name
@@ -45,12 +44,17 @@ class Transformers(Configured):
     config_attribute = "config"
     base_class = "PreTrainedModel"
 
+    def network(self, holder: Any) -> nn.Module | None:
+        """That of a pipeline or a trainer."""
+        model = None if isinstance(holder, nn.Module) else getattr(holder, "model", None)
+        return model if isinstance(model, nn.Module) else None
+
     def recipe(self, model: Any) -> Recipe | None:
         if not self.is_stock(model):
             return None
         recipe: Recipe = {
             "class": type(model).__name__,
-            "config": _safe(json.loads(model.config.to_json_string(use_diff=False))),
+            "config": safe_settings(json.loads(model.config.to_json_string(use_diff=False))),
         }
         recipe["config"]["dtype"] = str(model.dtype).removeprefix("torch.")  # it may have been cast
         if untied := _untied(model):
@@ -58,7 +62,7 @@ class Transformers(Configured):
         eager = (k for k in IMPLEMENTATIONS if getattr(model.config, f"_{k}", None) == "eager")
         recipe["eager"] = list(eager)
         if generation := getattr(model, "generation_config", None):
-            recipe["generation"] = _safe(json.loads(generation.to_json_string()))
+            recipe["generation"] = safe_settings(json.loads(generation.to_json_string()))
         return recipe
 
     def recipe_from_config(self, config: dict[str, Any]) -> Recipe | None:
@@ -66,7 +70,8 @@ class Transformers(Configured):
             return None
         bare = require("transformers.models.auto.modeling_auto").MODEL_MAPPING_NAMES
         names = config.get("architectures") or [bare.get(config["model_type"])]
-        return {"class": names[0], "config": config}
+        is_known = self.exported(names[0]) or "auto_map" in config
+        return {"class": names[0] if is_known else _renamed(names[0], config), "config": config}
 
     def implied_settings(self, config: dict[str, Any]) -> dict[tuple[str | int, ...], int]:
         implied: dict[tuple[str | int, ...], int] = {}
@@ -90,7 +95,7 @@ class Transformers(Configured):
             model.get_submodule(owner).register_parameter(key, own)
             del model.all_tied_weights_keys[name]
         if "generation" in recipe:
-            settings = _safe(recipe["generation"])
+            settings = safe_settings(recipe["generation"])
             model.generation_config = require("transformers").GenerationConfig(**settings)
         return model
 
@@ -99,10 +104,11 @@ class Transformers(Configured):
     ) -> Any:
         assert location is not None
         cls, config = self._class_and_config(recipe)
-        location.require_weights("model")
         model, info = cls.from_pretrained(
             location.name,
             subfolder=location.subfolder,
+            revision=location.revision or "main",
+            variant=location.variant("model"),
             config=config,
             dtype=dtype or "auto",
             use_safetensors=True,
@@ -110,10 +116,6 @@ class Transformers(Configured):
             output_loading_info=True,
         )
         check_complete(model, info, location)
-        if not location.is_folder:
-            # Saving downloads nothing, so fetch them now. Whatever needs them reports a failure.
-            with suppress(Exception):
-                transformers_inputs.companions(location)
         return model
 
     def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
@@ -124,15 +126,20 @@ class Transformers(Configured):
         return transformers_inputs.example(model)
 
     def preprocessing(self, model: Any) -> Preprocessing:
-        return transformers_inputs.preprocessing(model, _origin(model))
+        companions = transformers_files.companions_of(model, download=True)
+        return transformers_inputs.preprocessing(self._model(model), companions)
+
+    def use_tokenizer(self, model: Any, tokenizer: Any) -> None:
+        vars(self._model(model))[transformers_files.TOKENIZER] = tokenizer
+        if self.network(model) is not None:
+            model.tokenizer = tokenizer
 
     def came_from(self, model: Any, location: Location) -> None:
-        model.name_or_path = model.config.name_or_path = location.name
-        model._prunus_subfolder = location.subfolder
+        transformers_files.note_origin(model, location)
 
     def write_companions(self, model: Any, folder: Path) -> None:
-        for companion in transformers_inputs.companions(_origin(model, download=False)):
-            companion.save_pretrained(folder)
+        transformers_files.write_companions(model, folder)
+        model = self._model(model)
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(folder / "generation_config.json")
 
@@ -154,9 +161,13 @@ class Transformers(Configured):
             raise ValueError(f"its weights lack {missing[0]}")
         return model
 
+    def _model(self, holder: Any) -> Any:
+        network = self.network(holder)
+        return holder if network is None else network
+
     def _class_and_config(self, recipe: Recipe) -> tuple[Any, Any]:
         cls = self.model_class(recipe)
-        return cls, cls.config_class.from_dict(_safe(recipe["config"]))
+        return cls, cls.config_class.from_dict(safe_settings(recipe["config"]))
 
 
 def _untied(model: Any) -> list[str]:
@@ -166,14 +177,20 @@ def _untied(model: Any) -> list[str]:
     return [name for name, source in ties if name in own and own[name] is not own.get(source)]
 
 
-def _origin(model: Any, download: bool = True) -> Location:
-    return Location(str(model.name_or_path), getattr(model, "_prunus_subfolder", ""), download)
+def _renamed(name: Any, config: dict[str, Any]) -> Any:
+    """Old configs name classes that were renamed since. Find today's for the same task."""
+    auto = require("transformers.models.auto.modeling_auto")
+    tables = [table for key, table in vars(auto).items() if key.endswith("_MAPPING_NAMES")]
+    classes = {table.get(config["model_type"]) for table in tables}
+    _, marker, task = str(name).rpartition("For")
+    same = [cls for cls in classes if marker and str(cls).endswith(marker + task)]
+    return same[0] if len(same) == 1 else name
 
 
-def _safe(settings: Any) -> Any:
+def safe_settings(settings: Any) -> Any:
     """A copy of a config without the settings that would make transformers fetch or run code."""
     if isinstance(settings, list):
-        return [_safe(item) for item in settings]
+        return [safe_settings(item) for item in settings]
     if not isinstance(settings, dict):
         return settings
     backbone = settings.get("backbone")
@@ -184,7 +201,7 @@ def _safe(settings: Any) -> Any:
     for key in ("backbone_kwargs", "model_args", "timm_kwargs"):
         check_timm_arguments(settings.get(key))
     return {
-        key: value if key in DATA_KEYS else _safe(value)
+        key: value if key in DATA_KEYS else safe_settings(value)
         for key, value in settings.items()
         if key not in UNSAFE and (key == "__float__" or not key.startswith("_"))
     }

@@ -1,9 +1,10 @@
-"""transformers: example inputs, tokenizers and processors."""
+"""transformers: example inputs, and raw data as a model's arguments."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,11 @@ from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
 from prunus.libraries.base import Preprocessing
-from prunus.libraries.files import Location, read_json
 
 EXAMPLE_TOKENS = 128
 ANSWER_TOKENS = 64
+PAIR_TASKS = ("Classification", "QuestionAnswering", "NextSentencePrediction", "PreTraining")
 LENGTH_LIMITS = ("max_position_embeddings", "max_target_positions")
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 
 
 def is_causal(model: Any) -> bool:
@@ -85,7 +85,8 @@ def _pixels(config: Any) -> Tensor:
     return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *sides)
 
 
-def tokenize(model: Any, tokenizer: Any, length: int, texts: list[str]) -> Inputs:
+def tokenize(model: Any, tokenizer: Any, texts: list[Any], length: int) -> Inputs:
+    length = max_tokens(model, length)
     if tokenizer.pad_token is None:
         known = getattr(model.config, "pad_token_id", None)
         tokenizer.pad_token_id = tokenizer.eos_token_id if known is None else known
@@ -153,34 +154,7 @@ def with_own_answers(model: Any, inputs: Inputs) -> Inputs:
     return Inputs(**inputs.kwargs, **answers)
 
 
-def companions(location: Location) -> list[Any]:
-    """The tokenizer and the processors that are stored with a model."""
-    transformers, found = require("transformers"), []
-    if not location.name:
-        return []
-
-    def load(auto: str) -> None:
-        options = {"subfolder": location.subfolder} if location.subfolder else {}
-        found.append(
-            getattr(transformers, auto).from_pretrained(
-                location.name,
-                trust_remote_code=False,
-                local_files_only=not location.download,
-                **options,
-            )
-        )
-
-    # Without its files, a tokenizer loads with an empty vocabulary instead of failing.
-    if location.has(*TOKENIZER_FILES):
-        load("AutoTokenizer")
-    if location.has("processor_config.json"):
-        load("AutoProcessor")
-    elif path := location.file("preprocessor_config.json"):
-        load("AutoFeatureExtractor" if "sampling_rate" in read_json(path) else "AutoImageProcessor")
-    return found
-
-
-def preprocessing(model: Any, location: Location) -> Preprocessing:
+def preprocessing(model: Any, companions: list[Any]) -> Preprocessing:
     transformers, takes = require("transformers"), _arguments(model)
     names = (model.config.id2label or {}).items()
     found = Preprocessing(labels={str(name).lower(): index for index, name in names})
@@ -192,11 +166,13 @@ def preprocessing(model: Any, location: Location) -> Preprocessing:
 
         return prepare
 
-    for companion in companions(location):
+    for companion in companions:
         audio = getattr(companion, "feature_extractor", companion)
         images = getattr(companion, "image_processor", companion)
         if isinstance(companion, transformers.PreTrainedTokenizerBase):
             found.tokenizer = companion
+            found.texts = partial(tokenize, model, companion)
+            found.pairs = type(model).__name__.endswith(PAIR_TASKS)
         elif isinstance(audio, transformers.SequenceFeatureExtractor):
             found.sampling_rate = audio.sampling_rate
             # An extractor with a fixed length pads to it by default.

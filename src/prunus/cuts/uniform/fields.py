@@ -49,10 +49,10 @@ class Field:
 
 
 class Builder:
-    """Builds variants of one model without weights."""
+    """Builds variants of one model without weights. ``prefix`` is its name in what holds it."""
 
-    def __init__(self, library: Library, recipe: Recipe) -> None:
-        self.library, self.recipe = library, recipe
+    def __init__(self, library: Library, recipe: Recipe, prefix: str) -> None:
+        self.library, self.recipe, self.prefix = library, recipe, prefix
         self.implied: dict[Path, int] = {}
         plain = self.build({})
         for path, value in library.implied_settings(recipe["config"]).items():
@@ -66,7 +66,7 @@ class Builder:
         for path, value in {**(self.implied if implied else {}), **values}.items():
             attributes.write(recipe["config"], path, value)
         try:
-            return Blueprint.of(skeleton(self.library, recipe))
+            return Blueprint.of(skeleton(self.library, recipe), self.prefix)
         except Exception:
             return None
 

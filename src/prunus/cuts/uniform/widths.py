@@ -15,12 +15,15 @@ from prunus.base.arguments import some
 from prunus.base.attributes import Path
 from prunus.base.errors import PrunusError
 from prunus.coupling.counts import default_step
-from prunus.coupling.structure import COUNTED_KINDS, Counts, Group, Structure
+from prunus.coupling.structure import COUNTED_KINDS, Counts, Group, Member, Structure
 from prunus.cuts.uniform.fields import Builder, Field, find_fields
+from prunus.cuts.uniform.runtimes import LANGUAGE_MODELS, Runtime
 from prunus.libraries.empty import Blueprint
-from prunus.libraries.registry import library_of
+from prunus.libraries.registry import configured_parts, library_of
+from prunus.libraries.transformers_inputs import is_causal
 
 TRIES = 64
+ATTENTION = ("heads", "kv_heads", "head_dim")
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class Family:
     def counts(self, share: Fraction) -> dict[int, int]:
         return {group.atom: int(group.section_size * share) for group in self.groups}
 
-    def shares(self, round_to: int | None) -> list[Fraction]:
+    def shares(self, round_to: int | None, runtime: Runtime | None) -> list[Fraction]:
         """The shares that leave every group a whole, and where possible a round, count."""
         parts = math.gcd(*(group.section_size for group in self.groups))
         shares = [Fraction(kept, parts) for kept in range(parts, 0, -1)]
@@ -41,29 +44,37 @@ class Family:
             return shares
         narrowest = min(group.size for group in self.groups)
         step = round_to or default_step(narrowest)
+        if runtime and not round_to:
+            step = max(step, runtime.multiple(narrowest))
         return [share for share in shares if share == 1 or narrowest * share % step == 0]
 
 
 class Widths:
     """What one model's config can state about its groups."""
 
-    def __init__(self, model: nn.Module, structure: Structure) -> None:
-        library = library_of(model)
-        recipe = library.recipe(model) if library.config_attribute else None
+    def __init__(
+        self, model: nn.Module, structure: Structure, runtime: Runtime | None = None
+    ) -> None:
+        """The model may also hold the one that has a config."""
+        parts = configured_parts(model)
+        prefix, part = next(iter(parts.items())) if len(parts) == 1 else ("", model)
+        library = library_of(part)
+        recipe = library.recipe(part) if library.config_attribute else None
         if recipe is None:
             raise PrunusError(
                 f"uniform=True needs a stock transformers or diffusers model, whose config states "
                 f"its widths, and {type(model).__name__} is none. Leave uniform out, and use "
                 "prunus.save and prunus.load."
             )
-        self.structure, self.builder = structure, Builder(library, recipe)
+        self.structure, self.builder = structure, Builder(library, recipe, prefix)
         dense = self.builder.build({})
-        if dense is None or dense.shapes != Blueprint.of(model).shapes:
+        if dense is None or dense.shapes != Blueprint.of(part, prefix).shapes:
             raise PrunusError(
                 "This model's config no longer describes it, so uniform=True cannot make it plain. "
                 "Merge any adapters, and start from a model that was not pruned unevenly."
             )
-        self.dense = dense
+        self.dense, self.runtime = dense, runtime
+        self.default = LANGUAGE_MODELS if is_causal(part) else None
         self.fields = find_fields(self.builder, dense, structure)
         self.left_whole: dict[str, str] = {}
         """Why each of these selected groups cannot follow the request."""
@@ -83,6 +94,8 @@ class Widths:
             others = [group for group in family.groups if group.name not in selected]
             if not family.fields:
                 reason = "no field of the config states its width"
+            elif any(self._reaches_outside(group) for group in family.groups):
+                reason = "it reaches layers that the config does not describe"
             elif others:
                 names = " and ".join(field.name for field in family.fields)
                 reason = (
@@ -94,6 +107,10 @@ class Widths:
                 continue
             self.left_whole |= dict.fromkeys(chosen, reason)
 
+    def _reaches_outside(self, group: Group) -> bool:
+        prefix = self.builder.prefix
+        return bool(prefix) and not all(m.tensor.startswith(f"{prefix}.") for m in group.members)
+
     def notes(self, cut: Collection[str]) -> Iterator[str]:
         """Why selected groups stay whole, other than those that are ``cut``."""
         whole = {name: why for name, why in self.left_whole.items() if name not in cut}
@@ -103,15 +120,18 @@ class Widths:
 
     def _nothing(self) -> PrunusError:
         lines = (f"  {name}: {why}" for name, why in list(self.left_whole.items())[:8])
-        advice = "Nothing can be pruned with uniform=True. Select more kinds, or leave it out."
+        limit = f"for {self.runtime.name}" if self.runtime else "with uniform=True"
+        advice = f"Nothing can be pruned {limit}. Select more kinds, or leave it out."
         return PrunusError("\n".join([advice, *lines]))
 
     def even_out(
         self, wanted: Counts, round_to: int | None, ratios: Mapping[str, float] | None = None
     ) -> dict[int, int]:
         """The nearest counts from which the library builds exactly the pruned shapes."""
+        runtime = self.runtime or (None if round_to else self.default)
         options = [
-            self._options(linked, wanted, round_to, ratios or {}) for linked in self._linked()
+            self._options(linked, wanted, round_to, ratios or {}, runtime)
+            for linked in self._linked()
         ]
         full = dict(self.structure.full)
         counts = full | {atom: n for choices in options for atom, n in choices[0].items()}
@@ -122,7 +142,8 @@ class Widths:
                 counts = next(filter(self.can_state, tries), counts)
         for family in self.families:
             names = " and ".join(field.name for field in family.fields)
-            reason = f"the config accepts no value of {names} that is nearer to the request"
+            judge = self.runtime.name if self.runtime else "the config"
+            reason = f"{judge} accepts no value of {names} that is nearer to the request"
             held = (g for g in family.groups if wanted[g.atom] < full[g.atom] == counts[g.atom])
             self.left_whole |= {group.name: reason for group in held}
         if counts == full != wanted:
@@ -145,6 +166,7 @@ class Widths:
         wanted: Counts,
         round_to: int | None,
         ratios: Mapping[str, float],
+        runtime: Runtime | None,
     ) -> list[dict[int, int]]:
         targets = [
             Fraction(sum(wanted[g.atom] for g in f.groups), sum(g.section_size for g in f.groups))
@@ -161,13 +183,46 @@ class Widths:
 
         options = []
         for shares in sorted(
-            itertools.product(*(f.shares(round_to) for f in linked)), key=distance
+            itertools.product(*(f.shares(round_to, runtime) for f in linked)), key=distance
         ):
             parts = (family.counts(share) for family, share in zip(linked, shares, strict=True))
             counts = {atom: count for part in parts for atom, count in part.items()}
-            if None not in self.values({**self.structure.full, **counts}).values():
+            everywhere = {**self.structure.full, **counts}
+            if None in self.values(everywhere).values():
+                continue
+            if runtime is None or self._suits(runtime, linked, everywhere, bool(round_to)):
                 options.append(counts)
         return options
+
+    def _suits(
+        self, runtime: Runtime, linked: Sequence[Family], counts: Counts, is_rounded: bool
+    ) -> bool:
+        """Whether each matrix that these families change has sides that the runtime takes."""
+        config = self.builder.recipe["config"]
+        if not runtime.frees_heads(config) and not self._heads_fill_the_stream(counts):
+            return False
+        # The groups of one family differ only in their layer, so one of each kind speaks for all.
+        groups = {(g.kind, g.size): g for family in linked for g in family.groups}.values()
+        for group in groups:
+            if group.kind == "experts" or counts[group.atom] == group.section_size:
+                continue
+            for member in group.members:
+                shape = self.dense.shapes.get(member.tensor, ())
+                if len(shape) > 1:
+                    is_input = member.dim == len(shape) - 1
+                    step = runtime.multiple(shape[member.dim], is_input)
+                    if _size(member, counts) % (min(step, runtime.inputs) if is_rounded else step):
+                        return False
+        return True
+
+    def _heads_fill_the_stream(self, counts: Counts) -> bool:
+        """Whether attention has shrunk by just the share that the residual stream has."""
+        shares = {
+            (group.kind, group.size): Fraction(counts[group.atom], group.section_size)
+            for group in self.structure.groups
+        }
+        attention = math.prod(share for (kind, _), share in shares.items() if kind in ATTENTION)
+        return attention == math.prod(n for (kind, _), n in shares.items() if kind == "residual")
 
     def values(self, counts: Counts) -> dict[Path, int | float | None]:
         """The fields that change, and their new values."""
@@ -183,11 +238,13 @@ class Widths:
         shapes = {name: list(shape) for name, shape in self.dense.shapes.items()}
         for member in (member for group in self.structure.groups for member in group.members):
             if member.tensor in shapes:
-                shapes[member.tensor][member.dim] = sum(
-                    math.prod(counts.get(factor.atom, factor.size) for factor in box.factors)
-                    for box in member.layout
-                )
+                shapes[member.tensor][member.dim] = _size(member, counts)
         return shapes == {k: list(v) for k, v in built.shapes.items()}
+
+
+def _size(member: Member, counts: Counts) -> int:
+    boxes = (box.factors for box in member.layout)
+    return sum(math.prod(counts.get(f.atom, f.size) for f in factors) for factors in boxes)
 
 
 def _scales(blueprint: Blueprint) -> list[float]:

@@ -14,21 +14,23 @@ from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts
 from prunus.cuts.uniform.fields import leaves
 from prunus.cuts.uniform.widths import Widths
-from prunus.libraries.empty import Blueprint, build_empty, transient_tensors
+from prunus.libraries.empty import Blueprint, build_empty, standing_in, transient_tensors
 from prunus.surgery import Edit, Restructure, SetAttribute, Surgery
 from prunus.surgery.checks import Check, outputs
 from prunus.surgery.edits import ADD_SETTING
 
 
 def write_config(surgery: Surgery, widths: Widths, counts: Counts, checks: Sequence[Check]) -> None:
-    model = surgery.model
+    model, prefix = surgery.model, widths.builder.prefix
+    part = model.get_submodule(prefix)
     wanted = [check.run(model) for check in checks]
     try:
-        surgery.apply(_config_edits(widths, model, counts))
-        rebuilt = _rebuild(widths, model)
-        surgery.apply(_stale_numbers(widths.dense, Blueprint.of(rebuilt), model))
+        surgery.apply(_config_edits(widths, part, counts))
+        rebuilt = _rebuild(widths, part)
+        surgery.apply(_stale_numbers(widths, rebuilt, part))
         for check, want in zip(checks, wanted, strict=True):
-            _require_close(outputs(rebuilt, check.call), want)
+            with standing_in(model, prefix, rebuilt) as whole:
+                _require_close(outputs(whole, check.call), want)
             _require_close(outputs(model, check.call), want)
     except Exception as error:
         raise PrunusError(
@@ -42,7 +44,7 @@ def _config_edits(widths: Widths, model: nn.Module, counts: Counts) -> Iterator[
     before, now = (dict(leaves(recipe["config"], ())) for recipe in recipes)
     rewritten = {path: old for path, old in before.items() if now.get(path, old) != old}
     dense = {field.path: field.value for field in widths.fields}
-    values = widths.values(counts)
+    values, prefix = widths.values(counts), widths.builder.prefix
     # An implied setting is written only if the model would otherwise derive another value.
     implied = widths.builder.implied
     if widths.builder.build(values) != widths.builder.build(values, implied=False):
@@ -53,16 +55,17 @@ def _config_edits(widths: Widths, model: nn.Module, counts: Counts) -> Iterator[
         holder = attributes.read(model, path_in_model[:-1])
         if (old := dict(attributes.entries(holder)).get(path[-1])) is None:
             old = dense[path]
-            yield Restructure("", ADD_SETTING, {"path": list(path_in_model), "value": old})
+            yield Restructure(prefix, ADD_SETTING, {"path": list(path_in_model), "value": old})
         if old != value:
-            yield SetAttribute(Attribute("", path_in_model), old, value)
+            yield SetAttribute(Attribute(prefix, path_in_model), old, value)
 
 
-def _stale_numbers(dense: Blueprint, rebuilt: Blueprint, model: nn.Module) -> Iterator[Edit]:
+def _stale_numbers(widths: Widths, rebuilt: nn.Module, model: nn.Module) -> Iterator[Edit]:
     """Attributes that follow the config, and that the cut left because no run read them."""
-    for (module, key), old in Blueprint.of(model).numbers.items():
-        new = rebuilt.numbers.get((module, key), old)
-        if new not in (old, dense.numbers.get((module, key))):
+    before, after = (Blueprint.of(each, widths.builder.prefix) for each in (model, rebuilt))
+    for (module, key), old in before.numbers.items():
+        new = after.numbers.get((module, key), old)
+        if new not in (old, widths.dense.numbers.get((module, key))):
             yield SetAttribute(Attribute(module, (key,)), old, new)
 
 

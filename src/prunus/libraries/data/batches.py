@@ -18,16 +18,17 @@ from prunus.base.inputs import Call, Inputs, as_calls
 from prunus.libraries import transformers_inputs as hf
 from prunus.libraries.base import explaining
 from prunus.libraries.data.media import read_audio, read_image, standard_images
-from prunus.libraries.data.sources import DataSource, Medium, Samples, read_samples
+from prunus.libraries.data.sources import DataSource, Medium, Samples, is_pair, read_samples
 from prunus.libraries.factories import call_factory, is_factory
 from prunus.libraries.opening import Opened
 
 WINDOWS = 32
+PROMPTS = 16
 DEFAULT_SAMPLES = {"text": 256, "image": 256, "audio": 64}
 CHARACTERS_TO_TOKENIZE = 4_000_000
 FACTORY_BATCHES = 256
 SAMPLING_BATCH = 32
-USE_A_FACTORY = "Pass --data file.py:function, where the function returns the model's batches."
+USE_A_FACTORY = "Pass the model's own batches as the data. With --data, name a file.py:function."
 
 
 @dataclass
@@ -53,12 +54,13 @@ def read_data(
 def media(opened: Opened, example: Call) -> Medium:
     """What the model's data consists of."""
     tools, arguments = opened.preprocessing, getattr(example, "kwargs", {})
+    hears_or_sees = tools.audio or tools.images  # its tokenizer is for what it writes
     if hf.takes_text(opened.model) and "pixel_values" in arguments:
         raise PrunusError(f"{opened.name} takes both text and images. {USE_A_FACTORY}")
-    if hf.takes_text(opened.model):
-        if tools.tokenizer is None:
-            raise PrunusError(f"{opened.name} has no tokenizer beside it. {USE_A_FACTORY}")
+    if (tools.texts or tools.prompts) and (hf.takes_text(opened.model) or not hears_or_sees):
         return "text"
+    if hf.takes_text(opened.model):
+        raise PrunusError(f"{opened.name} has no tokenizer beside it. {USE_A_FACTORY}")
     if tools.audio:
         return "audio"
     if tools.images or _image_shape(example):
@@ -71,16 +73,19 @@ def prepare(
 ) -> list[LabelledBatch]:
     medium, tools = media(opened, example), opened.preprocessing
     if medium == "text":
-        samples = replace(samples, items=[_as_text(opened, item) for item in samples.items])
+        samples = as_texts(opened, samples)
     if medium == "text" and hf.is_causal(opened.model):
         return _windows(opened, samples, options)
-    filled = [i for i, item in enumerate(samples.items) if medium != "text" or item.strip()]
+    filled = [i for i, item in enumerate(samples.items) if medium != "text" or _length(item)]
+    if tools.prompts:
+        chosen = spread(filled, options.samples or PROMPTS)
+        calls = (tools.prompts([samples.items[index].strip()]) for index in chosen)
+        return [LabelledBatch(call) for steps in calls for call in steps]
     chosen = spread(filled, options.samples or DEFAULT_SAMPLES[medium])
     if medium == "text":
-        chosen.sort(key=lambda index: len(samples.items[index]))  # less padding
-        length = hf.max_tokens(opened.model, options.length)
-        read: Any = str.strip
-        collate: Any = partial(hf.tokenize, opened.model, tools.tokenizer, length)
+        chosen.sort(key=lambda index: _length(samples.items[index]))  # less padding
+        read: Any = _stripped
+        collate: Any = partial(_tokenized, tools.texts, options.length)
     elif medium == "audio":
         read, collate = partial(read_audio, rate=tools.sampling_rate), tools.audio
     else:
@@ -97,10 +102,31 @@ def prepare(
     return batches
 
 
+def as_texts(opened: Opened, samples: Samples) -> Samples:
+    """Conversations become texts. So do the halves of pairs, unless the model reads pairs."""
+    items = [_as_text(opened, item) for item in samples.items]
+    if opened.preprocessing.pairs or not any(map(is_pair, items)):
+        return replace(samples, items=items)
+    halves = [text for item in items for text in (item if is_pair(item) else [item])]
+    return replace(samples, items=halves, labels=None)
+
+
+def _length(item: Any) -> int:
+    return len("".join(item).strip())
+
+
+def _stripped(item: Any) -> Any:
+    return item.strip() if isinstance(item, str) else item
+
+
+def _tokenized(texts: Any, length: int, items: list[Any]) -> Any:
+    return texts(items, length)
+
+
 def _as_text(opened: Opened, item: Any) -> Any:
-    if isinstance(item, str):
+    if isinstance(item, str | tuple):
         return item
-    if not opened.preprocessing.tokenizer.chat_template:
+    if not getattr(opened.preprocessing.tokenizer, "chat_template", None):
         raise PrunusError(
             f"The data holds conversations, and {opened.name} has no chat template. Give it text."
         )
@@ -125,7 +151,7 @@ def _standard_transform(example: Call) -> Any:
     warnings.warn(
         f"The model has no image transform, so images are cropped to {height}x{width} and "
         + ("scaled to 0..1. " if channels == 1 else "normalised as for ImageNet. ")
-        + "For another, pass --data file.py:function.",
+        + "For another, pass batches, or --data file.py:function.",
         stacklevel=2,
     )
     return partial(standard_images, channels=channels, height=height, width=width)

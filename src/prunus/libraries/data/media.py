@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ LIGHT = 200
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def read_image(source: Path | bytes) -> Any:
-    """An upright RGB image of 8 bits, with no transparency."""
+def read_image(source: Any) -> Any:
+    """A path, bytes or an image of Pillow, as upright RGB of 8 bits with no transparency."""
     pillow = require("PIL.Image")
     try:
-        with pillow.open(_file(source)) as file:
+        is_open = isinstance(source, pillow.Image)
+        with nullcontext(source) if is_open else pillow.open(_file(source)) as file:
             image = require("PIL.ImageOps").exif_transpose(file)
             if image.mode.startswith(("I", "F")):  # converting would clip these
                 image = pillow.fromarray(_eight_bits(np.asarray(image)))

@@ -27,6 +27,14 @@ COLUMNS = {
     "image": ("image", "img", *FILE_COLUMNS),
     "audio": ("audio", *FILE_COLUMNS),
 }
+PAIR_COLUMNS = (
+    "query,passage",
+    "query,document",
+    "sentence1,sentence2",
+    "premise,hypothesis",
+    "question,answer",
+    "anchor,positive",
+)
 LABEL_COLUMNS = ("label", "labels", "class_index", "class", "target")
 DELIMITED = (".csv", ".tsv")
 TABLES = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet")
@@ -50,7 +58,7 @@ class DataSource:
 class Samples:
     name: str
     items: list[Any]
-    """Strings of text, conversations, or the paths or bytes of media files."""
+    """Texts, pairs of texts, conversations, images, or the paths or bytes of media files."""
     labels: list[Any] | None = None
     running_text: bool = False
     """The items are the lines of whole files."""
@@ -98,7 +106,9 @@ def _row_limit(medium: Medium, options: DataSource) -> int:
 
 def _read_table(path: Path, medium: Medium, options: DataSource) -> Table:
     if path.suffix.lower() in DELIMITED:
-        return tables.read_delimited(path, [options.column] if options.column else COLUMNS[medium])
+        asked = [options.column, *options.column.split(",")] if options.column else []
+        pairs = ",".join(PAIR_COLUMNS).split(",") if medium == "text" else []
+        return tables.read_delimited(path, asked or [*COLUMNS[medium], *pairs])
     if path.suffix.lower() == ".parquet":
         return tables.read_parquet([path], _row_limit(medium, options))
     return tables.read_json_rows(path, _row_limit(medium, options))
@@ -107,21 +117,34 @@ def _read_table(path: Path, medium: Medium, options: DataSource) -> Table:
 def _from_table(table: Table, folder: Path, medium: Medium, options: DataSource) -> Samples:
     if not table.rows:
         return Samples(table.name, [])
-    column = table.column(options.column, COLUMNS[medium], "--column")
-    if column is None:
-        raise table.no_column(f"does not say which column holds the {medium}", "--column")
+    columns = _columns(table, medium, options.column)
+    names = " or ".join(map(repr, columns))
     rows, items = [], []
     for index, row in enumerate(table.rows):
-        if not _filled(row.get(column)):
+        if not all(_filled(row.get(column)) for column in columns):
             continue
+        values = [row[column] for column in columns]
         rows.append(row)
-        items.append(_item(row[column], folder, medium))
+        items.append(as_item(values if len(values) > 1 else values[0], folder, medium))
         if items[-1] is None:
-            problem = f"has something other than {medium} in {column!r}, in {table.place(index)}"
+            problem = f"has something other than {medium} in {names}, in {table.place(index)}"
             raise table.no_column(problem, "--column")
-    blank = Counter({f"with nothing in {column!r}": len(table.rows) - len(rows)})
+    blank = Counter({f"with nothing in {names}": len(table.rows) - len(rows)})
     _report_skipped(len(table.rows), f"rows of {table.name}", blank)
     return Samples(table.name, items, rows=replace(table, rows=rows))
+
+
+def _columns(table: Table, medium: Medium, wanted: str | None) -> list[str]:
+    """One, or two for pairs of texts."""
+    if wanted and medium == "text" and wanted.count(",") == 1 and wanted not in table.columns:
+        return [str(table.column(name.strip(), (), "--column")) for name in wanted.split(",")]
+    if column := table.column(wanted, COLUMNS[medium], "--column"):
+        return [column]
+    for pair in PAIR_COLUMNS if medium == "text" else ():
+        first, second = (table.column(None, [name], "--column") for name in pair.split(","))
+        if first and second:
+            return [first, second]
+    raise table.no_column(f"does not say which column holds the {medium}", "--column")
 
 
 def _report_skipped(total: int, what: str, reasons: Counter[str]) -> None:
@@ -134,7 +157,15 @@ def _filled(value: Any) -> bool:
     return (value.strip() if isinstance(value, str) else value) not in (None, "", [])
 
 
-def _item(value: Any, folder: Path, medium: Medium) -> Any:
+def is_pair(value: Any) -> bool:
+    is_two = isinstance(value, list | tuple) and len(value) == 2
+    return is_two and all(isinstance(text, str) for text in value)
+
+
+def as_item(value: Any, folder: Path, medium: Medium) -> Any:
+    """None if the value is not of this medium."""
+    if medium == "text" and is_pair(value):
+        return tuple(text.strip() for text in value)
     if medium == "text" and isinstance(value, list):
         is_chat = all(isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value)
         return value if is_chat else None

@@ -17,7 +17,7 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.holders import holders_of
-from prunus.libraries.registry import library_of
+from prunus.libraries.registry import in_use, library_of
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
 from prunus.surgery.edits import KEEP_LAYERS, STUB
@@ -30,6 +30,13 @@ NO_SUCH_FILE = "this-model-lost-blocks--use-prunus.save-and-prunus.load.safetens
 
 
 def guard_saving(model: nn.Module) -> None:
+    """After any cut, so that no library saves, rebuilds or exports the model wrongly."""
+    for library in in_use():
+        library.follow_cut(model)
+    _guard_lost_blocks(model)
+
+
+def _guard_lost_blocks(model: nn.Module) -> None:
     """Guard the model, its parts, and the models of which it is a part, where they lost blocks."""
     if not _has_lost_blocks(model):
         return
