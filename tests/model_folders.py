@@ -159,3 +159,15 @@ def write_images(folder, colours=("red", "blue")):
     for index, colour in enumerate(colours):
         Image.new("RGB", (40 + index, 30), colour).save(folder / f"{index}.png")
     return folder
+
+
+def sentence_model(folder, **options):
+    """Pooling, a dense layer, a norm and a default prompt, which all change the embedding."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    transformer_folder(folder, "BertModel", **TEXT)
+    first = modules.Transformer(str(folder), max_seq_length=16)
+    rest = modules.Pooling(64, pooling_mode="cls"), modules.Dense(64, 8), modules.Normalize()
+    prompts = {"prompts": {"query": "never again "}, "default_prompt_name": "query"}
+    return SentenceTransformer(modules=[first, *rest], device="cpu", **prompts | options).eval()

@@ -40,14 +40,14 @@ def companions_of(model: Any, download: bool) -> list[Any]:
         return [part for part in held if part is not None] or companions_of(model.model, download)
     if TOKENIZER in vars(model):
         return [vars(model)[TOKENIZER]]
-    return read_companions(_origin(model, download))
+    return read_companions(origin_of(model, download))
 
 
 def write_companions(model: Any, folder: Path) -> None:
     for companion in companions_of(model, download=False):
         companion.save_pretrained(folder)
     if ORIGIN in vars(model):  # it was opened by name, so it stands for all of that folder
-        for name, path in sentence_files(_origin(model, download=False)).items():
+        for name, path in sentence_files(origin_of(model, download=False)).items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
 
@@ -80,7 +80,7 @@ def read_companions(location: Location) -> list[Any]:
     return found
 
 
-def _origin(model: Any, download: bool) -> Location:
+def origin_of(model: Any, download: bool) -> Location:
     if ORIGIN in vars(model):
         name, subfolder, revision = vars(model)[ORIGIN]
         return Location(name, subfolder, download, revision)

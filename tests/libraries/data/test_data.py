@@ -242,3 +242,11 @@ def test_deep_and_transparent_images_keep_their_picture(tmp_path, name):
 
     Image.fromarray(SAME_RAMP[name]).save(tmp_path / name)
     assert np.abs(np.asarray(read_image(tmp_path / name)) - RAMP[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize(("header", "column"), [("Query;Passage", None), ("q;p", "q, p")])
+def test_two_columns_make_pairs(tmp_path, header, column):
+    model = folders.transformer_folder(tmp_path / "model", "BertForSequenceClassification")
+    path = write(tmp_path / "a.csv", f"Title\n{header}\na film;good\n")
+    (batch,) = batches_of(model, path, column=column)
+    assert batch.call.kwargs["input_ids"].tolist() == [[3, 5, 16]]
