@@ -40,7 +40,7 @@ def test_pairs_are_read_together(bert):
 def test_a_pipeline_of_transformers_is_pruned_and_saved_with_its_tokenizer(bert, tmp_path):
     import transformers
 
-    model = type(prunus.load(bert))(prunus.load(bert).config)
+    model = type(prunus.load(bert))(prunus.load(bert).config).eval()
     model.name_or_path = ""
     pipe = transformers.pipeline("text-classification", model, tokenizer=folders.tokenizer())
     prunus.prune(pipe, ratio=0.5, data=TEXTS, uniform=True)

@@ -48,7 +48,7 @@ def convert_lora(
     others = {name: part for name, part in library_of(pruned).parts(pruned).items() if name}
     others = {name: part for name, part in others.items() if part is not network}
     prefixes = {name: (f"{name}.", *KOHYA.get(name, ())) for name in others}
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, part in others.items():
         own = {key: x for key, x in state.items() if key.startswith(prefixes[name])}
         state = {key: x for key, x in state.items() if key not in own}
@@ -78,7 +78,7 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _scale(key: str, value: Tensor, settings: dict[str, Any]) -> float:
-    """diffusers keeps alpha in the file's metadata. A state dict has none, and counts as alpha=r."""
+    """diffusers keeps alpha in the file's metadata. A state dict counts as alpha = rank."""
     match = KEY["up"].fullmatch(key)
     if match is None:
         return 1

@@ -81,7 +81,8 @@ def _text_model(model: nn.Module) -> nn.Module:
 def _read(texts: Any, tokenizer: Any) -> list[str]:
     if not is_collection(texts) and not isinstance(texts, str | os.PathLike):
         raise PrunusError(f"texts is a list of strings or a path, not a {type(texts).__name__}.")
-    samples, found = given_samples("text", texts, MAX_TEXTS), []
+    samples = given_samples("text", texts, MAX_TEXTS)
+    found: list[str] = []
     has_template = bool(getattr(tokenizer, "chat_template", None))
     for item in [*samples.items, CHAT] if has_template else samples.items:
         if isinstance(item, str) or is_pair(item):

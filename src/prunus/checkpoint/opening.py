@@ -19,9 +19,10 @@ from prunus.checkpoint.manifest import MANIFEST, Manifest
 from prunus.libraries import opening
 from prunus.libraries.base import Library, explaining
 from prunus.libraries.factories import is_factory
-from prunus.libraries.files import Location
+from prunus.libraries.files import HUB_ID, Location
 from prunus.libraries.registry import LIBRARIES, library_of, network_of
 from prunus.libraries.stock.casting import cast
+from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Surgery
 
 FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
@@ -43,8 +44,8 @@ def load(folder: str | os.PathLike[str], model: Any = None) -> Any:
         return opening.from_library(name, Location(name), "stored", None).eval()
     location = Location.parse(name)
     # A mistyped path must not become a request to the Hub.
-    owner = Path(location.name).parent
-    if not location.is_folder and (not isinstance(folder, str) or owner.exists()):
+    is_hub_id = isinstance(folder, str) and HUB_ID.fullmatch(location.name)
+    if not location.is_folder and (not is_hub_id or Path(location.name).parent.exists()):
         raise PrunusError(f"{name} is not a folder. Pass a folder that prunus.save wrote.")
     if model is not None:
         _load_into(location, model)
@@ -119,7 +120,10 @@ def _assemble(library: Library, location: Location, given: dict[str, nn.Module])
     names = [name for name in library.part_names(location) if name not in given]
     parts = {name: _open_part(location.child(name), dtype=dtype) for name in names}
     with explaining(f"{library.name} could not load {location}"):
-        return library.assemble(location, parts | given)
+        holder = library.assemble(location, parts | given)
+    if isinstance(holder, nn.Module):
+        guard_saving(holder)
+    return holder
 
 
 def _holder(location: Location, model: nn.Module) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from prunus.base.errors import PrunusError
 from prunus.base.state import join
 from prunus.libraries.base import Configured, Library
 from prunus.libraries.diffusers import Diffusers
@@ -19,21 +18,6 @@ from prunus.libraries.ultralytics import Ultralytics
 
 BUILT_IN = Transformers(), SentenceTransformers(), Diffusers(), Timm(), Torchvision(), Ultralytics()
 LIBRARIES: dict[str, Library] = {library.name: library for library in BUILT_IN}
-
-
-def register_library(library: Library) -> None:
-    """Teach prunus another model library, or replace what it knows of one.
-
-    Args:
-        library: An instance of a subclass of ``prunus.Library``. It is asked about each object
-            whose class, or a base of that, is defined in the package ``library.name``.
-    """
-    if not isinstance(library, Library) or library.name == Library.name:
-        raise PrunusError(
-            "Pass an instance of a subclass of prunus.Library, whose name is that of the package "
-            "that defines the models."
-        )
-    LIBRARIES[library.name] = library
 
 
 def network_of(model: Any) -> nn.Module:

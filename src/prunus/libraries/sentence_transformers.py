@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 from safetensors.torch import load_file, save_file
@@ -21,13 +20,12 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
-from prunus.base.holders import holders_of
 from prunus.base.inputs import Inputs
 from prunus.base.writing import scratch_in
 from prunus.libraries.base import Library, Preprocessing
+from prunus.libraries.dense import dense_settings
 from prunus.libraries.files import Location, read_json
 from prunus.libraries.sentence_files import INDEX, SETTINGS, sentence_files
-from prunus.libraries.stock.recipes import dense_settings, recipes
 from prunus.libraries.transformers import Transformers, safe_settings
 from prunus.libraries.transformers_files import ORIGIN, read_companions
 from prunus.surgery import History, history
@@ -54,12 +52,6 @@ class SentenceTransformers(Library):
 
     def use_tokenizer(self, model: Any, tokenizer: Any) -> None:
         model[0].processor = tokenizer
-
-    def follow_cut(self, model: nn.Module) -> None:
-        is_inside = any(map(TRANSFORMERS.owns, model.modules()))
-        for module in (*model.modules(), *(holders_of(model) if is_inside else ())):
-            if type(module).__name__ in CLASSES and self.owns(module):
-                vars(module)["save"] = _CheckedSave(module)
 
     def parts(self, holder: Any) -> dict[str, nn.Module]:
         core = _core(holder)
@@ -92,42 +84,12 @@ class SentenceTransformers(Library):
         for module in [*whole][1:]:
             module.to(next(core.parameters()).dtype)
         vars(core).pop(ORIGIN, None)
-        self.follow_cut(whole)
         return whole.eval()
 
     def fill_rest(self, holder: Any, location: Location) -> None:
         for index, module in enumerate(holder):
             if file := location.file(f"{index}_{type(module).__name__}/model.safetensors"):
                 module.load_state_dict(load_file(file))
-
-
-class _CheckedSave:
-    """``save_pretrained`` and ``push_to_hub`` go through ``save`` too."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _loads_again(self.model):
-            raise PrunusError(
-                "This model was cut to sizes that its config cannot state, so sentence-"
-                "transformers could not load the folder. Nothing was saved. Use prunus.save and "
-                "prunus.load, or prune with uniform=True."
-            )
-        return MethodType(type(self.model).save, self.model)(*args, **kwargs)
-
-
-def _loads_again(model: Any) -> bool:
-    for module in model:
-        inner = getattr(module, "model", None)
-        if history(module) == History():
-            continue
-        if not TRANSFORMERS.owns(inner):  # type: ignore[arg-type]
-            return False
-        dense, plain = recipes(module.model, TRANSFORMERS, history(module.model))
-        if dense is not None and plain is None:
-            return False
-    return True
 
 
 def _core(model: Any) -> nn.Module | None:

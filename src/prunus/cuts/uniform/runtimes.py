@@ -10,6 +10,8 @@ from torch import nn
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
 from prunus.libraries.registry import configured_parts, library_of
+from prunus.libraries.stock.recipes import recipes
+from prunus.surgery import history
 
 RuntimeName = Literal["llama.cpp", "vllm", "onnx"]
 
@@ -75,3 +77,12 @@ def runtime_for(target: str | None, model: nn.Module, round_to: int | None) -> R
             "Leave it out."
         )
     return runtime
+
+
+def require_plain(model: nn.Module, runtime: str) -> None:
+    library = library_of(model)
+    if recipes(model, library, history(model))[1] is None:
+        raise PrunusError(
+            f"{runtime} builds a model from its config, which does not describe this one. "
+            f"Prune for the target {runtime}, and drop only whole layers."
+        )

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from prunus.base.private import registered_tensors
 from prunus.base.state import join, point_at
+from prunus.libraries.dense import dense_settings
 from prunus.libraries.empty import skeleton
 from prunus.libraries.registry import configured_parts, library_of
-from prunus.libraries.stock.recipes import dense_settings
 from prunus.surgery import history
 
 

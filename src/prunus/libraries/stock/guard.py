@@ -1,4 +1,4 @@
-"""``save_pretrained`` on a model that has lost blocks.
+"""The libraries' own ways of saving, on a model that was cut.
 
 Where the config no longer describes the model, ``from_pretrained`` would build the missing blocks
 again with random weights, or put the remaining ones into layers of another form, and only log it.
@@ -17,12 +17,13 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.holders import holders_of
-from prunus.libraries.registry import in_use, library_of
+from prunus.libraries.registry import LIBRARIES, configured_parts, in_use, library_of
 from prunus.libraries.stock.recipes import recipes
-from prunus.surgery import history
+from prunus.surgery import History, history
 from prunus.surgery.edits import KEEP_LAYERS, STUB
 from prunus.surgery.stub import Stub
 
+SENTENCES = "sentence_transformers"
 PROBLEM = "This model has lost blocks that its config cannot state, so from_pretrained"
 ADVICE = "Save it with prunus.save, and load it with prunus.load."
 # transformers looks for the weights under the name that a config gives, and its error shows it.
@@ -34,6 +35,10 @@ def guard_saving(model: nn.Module) -> None:
     for library in in_use():
         library.follow_cut(model)
     _guard_lost_blocks(model)
+    if LIBRARIES[SENTENCES] in in_use() and configured_parts(model):
+        for module in (*model.modules(), *holders_of(model)):
+            if library_of(module).name == SENTENCES:
+                vars(module)["save"] = _CheckedSave(module)
 
 
 def _guard_lost_blocks(model: nn.Module) -> None:
@@ -67,6 +72,28 @@ class _Guarded:
             config = json.loads(file.read_bytes()) | {"transformers_weights": NO_SUCH_FILE}
             file.write_text(json.dumps(config, indent=2), encoding="utf-8")
         return None
+
+
+class _CheckedSave:
+    """``save`` of sentence-transformers, which its other ways of saving go through."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not all(map(_states_its_cuts, self.model)):
+            raise PrunusError(
+                "This model was cut to sizes that its config cannot state, so sentence-"
+                "transformers could not load the folder. Nothing was saved. Use prunus.save and "
+                "prunus.load, or prune with uniform=True."
+            )
+        return MethodType(type(self.model).save, self.model)(*args, **kwargs)
+
+
+def _states_its_cuts(module: nn.Module) -> bool:
+    """Only a transformers model has a config for them."""
+    parts = configured_parts(module).values()
+    return history(module) == History() or (bool(parts) and all(map(_loads_right, parts)))
 
 
 def _loads_right(model: nn.Module) -> bool:

@@ -92,7 +92,7 @@ def _with_building_blocks(
     if model["type"] != "WordLevel":
         keep |= {n for token, n in ids.items() if len(_bare(model, token)) == 1}
         keep |= {n for token, n in ids.items() if BYTE.fullmatch(token)}
-    halves = defaultdict(list)
+    halves: dict[int, list[int]] = defaultdict(list)
     for left, right, whole in _merges(model):
         halves[ids[whole]] += [ids[left], ids[right]]
     pending = list(keep)
