@@ -21,7 +21,6 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
-from prunus.base.writing import scratch_in
 from prunus.libraries.base import Library, Preprocessing
 from prunus.libraries.dense import dense_settings
 from prunus.libraries.files import Location, read_json
@@ -61,11 +60,14 @@ class SentenceTransformers(Library):
         return {"": core} if type(holder).__name__ in CLASSES else {}
 
     def write_rest(self, holder: Any, folder: Path) -> None:
-        with scratch_in(folder) as scratch:
-            type(holder).save(holder, str(scratch), create_model_card=False)
-            for file in scratch.iterdir():
-                if file.name != "config.json" and ".safetensors" not in file.suffixes:
-                    file.replace(folder / file.name)
+        core = vars(holder[0].model)
+        own = core.pop("save_pretrained", None)
+        core["save_pretrained"] = lambda *_, **__: None  # it is written, and save cannot skip it
+        try:
+            type(holder).save(holder, str(folder), create_model_card=False)
+        finally:
+            del core["save_pretrained"]
+            core.update({"save_pretrained": own} if own else {})
 
     def part_names(self, location: Location) -> list[str]:
         return [""]
