@@ -66,7 +66,7 @@ class _Slot:
 
 
 def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """A tensor in a dict is known by its key, and one in a list by the list's name and its place."""
+    """A tensor in a dict is known by its key, and one in a list by its place."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, Mapping):

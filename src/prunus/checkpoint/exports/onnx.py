@@ -47,8 +47,8 @@ def write_onnx(model: nn.Module, example: Inputs, path: Path) -> tuple[Shapes, f
             wrong = [name for name, error in errors.items() if not error <= allowed]
             if "" in wrong:
                 raise PrunusError(
-                    f"In ONNX Runtime the outputs are {errors['']:.2g} from the model's, as a share "
-                    "of their largest. Nothing was written."
+                    f"In ONNX Runtime the outputs are {errors['']:.2g} from the model's, as a "
+                    "share of their largest. Nothing was written."
                 )
             fixed = [axis.name for axis in axes if axis.name in wrong or axis.name not in errors]
             notes += [f"The model takes any {name}, but its export only one." for name in fixed]
