@@ -84,7 +84,8 @@ def _read(texts: Any, tokenizer: Any) -> list[str]:
     samples = given_samples("text", texts, MAX_TEXTS)
     found: list[str] = []
     has_template = bool(getattr(tokenizer, "chat_template", None))
-    for item in [*samples.items, CHAT] if has_template else samples.items:
+    items: list[Any] = [*samples.items, CHAT] if has_template else samples.items
+    for item in items:
         if isinstance(item, str) or is_pair(item):
             found += [item] if isinstance(item, str) else item
         else:
