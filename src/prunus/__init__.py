@@ -3,12 +3,16 @@
 from prunus.api import moved  # noqa: F401
 from prunus.api.analyze import analyze
 from prunus.api.compile import compile
+from prunus.api.convert_lora import convert_lora
 from prunus.api.distill import distill
 from prunus.api.drop_blocks import drop_blocks
+from prunus.api.export import export
 from prunus.api.prune import prune
 from prunus.api.quantize import quantize
+from prunus.api.register_library import Library, Preprocessing, register_library
 from prunus.api.shrink import shrink
 from prunus.api.sparsify import sparsify
+from prunus.api.trim_vocabulary import trim_vocabulary
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs
 from prunus.checkpoint import load, save
@@ -29,22 +33,28 @@ __all__ = [
     "GradualPruner",
     "Group",
     "Inputs",
+    "Library",
     "Member",
     "Plan",
+    "Preprocessing",
     "PrunusError",
     "Report",
     "analyze",
     "compile",
+    "convert_lora",
     "distill",
     "drop_blocks",
+    "export",
     "load",
     "load_masks",
     "prune",
     "quantize",
+    "register_library",
     "register_rule",
     "save",
     "save_masks",
     "shrink",
     "sparsify",
     "to_semi_structured",
+    "trim_vocabulary",
 ]

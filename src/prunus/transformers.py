@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.checkpoint import tensors
-from prunus.libraries.stock.recipes import dense_settings
+from prunus.libraries.dense import dense_settings
 from prunus.surgery import history
 from prunus.training.callbacks import ScheduledCallback, advance, figures, warn_unfinished
 from prunus.training.optimizers import DEEPSPEED

@@ -40,30 +40,36 @@ SHOWN = {
 }
 SIGNATURES = {
     "prunus": {
-        "analyze": "model, example, *, more_examples=()",
+        "analyze": "model, example=None, *, more_examples=()",
         "prune": (
-            "model, example, *, ratio=None, keep_params=None, keep_macs=None, speedup=None, "
-            "max_ratio=None, refit=None, steps=1, reestimate_bn=False, uniform=False, "
+            "model, example=None, *, ratio=None, keep_params=None, keep_macs=None, speedup=None, "
+            "max_ratio=None, refit=None, steps=1, reestimate_bn=False, uniform=False, target=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
         ),
         "drop_blocks": (
-            f"model, example, *, names=None, ratio=None, whole_layers=False, {SELECT}, {CALIBRATE}"
+            "model, example=None, *, "
+            f"names=None, ratio=None, whole_layers=False, {SELECT}, {CALIBRATE}"
         ),
         "sparsify": (
             "model, example=None, *, sparsity=None, pattern='unstructured', config=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
         ),
         "quantize": (
-            "model, example, *, bits=8, group_size=None, activations='auto', move_outliers=True, "
+            "model, example=None, *, "
+            "bits=8, group_size=None, activations='auto', move_outliers=True, "
             f"only=None, ignore=None, max_memory=8 << 30, {CALIBRATE}"
         ),
-        "shrink": "model, example, *, masks=None, exact=True, round_to=1, more_examples=()",
+        "shrink": "model, example=None, *, masks=None, exact=True, round_to=1, more_examples=()",
         "distill": (
-            "model, example, *, data, steps, lr=1e-4, masks=None, accelerator=None, "
+            "model, example=None, *, data, steps, lr=1e-4, masks=None, accelerator=None, "
             f"progress=None, {DISTIL}"
         ),
         "compile": "model, *, dynamic=None, max_graphs=8, codegen=True, cache=True, "
         "background=False, cuda_graphs=True",
+        "export": "model, path, example=None, *, converter=None",
+        "trim_vocabulary": "model, tokenizer, texts",
+        "convert_lora": "pruned, lora",
+        "register_library": "library",
         "save": "model, folder",
         "load": "folder, model=None",
         "save_masks": "masks, path",
@@ -104,6 +110,7 @@ SIGNATURES = {
         "load_checkpoint": "path, model",
         "resize": "model, checkpoint",
     },
+    "prunus.ultralytics": {"keep_pruned": "model"},
     "prunus.transformers": {"PruningCallback": CALLBACK, "load_checkpoint": "folder, model"},
 }
 RESULTS = {"Analysis", "Group", "Member", "Frozen", "Block", "Plan", "Report"}
@@ -147,6 +154,7 @@ COMMANDS = {
     "inspect": f"model {LOADING} --weights --report",
     "prune": (
         f"model {LOADING} {DATA} {CHOOSING} --ratio --keep-params --keep-macs --speedup "
+        "--target --vocabulary "
         "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
         "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report "
         "--bits --group-size"
@@ -158,6 +166,7 @@ COMMANDS = {
     "sparsify": f"model {LOADING} {DATA} {CHOOSING} --sparsity --pattern=unstructured --config",
     "shrink": f"model {LOADING} --out --masks --exact/--inexact=True --round-to=1 --report",
     "compare": f"dense pruned {LOADING} {DATA} --label-column --seconds=2",
+    "export": f"model {LOADING} --out --converter",
     "bench": f"model {LOADING} --threads --seconds=5 --torch-compile",
 }
 SAVED = (
@@ -206,7 +215,7 @@ def parameters(function):
 def test_names_and_signatures(module):
     loaded, pinned = importlib.import_module(module), SIGNATURES[module]
     names = {name.partition(".")[0] for name in pinned}
-    names |= {*RESULTS, "PrunusError"} if module == "prunus" else set()
+    names |= {*RESULTS, "PrunusError", "Library", "Preprocessing"} if module == "prunus" else set()
     assert set(loaded.__all__) == names == documented("Names")[module]
     for name, promised in pinned.items():
         function = reduce(getattr, name.split("."), loaded)

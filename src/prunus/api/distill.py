@@ -15,6 +15,8 @@ from prunus.base.errors import PrunusError
 from prunus.calibration.data import Progress, require_batches
 from prunus.coupling.selection import Selectors
 from prunus.cuts.session import open_session
+from prunus.libraries.given import understand
+from prunus.libraries.registry import network_of
 from prunus.masks.formats import MaskSource
 from prunus.training.distillation import Distillation, Outputs
 from prunus.training.recovery import DistillationRun, trained
@@ -41,10 +43,10 @@ class Recovery:
 
 
 def distill(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
-    teacher: nn.Module,
+    teacher: Any,
     data: Iterable[Any],
     steps: int,
     lr: float = 1e-4,
@@ -78,12 +80,13 @@ def distill(
         hidden_weight: The weight of the hidden states' error.
         layers: The modules whose outputs are those states. By default, the repeated ones.
     """
+    model, example, data = understand(model, example, data)
 
     def loss_for(kind: type[Distillation], student: nn.Module) -> Distillation:
         return kind(
             student,
             example,
-            teacher=teacher,
+            teacher=network_of(teacher),
             outputs=outputs,
             temperature=temperature,
             hidden_weight=hidden_weight,

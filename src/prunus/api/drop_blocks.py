@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Batch, Progress
@@ -24,8 +22,8 @@ NO_DATA = (
 
 
 def drop_blocks(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
     names: Selectors | None = None,
     ratio: float | None = None,
@@ -45,7 +43,7 @@ def drop_blocks(
     Args:
         model: Any module with residual additions.
         example: One input: a tensor, a tuple of arguments, a dict of keyword arguments,
-            ``prunus.Inputs`` or a function of the model.
+            ``prunus.Inputs`` or a function of the model. A library's model needs none.
         names: The blocks or layers to drop, as names, globs or modules.
         ratio: The share of the selected blocks to drop, those that the data misses least.
         data: Batches in the form of the example. Without them, blocks are ranked on the example.

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
@@ -16,10 +14,12 @@ from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import open_session
+from prunus.cuts.uniform.runtimes import RuntimeName, runtime_for
 from prunus.cuts.width.goals import Goal, Target
 from prunus.cuts.width.importance import UnitImportance
 from prunus.cuts.width.method import Method, Refit
 from prunus.cuts.width.steps import prune_in_steps
+from prunus.libraries.registry import network_of
 
 MAX_STEPS = 1000
 NO_DATA = (
@@ -29,8 +29,8 @@ NO_DATA = (
 
 
 def prune(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
     ratio: Ratio | None = None,
     keep_params: float | None = None,
@@ -51,6 +51,7 @@ def prune(
     max_memory: int = MAX_MEMORY,
     distributed: Distributed = True,
     uniform: bool = False,
+    target: RuntimeName | None = None,
     more_examples: Iterable[Any] = (),
     progress: Progress | None = None,
 ) -> Report:
@@ -59,9 +60,10 @@ def prune(
     Give one of ``ratio``, ``keep_params``, ``keep_macs`` and ``speedup``.
 
     Args:
-        model: Any module, also inside DDP, ``torch.compile`` or ``prunus.compile``.
+        model: Any module, also inside DDP, ``torch.compile`` or ``prunus.compile``. Or a library's
+            object that holds one, such as a pipeline or a ``YOLO``.
         example: One input: a tensor, a tuple of arguments, a dict of keyword arguments,
-            ``prunus.Inputs`` or a function of the model.
+            ``prunus.Inputs`` or a function of the model. A library's model needs none.
         ratio: The share to remove from each group, or a mapping from selectors to shares.
         keep_params: The share of the parameters to keep. The least damaging units go.
         keep_macs: The share of the example's multiply-accumulates to keep.
@@ -72,7 +74,8 @@ def prune(
         ignore: Selectors of groups to leave whole.
         round_to: Widths become multiples of this. By default 8 or 16, for wide layers.
         data: Batches in the form of the example, with no labels needed. Units are then chosen by
-            their effect, and the layers that consume them are refitted.
+            their effect, and the layers that consume them are refitted. A library's model also
+            takes texts, pairs of texts, images, or the path of a file or folder.
         importance: How units are ranked: a name, or a function from a group to a score for each
             unit. By default "obs" with data and "l2" without.
         loss: A function of the output and the batch, for the importances that use gradients.
@@ -85,13 +88,15 @@ def prune(
         distributed: Under ``torchrun``, call this on all ranks, which then share the data. Pass a
             process group for those ranks only, or False to work alone.
         uniform: Keep to widths that the model's config can state, so that its own library loads it.
+        target: Keep to widths that this runtime takes. "llama.cpp" and "vllm" imply ``uniform``.
         more_examples: Further inputs, which reach code that the example does not.
         progress: Called with the name of a stage, the steps done in it and their total.
     """
     budgets = {"keep_params": keep_params, "keep_macs": keep_macs, "speedup": speedup}
     goal = Goal.of(global_ranking, ratio=ratio, **budgets)
     method = Method.of(importance, refit, reestimate_bn, has_data=data is not None)
-    _check_steps(steps, uniform)
+    runtime = runtime_for(target, network_of(model), round_to)
+    _check_steps(steps, uniform or bool(runtime))
     # Without data, a timing or random numbers, every rank gets the same result by itself.
     may_differ = data is not None or bool(speedup) or method.importance == "random"
     with open_session(
@@ -107,12 +112,12 @@ def prune(
     ) as session:
 
         def cut() -> Report:
-            analysis = session.analyze(uniform)
+            analysis = session.analyze(runtime or uniform)
             selectors = {"kinds": kinds, "only": only, "ignore": ignore}
-            target = Target.of(goal, analysis, selectors, max_ratio, round_to)
+            aim = Target.of(goal, analysis, selectors, max_ratio, round_to)
             analysis.require_sound()
             session.reference()
-            return prune_in_steps(session, analysis, target, method, steps)
+            return prune_in_steps(session, analysis, aim, method, steps)
 
         report = session.sparing_broken_groups(cut)
         report = session.judge(report, "a lighter cut, more data, or distill")

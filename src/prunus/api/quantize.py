@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from torch import nn
-
 from prunus.base.extras import require
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
@@ -20,8 +18,8 @@ from prunus.quantization.steps import quantize_in
 
 
 def quantize(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
     bits: Literal[8, 4] = 8,
     data: Iterable[Any] | None = None,

@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import open_session
 from prunus.masks.formats import MaskSource, read_masks, require_something_left, take_torch_masks
@@ -16,8 +14,8 @@ from prunus.masks.weights import require_values
 
 
 def shrink(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
     masks: MaskSource | None = None,
     exact: bool = True,
@@ -31,7 +29,7 @@ def shrink(
     Args:
         model: A model with zeros, or with the masks of ``torch.nn.utils.prune``.
         example: One input: a tensor, a tuple of arguments, a dict of keyword arguments,
-            ``prunus.Inputs`` or a function of the model.
+            ``prunus.Inputs`` or a function of the model. A library's model needs none.
         masks: More masks to apply first, in NNI's format, or the path of a mask file.
         exact: Whether the result must equal the masked model in eval mode. With False, masked
             units also go where that moves the output.

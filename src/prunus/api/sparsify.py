@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from torch import nn
-
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
@@ -26,7 +24,7 @@ from prunus.masks.weights import require_values
 
 
 def sparsify(
-    model: nn.Module,
+    model: Any,
     example: Any = None,
     *,
     sparsity: Ratio | None = None,

@@ -128,6 +128,8 @@ def reporting_padding(model: nn.Module, report: Callable[[list[Tensor]], None]) 
 
     def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if args and isinstance(args[0], dict):  # all the features in one argument
+            given |= {str(name): value for name, value in args[0].items()}
         masks = {k: v for k, v in given.items() if isinstance(v, Tensor) and v.dim() == 2}
         report(
             [mask != 0 for name, mask in masks.items() if name.endswith("attention_mask")]

@@ -8,7 +8,18 @@ from collections.abc import Sequence
 import typer
 
 from prunus.base.errors import PrunusError
-from prunus.cli import bench, compare, inspect, options, output, prune, quantize, shrink, sparsify
+from prunus.cli import (
+    bench,
+    compare,
+    export,
+    inspect,
+    options,
+    output,
+    prune,
+    quantize,
+    shrink,
+    sparsify,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -29,6 +40,7 @@ for command in (
     quantize.quantize,
     sparsify.sparsify,
     shrink.shrink,
+    export.export,
     compare.compare,
     bench.bench,
 ):

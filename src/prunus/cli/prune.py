@@ -9,12 +9,15 @@ from typer import Option
 
 import prunus
 from prunus import checkpoint
+from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
 from prunus.cli import budgets, options, output
 from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
 from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
 from prunus.cli.results import show_saved
+from prunus.cli.vocabulary import Vocabulary, trim
+from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
 
@@ -59,6 +62,10 @@ def prune(
         bool,
         Option("--uniform", help="Keep to widths that the config can state, for from_pretrained."),
     ] = False,
+    target: Annotated[
+        str | None, Option(help="Keep to widths that llama.cpp, vllm or onnx takes.")
+    ] = None,
+    vocabulary: Vocabulary = None,
     distill_steps: Annotated[
         int, Option(min=0, help="Then train for this many steps to imitate the dense model.")
     ] = 0,
@@ -75,7 +82,7 @@ def prune(
     precision = parse_bits(bits, group_size)
     shares = budgets.parse_shares(ratio, "--ratio") if ratio else None
     goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
-    if not goal and not depth:
+    if not goal and not depth and not vocabulary:
         raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
     for_widths = max_ratio, global_ranking, round_to, importance, refit, steps > 1, reestimate_bn
     if not goal and any(for_widths):
@@ -85,8 +92,14 @@ def prune(
         )
     if max_ratio:
         goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")
-    if uniform and "ratio" in depth:
+    needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None
+    if (uniform or needs_config) and "ratio" in depth:
         depth["whole_layers"] = True
+    if target == "llama.cpp" and (vocabulary or precision):
+        raise PrunusError(
+            "llama.cpp knows a tokenizer by its ids, and has a quantiser of its own. "
+            "Leave out --vocabulary and --bits."
+        )
     report_file = report_file and export_path(report_file)
     resolve(importance, has_data=not no_calibration)
     checkpoint.require_free(out)
@@ -94,6 +107,10 @@ def prune(
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
     with output.working() as progress:
         opened, example = open_with_example(model, loading, progress)
+        runtime_for(target, opened.model, round_to)
+        trimmed = None
+        if vocabulary:
+            trimmed, example = trim(opened, vocabulary, data, loading)
         needs_data = not no_calibration and (goal or "ratio" in depth or distill_steps or precision)
         batches = calibration(opened, example, data, progress) if needs_data else None
         if distill_steps and not batches:
@@ -115,6 +132,7 @@ def prune(
                     reestimate_bn=reestimate_bn,
                     max_memory=int(max_memory * 2**30),
                     uniform=uniform,
+                    target=cast(Any, target),
                     progress=progress,
                     **selected,
                 )
@@ -124,6 +142,10 @@ def prune(
                     opened.model, example, data=batches, progress=progress, **depth, **selected
                 )
                 report = report.then(dropped) if report else dropped
+        if trimmed:
+            report = trimmed.reported(report, opened, example)
+        if needs_config:
+            require_plain(opened.model, str(target))
         assert report is not None
         if teacher is not None and batches:
             recovery = prunus.distill(

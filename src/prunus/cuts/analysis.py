@@ -24,6 +24,7 @@ from prunus.cuts.blocks.removal import plan_removal
 from prunus.cuts.plan.curves import find_curves
 from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.width_cut import WidthCut
+from prunus.cuts.uniform.runtimes import Runtime
 from prunus.cuts.uniform.widths import Widths
 from prunus.display import Displayable, overview, rows
 from prunus.surgery.checks import Check
@@ -39,13 +40,14 @@ class Analysis(Displayable):
         self,
         model: nn.Module,
         examples: Sequence[Call],
-        uniform: bool = False,
+        uniform: bool | Runtime = False,
         broken: Broken | None = None,
     ) -> None:
         findings = examine(model, trace(model, examples), broken or {})
         self.model, self.findings, self.structure = model, findings, findings.structure
         # A constraint on every plan: only the widths that the model's own config can state.
-        self.uniform = Widths(model, self.structure) if uniform else None
+        runtime = uniform if isinstance(uniform, Runtime) else None
+        self.uniform = Widths(model, self.structure, runtime) if uniform else None
         self.groups: tuple[Group, ...] = self.structure.groups
         self.frozen: tuple[Frozen, ...] = findings.frozen
         self.depth = Blocks(model, findings)

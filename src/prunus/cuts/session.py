@@ -23,6 +23,8 @@ from prunus.calibration.quality import Reference
 from prunus.calibration.splitting import Splitter
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
+from prunus.cuts.uniform.runtimes import Runtime
+from prunus.libraries.given import understand
 from prunus.surgery import Surgery
 from prunus.surgery.blame import GroupsFailed
 from prunus.tracing.algebra.axes import Reason
@@ -50,7 +52,7 @@ class Session:
         """Without its wrappers."""
         return self.surgery.model
 
-    def analyze(self, uniform: bool = False) -> Analysis:
+    def analyze(self, uniform: bool | Runtime = False) -> Analysis:
         """Of the model as it is now."""
         self.progress("Analysing", 0, 1)
         analysis = Analysis(self.model, self.examples, uniform, self._broken)
@@ -114,7 +116,7 @@ class Session:
 
 @contextmanager
 def open_session(
-    model: nn.Module,
+    model: Any,
     example: Any,
     more_examples: Iterable[Any] = (),
     *,
@@ -132,6 +134,7 @@ def open_session(
     share ``hold_out`` of the data stays out of ``batches``, to measure quality on.
     """
     _check_data_options(max_memory, loss, data)
+    model, example, data = understand(model, example, data, needs_example)
     require_supported(unwrap(model))
     examples = [as_call(example)] if needs_example or example is not None else []
     ranks = Ranks.of(distributed)

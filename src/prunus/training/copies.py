@@ -17,6 +17,8 @@ from prunus.base.nested import leaves
 from prunus.base.private import storage_id
 from prunus.base.state import join, named_tensors
 from prunus.base.support import unwrap
+from prunus.libraries.registry import in_use
+from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Surgery, history
 from prunus.training.parallel import full, local, placed_like
 from prunus.training.restoring import remainder
@@ -71,6 +73,7 @@ class _Follower:
                         f"The {type(self.holder).__name__} in copies has other shapes than the "
                         "model. Make it from this model, with copy.deepcopy or an averaging class."
                     )
+                guard_saving(self.copy)
                 yield
 
 
@@ -83,6 +86,8 @@ class Copies:
     def __init__(self, model: nn.Module, given: Any, required: bool = True) -> None:
         """Before training starts, a holder is not ``required`` to have made its copy."""
         self._model, self._given, self._required = model, as_holders(given), required
+        # A library's trainer makes its average before it calls any callback.
+        self._of_trainers = [each for library in in_use() for each in library.averages(model)]
 
     def inside(self) -> list[nn.Module]:
         """The copies that are modules of the model. They are not pruned by their own scores."""
@@ -126,7 +131,7 @@ class Copies:
     def _followers(self) -> list[_Follower]:
         averages = [module for module in self._model.modules() if is_average(module)]
         found: dict[int, _Follower] = {}
-        for holder in (*self._given, *averages):
+        for holder in (*self._given, *self._of_trainers, *averages):
             held = self._held_by(holder, DEPTH)
             if self._required and not held and not is_average(holder):
                 raise PrunusError(

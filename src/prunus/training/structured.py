@@ -23,6 +23,7 @@ from prunus.cuts.plan.plan import Plan
 from prunus.cuts.plan.width_cut import WidthCut
 from prunus.cuts.width.goals import Target
 from prunus.cuts.width.importance import DAMAGES, as_damage, per_channel
+from prunus.libraries.stock.guard import guard_saving
 from prunus.masks.channels import unit_masks
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, observe
@@ -138,6 +139,7 @@ class UnitPruning:
             surgery.apply(SetValue(name, value) for name, value in values.items())
             torch.clear_autocast_cache()
             cut(surgery, structure, keep, self._keep, checks)
+            guard_saving(self._model)
             for check in checks:
                 check.run(self._model)
             for edit in surgery.edits:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import as_call
@@ -21,6 +21,7 @@ from prunus.cuts.plan.cut import Cut, Totals
 from prunus.cuts.plan.storing import read_cuts, write_cuts
 from prunus.cuts.plan.width_cut import WidthCut
 from prunus.display import Displayable, overview, rows
+from prunus.libraries.registry import network_of
 from prunus.surgery import SetValue, Surgery
 from prunus.surgery.checks import Check, CheckFailed, observe
 from prunus.surgery.cutting import require_same_model
@@ -88,13 +89,14 @@ class Plan:
             harm=later.harm | self.harm,
         )
 
-    def apply(self, model: nn.Module, example: Any = None) -> Report:
+    def apply(self, model: Any, example: Any = None) -> Report:
         """Cut the model in place, and run it to check. If anything fails, it stays as it was.
 
         Args:
             model: A model of the shapes that the plan was made for.
             example: An input to check the result on. A plan from JSON has no other.
         """
+        model = network_of(model)
         require_supported(unwrap(model))
         with Surgery(model) as surgery:
             return self.apply_in(surgery, {}, example)

@@ -14,6 +14,7 @@ from prunus.coupling.structure import Group, Structure
 from prunus.cuts.plan.cut import Cut, Totals
 from prunus.cuts.uniform.widths import Widths
 from prunus.cuts.uniform.writing import write_config
+from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Surgery
 from prunus.surgery.blame import GroupsFailed, Keep, blame
 from prunus.surgery.checks import Check
@@ -69,6 +70,13 @@ class WidthCut(Cut):
     def apply(self, surgery: Surgery, checks: Sequence[Check]) -> list[str]:
         keep = self.validated()
         require_same_model(surgery.model, self.structure)
+        notes = self._cut(surgery, keep, checks)
+        guard_saving(surgery.model)
+        return notes
+
+    def _cut(
+        self, surgery: Surgery, keep: dict[str, list[int]], checks: Sequence[Check]
+    ) -> list[str]:
         if not self.uniform:
             return cut(surgery, self.structure, keep, checks=checks)
         widths = self.widths or Widths(surgery.model, self.structure)

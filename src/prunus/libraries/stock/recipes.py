@@ -7,7 +7,7 @@ import warnings
 from torch import nn
 
 from prunus.libraries.base import Library, Recipe
-from prunus.libraries.dense import dense_settings as dense_settings
+from prunus.libraries.dense import dense_settings
 from prunus.libraries.empty import Blueprint, skeleton
 from prunus.surgery import History
 
