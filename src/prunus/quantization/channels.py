@@ -64,25 +64,27 @@ class _Walk:
         self.made: Claims = defaultdict(list)
         self.used: Claims = defaultdict(list)
         self.inputs: dict[str, Tensor] = {}
+        # What the present operator claims of its own parameters.
+        self._makes: dict[Value, Tensor] = {}
+        self._uses: dict[Value, Tensor] = {}
 
     def follow(self, run: Run) -> None:
         last = next((node for node in reversed(run.nodes) if node.activation), None)
         for node in run.nodes:
             if is_view(node):
                 continue
-            self._makes: dict[Value, Tensor] = {}
-            self._uses: dict[Value, Tensor] = {}
+            self._makes, self._uses = {}, {}
             layer = linear_map(node)
             # What the last layer takes is often read as the model's features.
             passed = self._layer(node, layer) if layer and node is not last else self._other(node)
             self._stick([value for value in node.inputs if value not in passed])
             if len(set(node.inputs)) < len(node.inputs) and node.role is not Role.MOVEMENT:
-                self._stick(node.inputs)
+                self._stick(node.inputs)  # as in x * x, where a factor would count twice
             for value in node.inputs:
                 if value.weight in self.parameters:
                     self._claim(self.made, value, self._makes.get(value, NONE))
                     self._claim(self.used, value, self._uses.get(value, NONE))
-        self._stick(run.outputs)
+        self._stick(run.outputs + run.read_out)
 
     def stick_near(self, runs: list[Run], unread: Collection[str]) -> None:
         """The code that reads such a tensor did not run. It lies in the nearest module that did."""
@@ -203,6 +205,8 @@ class _Walk:
     def _move(self, node: Node) -> list[Value]:
         is_join = node.name in ("cat", "concat", "concatenate", "stack")
         if schema(node.func).is_mutable or (len(node.inputs) > 1 and not is_join):
+            return []
+        if node.name == "as_strided":  # it depends on how its input lies in memory
             return []
         moved = replay(node, lambda value: self.numbers.get(value, NONE).expand(value.shape))
         for out, numbers in zip(node.outputs, moved, strict=True):

@@ -34,6 +34,7 @@ class Bits:
     bits: int
     group_size: int | None
     activations: Inputs
+    most_bytes: float = math.inf  # of all the parameters
 
     @staticmethod
     def of(bits: object, group_size: int | None, activations: Inputs) -> Bits:
@@ -104,7 +105,11 @@ def spare_activations(
 
 
 def spare_weights(
-    asked: Bits, weights: Mapping[str, Precision], damage: Damage, found: Mapping[str, Candidate]
+    asked: Bits,
+    weights: Mapping[str, Precision],
+    damage: Damage,
+    found: Mapping[str, Candidate],
+    spare_bytes: float,
 ) -> dict[str, Precision]:
     """The weights that do the most damage for the bytes and the integer products they bring."""
     sizes = {name: math.prod(weights[name].shape) for name in damage.weights}
@@ -113,9 +118,11 @@ def spare_weights(
     costs = {name: sizes[name] / size + macs.get(name, 0) / work for name in sizes}
     spared, room = {}, MOST_RAISED[asked.bits] * size
     for name in _sensitive(damage.weights, costs):
-        if sizes[name] <= room:
-            room -= sizes[name]
-            spared[name] = _raised(weights[name], _blame("it", damage.weights[name], damage))
+        raised = _raised(weights[name], _blame("it", damage.weights[name], damage))
+        more = raised.nbytes - weights[name].nbytes
+        if sizes[name] <= room and more <= spare_bytes:
+            room, spare_bytes = room - sizes[name], spare_bytes - more
+            spared[name] = raised
     return spared
 
 

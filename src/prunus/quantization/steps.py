@@ -42,36 +42,48 @@ MOVED = (
 
 
 def quantize_in(
-    session: Session, asked: Bits, only: Selectors | None, ignore: Selectors | None, move: bool
+    session: Session,
+    asked: Bits,
+    only: Selectors | None = None,
+    ignore: Selectors | None = None,
+    move: bool = True,
 ) -> Report:
-    model, analysis = session.model, session.analyze()
-    if not analysis.findings.proven:
-        raise PrunusError("A model on the meta device has no weights to round. Load them.")
-    analysis.require_sound()
-    candidates = find_candidates(model, analysis.findings, only, ignore)
-    tensors: dict[str, Tensor] = dict(model.named_parameters())
-    weights = as_asked(asked, candidates, tensors, None)
-    if not any(weight.scheme for weight in weights.values()):
-        lines = [f"  {name}: {weight.reason}" for name, weight in list(weights.items())[:8]]
-        first = "No linear layer, convolution or embedding of this model can be quantised."
-        raise PrunusError("\n".join([first, *lines]))
-    cut = BitsCut(weights, {}, Totals(analysis.params, analysis.macs), count_bytes(model), {})
+    analysis = session.analyze()
+    candidates = find_candidates(session.model, analysis.findings, only, ignore)
+    cut = plain_cut(analysis, asked, candidates)
     values: dict[str, Tensor] = {}
     exponents: dict[str, Tensor] = {}
+    notes = []
     session.reference()
     if calibration := session.calibration(analysis):
         _require_signal(calibration)
         if move and not candidates.has_adapters:
             exponents = _move_outliers(session, analysis, calibration, candidates)
+            notes += [MOVED.format(len(exponents))] if exponents else []
         cut, values = _calibrated(cut, asked, calibration, candidates)
     else:
         has_inputs = asked.bits == 8 and asked.activations == "auto"
-        session.notes.append(NO_DATA + ", and activations are quantised too" * has_inputs + ".")
+        notes.append(NO_DATA + ", and activations are quantised too" * has_inputs + ".")
     whole = replace(analysis.plan_for({}, ()), left_alone={}, frozen=())
     report = replace(whole, cuts=[*whole.cuts, cut]).apply_in(session.surgery, values)
+    # Outliers have moved here already, but must yet do so in any other model.
     plan = replace(whole, cuts=[*whole.cuts, replace(cut, exponents=exponents, rounded=None)])
-    report = replace(report, plan=plan).noting(*session.notes)
+    report = replace(report, plan=plan).noting(*notes, *session.notes)
     return session.judge(report, "more bits, more data, or activations='float'")
+
+
+def plain_cut(analysis: Analysis, asked: Bits, candidates: Candidates) -> BitsCut:
+    """As it is without data. Raises if there is nothing to quantise."""
+    if not analysis.findings.proven:
+        raise PrunusError("A model on the meta device has no weights to round. Load them.")
+    analysis.require_sound()
+    weights = as_asked(asked, candidates, dict(analysis.model.named_parameters()), None)
+    if not any(weight.scheme for weight in weights.values()):
+        lines = [f"  {name}: {weight.reason}" for name, weight in list(weights.items())[:8]]
+        first = "No linear layer, convolution or embedding of this model can be quantised."
+        raise PrunusError("\n".join([first, *lines]))
+    totals = Totals(analysis.params, analysis.macs)
+    return BitsCut(weights, {}, totals, count_bytes(analysis.model), {})
 
 
 def _calibrated(
@@ -88,7 +100,8 @@ def _calibrated(
     corrected, spared = round_with_data(calibration, schemes), {}
     if damage:
         left = {name: each * corrected.errors.get(name, 1) for name, each in damage.weights.items()}
-        spared = spare_weights(asked, weights, replace(damage, weights=left), found)
+        spare_bytes = asked.most_bytes - replace(cut, weights=weights).nbytes
+        spared = spare_weights(asked, weights, replace(damage, weights=left), found, spare_bytes)
     rounded = {name: parts for name, parts in corrected.parts.items() if name not in spared}
     biases = dict(bias for name, bias in corrected.biases.items() if name not in spared)
     return replace(cut, weights=weights | spared, rounded=rounded), biases
@@ -106,14 +119,14 @@ def _sampled(calibration: Calibration) -> Calibration:
 
 def _require_signal(calibration: Calibration) -> None:
     """Ranges and corrections that were fitted to blank data would ruin the model."""
-    if all(calibration.ranks.gather(all(map(_is_blank, calibration.batches)))):
+    if all(calibration.ranks.gather(all(map(_is_featureless, calibration.batches)))):
         raise PrunusError(
             "The data is blank: each sample holds one value all over. Pass real samples, or "
             "leave data out. Nothing was changed."
         )
 
 
-def _is_blank(batch: Batch) -> bool:
+def _is_featureless(batch: Batch) -> bool:
     call = batch.call
     tensors = tensors_in((call.args, call.kwargs) if isinstance(call, Inputs) else batch.raw)
     # A blank image has another value in each channel once it is normalised.
@@ -137,7 +150,7 @@ def _move_outliers(
     exponents = session.ranks.agree(choose_exponents(channels, sizes, candidates.found, tensors))
     if not exponents:
         return {}
-    calls = [run.call for run in tape.runs if run.finished and not run.training]
+    calls = [run.call for run in tape.eval_runs]
     before = [tensor for call in calls for tensor in outputs(model, call)]
     try:
         with Surgery(model) as trial:
@@ -149,5 +162,4 @@ def _move_outliers(
     except _Inexact:
         session.notes.append("Outliers stayed in place, since moving them changed the output.")
         return {}
-    session.notes.append(MOVED.format(len(exponents)))
     return exponents

@@ -236,6 +236,8 @@ def _product(func: OpOverload, *args: Any, **options: Any) -> Tensor | None:
     parts = quantized_parts(weight)
     if parts is None or options or len(parts.shape) != 2 or isinstance(x, Quantized):
         return None
+    if x.layout != torch.strided:
+        return None
     parts = parts if func is aten.linear.default else _transposed(parts)
     if parts.scheme.inputs != (1,) or x.dtype != parts.dtype or x.shape[-1:] != parts.shape[1:]:
         return None

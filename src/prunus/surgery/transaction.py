@@ -17,6 +17,7 @@ from prunus.base import attributes
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.private import rebuild_buckets
+from prunus.base.quantized import quantized_parts
 from prunus.base.running import drop_caches
 from prunus.base.state import Snapshot, own_tensors, point_at
 from prunus.base.support import wrappers
@@ -119,6 +120,9 @@ class Surgery:
         _note(module, "slices", (key, edit.dim), (size, tuple(earlier[i] for i in edit.keep)))
 
     def _set_value(self, edit: SetValue) -> None:
+        if parts := quantized_parts(edit.value):
+            self._quantize(Quantize(edit.tensor, parts.map(torch.clone)))
+            return
         tensor = self.tensor(edit.tensor)
         if tensor.shape != edit.value.shape:
             raise ValueError(

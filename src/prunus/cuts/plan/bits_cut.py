@@ -78,6 +78,11 @@ class BitsCut(Cut):
     def after(self) -> Totals:
         return self.whole
 
+    @property
+    def nbytes(self) -> int:
+        """Of all the parameters, once the cut is applied."""
+        return self.dense_bytes - sum(w.dense_bytes - w.nbytes for w in self.weights.values())
+
     def apply(self, surgery: Surgery, checks: Sequence[Check]) -> list[str]:
         self._require_fit(named_tensors(surgery.model))
         require_finite_weights(surgery.model)
@@ -102,7 +107,6 @@ class BitsCut(Cut):
                 raise PrunusError(f"This was made for another model: {name} is {shape} here.")
 
     def describe(self) -> dict[str, Any]:
-        saved = sum(weight.dense_bytes - weight.nbytes for weight in self.weights.values())
         weights = [
             {
                 "name": name,
@@ -112,7 +116,7 @@ class BitsCut(Cut):
             }
             for name, weight in self.weights.items()
         ]
-        sizes = {"bytes_before": self.dense_bytes, "bytes_after": self.dense_bytes - saved}
+        sizes = {"bytes_before": self.dense_bytes, "bytes_after": self.nbytes}
         return {**sizes, "quantized": weights}
 
     def to_json(self) -> dict[str, Any]:
