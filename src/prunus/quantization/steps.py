@@ -31,6 +31,7 @@ from prunus.surgery import Surgery
 from prunus.surgery.checks import outputs
 
 SAMPLED = 3  # batches, on which outliers and sensitive layers are found
+ADVICE = "more bits, more data, or activations='float'"
 NO_DATA = (
     "No data was given, so weights were only rounded to the nearest integers. With data, errors "
     "are corrected and sensitive layers are found"
@@ -69,7 +70,7 @@ def quantize_in(
     # Outliers have moved here already, but must yet do so in any other model.
     plan = replace(whole, cuts=[*whole.cuts, replace(cut, exponents=exponents, rounded=None)])
     report = replace(report, plan=plan).noting(*notes, *session.notes)
-    return session.judge(report, "more bits, more data, or activations='float'")
+    return session.judge(report, ADVICE)
 
 
 def plain_cut(analysis: Analysis, asked: Bits, candidates: Candidates) -> BitsCut:
