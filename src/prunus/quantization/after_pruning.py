@@ -15,6 +15,24 @@ from prunus.quantization.weights import find_candidates
 RESERVE = 0.02  # of a budget of bytes, for sensitive layers and for groups that are filled up
 
 
+def asked_for(bits: object, keep_bytes: object = None, speedup: object = None) -> Bits | None:
+    if bits is None:
+        if keep_bytes is not None:
+            raise PrunusError("keep_bytes goes with bits. Without them, use keep_params.")
+        return None
+    if speedup is not None:
+        raise PrunusError(
+            "speedup is timed in floating point, so it does not go with bits. Prune and then "
+            "quantise, or use trade_off."
+        )
+    return Bits.of(bits, None, "auto")
+
+
+def rounding(asked: Bits | None, round_to: int | None) -> int | None:
+    """Widths that fill their groups waste no bytes."""
+    return asked.group_size if asked and round_to is None else round_to
+
+
 def then_quantize(session: Session, asked: Bits) -> Callable[[Report], Report]:
     """The last step of a pruning. Its quality is measured against the dense model."""
 
