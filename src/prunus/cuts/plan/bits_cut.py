@@ -17,6 +17,7 @@ from prunus.base.rounding import Span, round_weight, with_span
 from prunus.base.state import named_tensors
 from prunus.coupling.magnitude import require_finite_weights
 from prunus.cuts.plan.cut import Cut, Totals
+from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Quantize, Surgery
 from prunus.surgery.checks import Check
 
@@ -88,6 +89,7 @@ class BitsCut(Cut):
         require_finite_weights(surgery.model)
         move_outliers(surgery, self.exponents)
         surgery.apply(self._edits(surgery))
+        guard_saving(surgery.model)
         return [REPLAYED] if self.rounded is None else []
 
     def _edits(self, surgery: Surgery) -> Iterator[Quantize]:
