@@ -55,6 +55,8 @@ def test_what_transformers_cannot_express_loads_only_in_prunus(build, bits, tmp_
     assert torch.equal(output(prunus.load(tmp_path), x), output(model, x))
     with pytest.raises(OSError, match="no file named"):
         type(model).from_pretrained(tmp_path)
+    with pytest.raises(prunus.PrunusError, match="cannot store these quantised"):
+        model.save_pretrained(tmp_path / "other")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.holders import holders_of
+from prunus.base.quantized import quantized_parts
 from prunus.libraries.registry import LIBRARIES, configured_parts, in_use, library_of
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import History, history
@@ -34,20 +35,20 @@ def guard_saving(model: nn.Module) -> None:
     """After any cut, so that no library saves, rebuilds or exports the model wrongly."""
     for library in in_use():
         library.follow_cut(model)
-    _guard_lost_blocks(model)
+    _guard_save_pretrained(model)
     if LIBRARIES[SENTENCES] in in_use() and configured_parts(model):
         for module in (*model.modules(), *holders_of(model)):
             if library_of(module).name == SENTENCES:
                 vars(module)["save"] = _CheckedSave(module)
 
 
-def _guard_lost_blocks(model: nn.Module) -> None:
-    """Guard the model, its parts, and the models of which it is a part, where they lost blocks."""
-    if not _has_lost_blocks(model):
+def _guard_save_pretrained(model: nn.Module) -> None:
+    """Guard the model, its parts, and the models of which it is a part, where they need it."""
+    if not _needs_guard(model):
         return
     for module in (*model.modules(), *holders_of(model)):
         can_save = hasattr(type(module), "save_pretrained")
-        if can_save and "save_pretrained" not in vars(module) and _has_lost_blocks(module):
+        if can_save and "save_pretrained" not in vars(module) and _needs_guard(module):
             vars(module)["save_pretrained"] = _Guarded(module)
 
 
@@ -60,6 +61,8 @@ class _Guarded:
         return MethodType(type(self.model).save_pretrained, self.model)
 
     def __call__(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        if _is_quantized(self.model) and library_of(self.model).owns(self.model):
+            raise PrunusError(f"save_pretrained cannot store these quantised weights. {ADVICE}")
         if _loads_right(self.model):
             return self.__wrapped__(save_directory, *args, **kwargs)
         if library_of(self.model).name != "transformers" or kwargs.get("push_to_hub"):
@@ -105,6 +108,14 @@ def _loads_right(model: nn.Module) -> bool:
     with warnings.catch_warnings(action="ignore"):
         dense, plain = recipes(model, library, history(model))
     return dense is None or plain is not None
+
+
+def _needs_guard(model: nn.Module) -> bool:
+    return _has_lost_blocks(model) or _is_quantized(model)
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(map(quantized_parts, model.parameters()))
 
 
 def _has_lost_blocks(model: nn.Module) -> bool:
