@@ -8,11 +8,15 @@ from typing import Any
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Batch, Progress
+from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Selectors, check_ratio
 from prunus.coupling.structure import BlockKind
-from prunus.cuts.depth.choosing import plan_by_ratio, select_units
+from prunus.cuts.blocks.naming import resolve
+from prunus.cuts.depth.choosing import Candidates, count_for, select_units
+from prunus.cuts.depth.stand_ins import without
 from prunus.cuts.plan.plan import Report
+from prunus.cuts.recovery import Effort, Recovery, check_effort
 from prunus.cuts.session import open_session
 
 NO_DATA = (
@@ -28,10 +32,13 @@ def drop_blocks(
     names: Selectors | None = None,
     ratio: float | None = None,
     data: Iterable[Any] | None = None,
+    refit: bool | None = None,
+    effort: Effort = "normal",
     whole_layers: bool = False,
     kinds: BlockKind | Iterable[BlockKind] | None = None,
     only: Selectors | None = None,
     ignore: Selectors | None = None,
+    max_memory: int = MAX_MEMORY,
     distributed: Distributed = True,
     more_examples: Iterable[Any] = (),
     progress: Progress | None = None,
@@ -47,10 +54,16 @@ def drop_blocks(
         names: The blocks or layers to drop, as names, globs or modules.
         ratio: The share of the selected blocks to drop, those that the data misses least.
         data: Batches in the form of the example. Without them, blocks are ranked on the example.
+            An eighth stays out of the ranking and the refit, for the report's quality.
+        refit: Refit the branches that stay, so that the residual stream meets the dense model's
+            again. It needs data. By default only with ``effort="high"``.
+        effort: "high" refits, and then tunes each layer against the dense model. "quick" and
+            "normal" add nothing to what ``refit`` asks for.
         whole_layers: Let ``ratio`` count repeated layers, so that a config can state the result.
         kinds: The kinds of block that ``ratio`` counts. By default all.
         only: Names, globs or modules of the only blocks that ``ratio`` counts.
         ignore: Those of blocks that stay.
+        max_memory: The bytes that the refit may hold, beside the model.
         distributed: Under ``torchrun``, call this on all ranks, which then share the data. Pass a
             process group for those ranks only, or False to work alone.
         more_examples: Further inputs, which reach code that the example does not.
@@ -64,11 +77,14 @@ def drop_blocks(
             "layers themselves."
         )
     share = 0.0 if ratio is None else check_ratio(ratio)
+    level = check_effort(effort)
+    refit = _check_refit(refit, level, has_data=data is not None)
     with open_session(
         model,
         example,
         more_examples,
         data=data,
+        max_memory=max_memory,
         distributed=data is not None and distributed,
         progress=progress,
         hold_out=HELD_OUT,
@@ -76,16 +92,40 @@ def drop_blocks(
         analysis = session.analyze()
         if names is not None:
             plan = analysis.plan_without(names)
+            chosen = resolve(analysis.depth, names)
         else:
             batches = session.batches
             if batches is None:
                 batches = [Batch(session.examples[0], example, 0)]
             units = select_units(analysis, whole_layers, kinds, only, ignore)
-            plan = plan_by_ratio(analysis, units, share, batches, session.ranks, session.progress)
+            count = count_for(share, len(units))
+            chosen, plan = Candidates(analysis, units).least_useful(session, batches, count)
             if data is None:
                 plan.notes.append(NO_DATA)
         session.reference()
+        calibration = session.calibration(analysis) if refit else None
+        recovery = Recovery.before_cut(session, analysis, calibration) if calibration else None
+        if recovery:
+            with without(analysis.depth, chosen):
+                recovery.run({}, chosen, thorough=level == "high")
         session.progress("Dropping", 0, 1)
-        report = plan.apply_in(session.surgery, {})
+        report = plan.apply_in(session.surgery, {}).noting(*session.notes)
         session.progress("Dropping", 1, 1)
-        return session.judge(report, "dropping less, or distill")
+        return session.judge(report, _advice(refit, level))
+
+
+def _check_refit(refit: bool | None, effort: str, has_data: bool) -> bool:
+    if refit not in (None, True, False):
+        raise PrunusError(f"refit is True or False, not {refit!r}.")
+    if effort == "high" and refit is False:
+        raise PrunusError("effort='high' is a refit. Leave out one of effort and refit=False.")
+    if (refit or effort == "high") and not has_data:
+        raise PrunusError("A refit needs data. Pass some batches of inputs.")
+    return bool(refit) or effort == "high"
+
+
+def _advice(refit: bool, effort: str) -> str:
+    if effort == "high":
+        return "dropping less, more data, or distill"
+    stronger = "effort='high'" if refit else "refit=True"
+    return f"{stronger}, dropping less, or distill"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,6 @@ from prunus.calibration.lockstep import Lockstep, Update, gather, sample
 from prunus.calibration.passes import Calibration
 from prunus.calibration.statistics import Statistics
 from prunus.calibration.watching import View
-from prunus.tracing.algebra.layout import FIXED, Box, Factor
 
 STAGE = "Refitting the cut model"
 
@@ -68,7 +66,7 @@ def _fit(
     kept: Mapping[tuple[str, int], Tensor],
 ) -> None:
     rows, width = _surviving(layer, theirs, teacher.weights.current(layer.name), kept)
-    narrow = replace(layer, layout=(Box(0, (Factor(FIXED, width // layer.taps, 1),)),))
+    narrow = layer.narrowed(width)
     weight = student.matrix(narrow, ours, 0)
     target = teacher.matrix(layer, theirs, 0)[rows]
     statistics = Statistics(width + len(weight), weight)
@@ -80,16 +78,11 @@ def _fit(
                 errors = upcast(gather(y, shape, index)) @ target.T - inputs @ weight.T
                 statistics.add(torch.cat([inputs, errors], dim=1))
     student.finish(statistics, layer)
-    moments = statistics.moments(centred=layer.intercept is not None)
-    own = moments[:width, :width]
-    change = torch.cholesky_solve(
-        moments[:width, width:], solver.cholesky(own, solver.damping(own))
-    )
-    shift = statistics.mean[width:] - statistics.mean[:width] @ change
+    change, shift = solver.regress(statistics, width, layer.intercept is not None)
     if layer.intercept and statistics.count:
         name, sign = layer.intercept
         shift += sign * (teacher.weights.current(name)[rows] - student.weights.current(name))
-    student.store(narrow, ours, 0, Update(weight + change.T, shift))
+    student.store(narrow, ours, 0, Update(weight + change, shift))
 
 
 def _surviving(

@@ -75,9 +75,7 @@ def backpropagate(
                 except Exception as error:
                     raise NoGradient(str(batch.rejected(error))) from error
                 value = (
-                    _loss(loss, output, batch)
-                    if loss
-                    else _projection(output, logits, batch, masks)
+                    _loss(loss, output, batch) if loss else projection(output, logits, batch, masks)
                 )
             repeats = loss is None and batch.number in recorder.kept
             *gradients, _ = _differentiate(value, [*wanted.values(), recorder.anchor], repeats)
@@ -86,7 +84,7 @@ def backpropagate(
                     visit(name, _finite(gradient.to_dense()))
             while repeats and (probe := recorder.next_probe()):
                 with torch.enable_grad():
-                    value = _projection(output, logits, batch, masks, probe)
+                    value = projection(output, logits, batch, masks, probe)
                 _differentiate(value, [recorder.anchor], True)
             del output, value
         progress(STAGE, len(batches), len(batches))
@@ -124,7 +122,7 @@ def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
     return value
 
 
-def _projection(
+def projection(
     output: Any, logits: Logits, batch: Batch, masks: list[Tensor], number: int = 0
 ) -> Tensor:
     """The distance is the Kullback-Leibler divergence for logits, and otherwise the squared one."""

@@ -13,7 +13,7 @@ from prunus.coupling.matrices import LinearMap, is_transposed, linear_map
 from prunus.coupling.shifts import Shifts
 from prunus.coupling.structure import Group
 from prunus.tracing.algebra.axes import product
-from prunus.tracing.algebra.layout import Layout, positions
+from prunus.tracing.algebra.layout import FIXED, Box, Factor, Layout, positions
 from prunus.tracing.tape import Node
 
 SHARED = "its weight is also used elsewhere"
@@ -38,6 +38,10 @@ class Layer(LinearMap):
     @property
     def is_single(self) -> bool:
         return self.uses == self.groups == 1 and not self.weight_dims.stack
+
+    def narrowed(self, width: int) -> Layer:
+        """As it is in a cut model, where a part has ``width`` columns."""
+        return replace(self, layout=(Box(0, (Factor(FIXED, width // self.taps, 1),)),))
 
     def columns(self, group: Group) -> Tensor | None:
         """Row ``u`` holds the columns of unit ``u``. None if the layer does not sum over them."""

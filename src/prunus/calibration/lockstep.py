@@ -8,7 +8,6 @@ exist at a time, and the model itself is never changed.
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from prunus.calibration.data import Batch, Progress, real_positions, reporting_p
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.statistics import Statistics
-from prunus.calibration.threads import BatchThread, ThreadFields
+from prunus.calibration.threads import BatchThread, ThreadFields, note_masks
 from prunus.calibration.watching import View, WeightOverlay, opened
 
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
@@ -85,7 +84,7 @@ def lockstep(
                 weight = paused.matrix(layer, view, part)
                 statistics = Statistics(layer.width, weight, full and layer.width <= widest)
                 for thread in used:
-                    sizes = known.positions.get((thread.batch.number, view))
+                    sizes = known.sizes(thread.batch.number, view.name)
                     _measure(thread, part, len(paused.threads), sizes, statistics)
                 paused.finish(statistics, layer)
                 at = Visit(layer, view, part, weight, statistics, spare)
@@ -116,15 +115,19 @@ class Lockstep:
         batches: Sequence[Batch],
         layers: Mapping[str, Layer],
         ranks: Ranks,
+        kind: type[BatchThread] = BatchThread,
     ) -> Iterator[Lockstep]:
         guard = Watcher()
-        with opened(model, guard) as weights, reporting_padding(model, _note), ExitStack() as stack:
+        with (
+            opened(model, guard) as weights,
+            reporting_padding(model, note_masks),
+            ExitStack() as stack,
+        ):
             paused = Lockstep(model, weights, layers, ranks)
             for batch in batches if layers else ():
-                paused.threads.append(
-                    BatchThread(model, batch, weights, layers, paused.done, guard)
-                )
-                stack.callback(paused.threads[-1].cancel)
+                thread = kind(model, batch, weights, layers, paused.done, guard)
+                paused.threads.append(thread)
+                stack.callback(thread.cancel)
             paused._advance(paused.threads)
             yield paused
 
@@ -133,6 +136,14 @@ class Lockstep:
         mine = {thread.at.view for thread in self.threads if thread.at}
         waiting = set[View]().union(*self.ranks.gather(mine)) - self.done
         return min(waiting, key=lambda view: (self.order[view.name], view), default=None)
+
+    def reach(self, name: str) -> View | None:
+        """Go on to this layer. None if the batches pass it by."""
+        view = self.next()
+        while view and self.order[view.name] < self.order[name]:
+            self.release(view)
+            view = self.next()
+        return view if view and view.name == name else None
 
     def release(self, view: View) -> None:
         self.done.add(view)
@@ -161,22 +172,22 @@ class Lockstep:
             self.weights.writable(name).chunk(layer.groups)[part].add_(update.shift, alpha=sign)
 
 
-def _note(masks: list[Tensor]) -> None:
-    if isinstance(thread := threading.current_thread(), BatchThread):
-        thread.masks = masks
-
-
 def _measure(
     thread: BatchThread, part: int, threads: int, sizes: Tensor | None, into: Statistics
 ) -> None:
     """Add the inputs of one part of a layer, without padding. ``sizes`` are of their gradients."""
     x, shape = thread.inputs(part)
     for index in sample(thread, shape, threads):
-        weights = None
         # Not by the squared gradient, as in the loss: a few tokens would be all that is fitted.
-        if sizes is not None and sizes.shape == shape and (own := sizes.flatten()[index]).any():
-            weights = EVEN + (1 - EVEN) * own / own.mean()
-        into.add(gather(x, shape, index), weights)
+        into.add(gather(x, shape, index), token_weights(sizes, shape, index))
+
+
+def token_weights(sizes: Tensor | None, shape: tuple[int, ...], index: Tensor) -> Tensor | None:
+    """How much each of these positions counts. ``sizes`` may be one row for all the samples."""
+    if sizes is None or sizes.shape not in (shape, (1, *shape[1:])):
+        return None
+    own = sizes.expand(shape).flatten()[index]
+    return EVEN + (1 - EVEN) * own / own.mean() if own.any() else None
 
 
 def sample(thread: BatchThread, shape: tuple[int, ...], threads: int) -> Sequence[Tensor]:

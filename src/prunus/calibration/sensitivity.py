@@ -23,11 +23,20 @@ ByBatch = tuple[int, View]
 class Sensitivity:
     # For each part of each layer, the squared gradient of each output, summed over all positions.
     outputs: dict[tuple[View, int], Tensor] = field(default_factory=dict)
-    # The size of the gradient at each token.
-    positions: dict[ByBatch, Tensor] = field(default_factory=dict)
+    # The size of the gradient at each token, by the layer's name and the batch's number.
+    positions: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     # For a few batches the gradients themselves, as (*positions, outputs), one for each probe.
     gradients: dict[ByBatch, list[Tensor]] = field(default_factory=dict)
     holds_out: bool = False  # whether there are enough other batches to fit without those
+
+    def sizes(self, batch: int, layer: str) -> Tensor | None:
+        """A batch that was not measured gets the mean at each place, such as a class token's."""
+        measured = self.positions.get(layer, {})
+        if batch in measured:
+            return measured[batch]
+        if len({sizes.shape[1:] for sizes in measured.values()}) != 1:
+            return None
+        return torch.cat(list(measured.values())).mean(0, keepdim=True)
 
     def update(self, other: Sensitivity) -> None:
         self.outputs |= other.outputs
@@ -71,13 +80,15 @@ class GradientRecorder:
             return
         rows, key = parts[0].flatten(len(shape)), (self._batch, view)
         if self._probe == 0 and not layer.window:
-            self.found.positions[key] = rows.norm(dim=-1).cpu()
+            self.found.positions.setdefault(view.name, {})[self._batch] = rows.norm(dim=-1).cpu()
         if self._batch in self.kept:
             self._keep(key, rows)
 
     def _keep(self, key: ByBatch, rows: Tensor) -> None:
-        if (size := rows.numel() * torch.bfloat16.itemsize) <= self.room:
-            self.room, self._bytes = self.room - size, self._bytes + size
+        size = rows.numel() * torch.bfloat16.itemsize
+        if size <= self.room:
+            self.room -= size
+            self._bytes += size
             self.found.gradients.setdefault(key, []).append(
                 rows.to("cpu", torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
             )

@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from prunus.calibration.statistics import Statistics
+
 DAMPING = 0.01  # of the mean diagonal
 SHRINKAGE = 2  # tuned on calibration text and photos, where 1.5 to 4 do about as well
 ROUNDS = 24  # the whole inverse is updated about this many times for all the units
@@ -47,6 +49,20 @@ def refit(moments: Tensor, weight: Tensor, kept: Tensor, rows: float = math.inf)
         change = torch.cholesky_solve(lost, cholesky(own, ridge))
     result[:, kept] += change.T
     return result
+
+
+def regress(
+    statistics: Statistics, width: int, has_intercept: bool, share: float = DAMPING
+) -> tuple[Tensor, Tensor]:
+    """The weight and intercept that best give a row's later columns from its first ``width``.
+
+    ``share`` of the mean diagonal pulls the weight towards zero.
+    """
+    moments = statistics.moments(centred=has_intercept)
+    own = moments[:width, :width]
+    factor = cholesky(own, damping(own) * (share / DAMPING))
+    weight = torch.cholesky_solve(moments[:width, width:], factor).T
+    return weight, statistics.mean[width:] - weight @ statistics.mean[:width]
 
 
 def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +19,9 @@ from prunus.calibration.data import Batch, read_batches, spread
 HELD_OUT = 1 / 8
 MAX_HELD_OUT = 16  # batches
 FEWEST_TO_SPARE_ONE = 4  # batches, where they cannot be split
+PICTURES_PER_STEP, ELEMENTS_PER_STEP = 4, 256
+COPIES = 4  # of a picture, itself included
+LARGEST_SHIFT = 1 / 8  # of its side
 
 
 def tensors_of(batch: Batch) -> list[Tensor]:
@@ -67,6 +73,29 @@ class Splitter:
             return found
         return batches
 
+    def for_steps(self, batches: list[Batch]) -> list[Batch]:
+        """Small batches, so that a pass over the data makes many gradient steps."""
+        first = next((tensor for batch in batches for tensor in tensors_of(batch)), None)
+        if first is None or not first.dim():
+            return batches
+        if first.dim() > 3:
+            return self.pieces(batches, PICTURES_PER_STEP)
+        return self.pieces(batches, math.ceil(ELEMENTS_PER_STEP / max(first[0].numel(), 1)))
+
+    def varied(self, batches: list[Batch], most: int) -> list[Batch]:
+        """With mirrored and shifted copies of pictures, up to ``most`` batches in all.
+
+        A deep layer sees few positions of each picture, and would learn those by heart.
+        """
+        pictures = [batch for batch in batches if any(map(_is_picture, tensors_of(batch)))]
+        generator, found = random.Random(0), list(batches)
+        for copy in range(1, COPIES):
+            for batch in pictures[: max(most - len(found), 0)]:
+                shifts = [generator.uniform(-LARGEST_SHIFT, LARGEST_SHIFT) for _ in range(2)]
+                found.append(self.changed(batch, partial(_moved, shifts, copy % 2 == 1)))
+        is_taken = len(found) > len(batches) and self.accepts(found[-1])
+        return found if is_taken else batches
+
     def hold_out(
         self, batches: list[Batch], share: float, may_split: bool = True
     ) -> tuple[list[Batch], list[Batch]]:
@@ -94,3 +123,16 @@ class Splitter:
         if not (self.accepts(held) and self.accepts(rest)):
             return None
         return [rest if batch is middle else batch for batch in batches], [held]
+
+
+def _is_picture(tensor: Tensor) -> bool:
+    """Grey, colour or colour with transparency, and channels first."""
+    is_flat = tensor.is_floating_point() and tensor.dim() == 4
+    return is_flat and tensor.shape[1] <= 4 and min(tensor.shape[2:]) >= 16
+
+
+def _moved(shifts: list[float], mirror: bool, tensor: Tensor) -> Tensor:
+    if not _is_picture(tensor):
+        return tensor
+    pixels = [round(shift * side) for shift, side in zip(shifts, tensor.shape[2:], strict=True)]
+    return (tensor.flip(3) if mirror else tensor).roll(pixels, (2, 3))

@@ -10,7 +10,7 @@ import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,23 +27,15 @@ class _Stop(BaseException):
     """Unwinds a paused call, past any ``except Exception`` in the model."""
 
 
-class BatchThread(threading.Thread):
-    """One batch's call of the model, which pauses before each layer that is not ``done``."""
+class PausingThread(threading.Thread):
+    """One batch's call of the model, which hands control back wherever it calls ``pause``."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        batch: Batch,
-        weights: WeightOverlay,
-        layers: Mapping[str, Layer],
-        done: set[View],
-        guard: Watcher,
-    ) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, guard: Watcher) -> None:
         super().__init__(daemon=True)
-        self.model, self.batch, self.done, self.guard = model, batch, done, guard
-        self.watcher = LayerWatcher(weights, layers, self._on_layer)
-        self.at: Use | None = None
+        self.model, self.batch, self.guard = model, batch, guard
+        self.watcher: AbstractContextManager[Any] = nullcontext()
         self.masks: list[Tensor] = []
+        self.is_finished = False
         self._error: BaseException | None = None
         self._is_cancelled = False
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
@@ -51,7 +43,7 @@ class BatchThread(threading.Thread):
         self._variables = contextvars.copy_context()
 
     def advance(self) -> None:
-        """Run to the next pause, or to the end, where ``at`` is None."""
+        """Run to the next pause, or to the end."""
         if self.ident is None:
             self.start()
         self._go.release()
@@ -61,15 +53,9 @@ class BatchThread(threading.Thread):
                 raise self._error
             raise self.batch.rejected(self._error) from self._error
 
-    def is_at(self, view: View) -> bool:
-        return self.at is not None and self.at.view == view
-
-    def inputs(self, part: int) -> tuple[Tensor, tuple[int, ...]]:
-        """What one part of the next layer takes as (*positions, *features), and the positions."""
-        assert self.at
-        parts, shape = self.at.layer.inputs(self.at.activation, self.at.ends)
-        x = parts[part] if shape else parts[part][None]
-        return x, tuple(x.shape[: max(len(shape), 1)])
+    def pause(self) -> None:
+        self._paused.release()
+        self._wait()
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -87,22 +73,65 @@ class BatchThread(threading.Thread):
         except BaseException as error:
             self._error = error
         finally:
-            self.at = None
+            self.is_finished = True
             self._paused.release()
-
-    def _on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
-        # An input of the wrong width goes straight on, for the model to reject.
-        if use.view not in self.done and use.fits():
-            self.at = use
-            self._paused.release()
-            self._wait()
-        return run()
 
     def _wait(self) -> None:
         if not self._is_cancelled:
             self._go.acquire()
         if self._is_cancelled:
             raise _Stop
+
+
+def note_masks(masks: list[Tensor]) -> None:
+    """For ``reporting_padding``: each thread keeps those of its own batch."""
+    thread = threading.current_thread()
+    if isinstance(thread, PausingThread):
+        thread.masks = masks
+
+
+class BatchThread(PausingThread):
+    """Pauses before each layer that is not ``done``. ``at`` is None unless it waits at one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        weights: WeightOverlay,
+        layers: Mapping[str, Layer],
+        done: set[View],
+        guard: Watcher,
+    ) -> None:
+        super().__init__(model, batch, guard)
+        self.done = done
+        self.watcher = self.watch(weights, layers)
+        self.at: Use | None = None
+
+    def watch(self, weights: WeightOverlay, layers: Mapping[str, Layer]) -> LayerWatcher:
+        return LayerWatcher(weights, layers, self._on_layer)
+
+    def wait_at(self, use: Use) -> None:
+        self.at = use
+        try:
+            self.pause()
+        finally:
+            self.at = None
+
+    def is_at(self, view: View) -> bool:
+        return self.at is not None and self.at.view == view
+
+    def inputs(self, part: int) -> tuple[Tensor, tuple[int, ...]]:
+        """What one part of the next layer takes as (*positions, *features), and the positions."""
+        assert self.at
+        parts, shape = self.at.layer.inputs(self.at.activation, self.at.ends)
+        x = parts[part] if shape else parts[part][None]
+        return x, tuple(x.shape[: max(len(shape), 1)])
+
+    def _on_layer(self, use: Use, run: Callable[[], Tensor]) -> Tensor:
+        # An input of the wrong width goes straight on, for the model to reject.
+        if use.view not in self.done and use.fits():
+            self.wait_at(use)
+        return run()
 
 
 class ThreadFields:
@@ -113,10 +142,10 @@ class ThreadFields:
         holders += [each for d in holders for each in d.values() if isinstance(each, dict | list)]
         self._clean = [(holder, contents_of(holder)) for holder in holders]
         self._written: list[tuple[Any, list[Any]]] = []
-        self._saved: dict[BatchThread, list[list[Any]]] = {}
+        self._saved: dict[PausingThread, list[list[Any]]] = {}
 
     @contextmanager
-    def of(self, thread: BatchThread, search: bool) -> Iterator[None]:
+    def of(self, thread: PausingThread, search: bool) -> Iterator[None]:
         """The first thread to run a stretch of the model shows what that stretch writes."""
         saved = self._saved.get(thread, [])
         for index, (holder, first) in enumerate(self._written):

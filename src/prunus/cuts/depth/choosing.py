@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from prunus.base.errors import PrunusError
-from prunus.base.ranks import Ranks
-from prunus.calibration.data import Batch, Progress
+from prunus.calibration.data import Batch
+from prunus.calibration.distances import logits_of
 from prunus.coupling.selection import Selectors, as_list
 from prunus.coupling.structure import BLOCK_KINDS
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.blocks.naming import resolve, touching
 from prunus.cuts.blocks.stubbing import Refusal, Replacement
-from prunus.cuts.depth.ranking import least_useful
+from prunus.cuts.depth.ranking import Ranking
+from prunus.cuts.depth.stand_ins import stubs_for
 from prunus.cuts.plan.plan import Plan
+from prunus.cuts.session import Session
 
 
 def select_units(
@@ -43,59 +45,71 @@ def select_units(
     )
 
 
-def plan_by_ratio(
-    analysis: Analysis,
-    units: dict[str, list[str]],
-    share: float,
-    batches: list[Batch],
-    ranks: Ranks,
-    tell: Progress,
-) -> Plan:
-    count = min(math.floor(share * len(units) + 0.5), max(len(units) - 1, 1))
+def count_for(share: float, units: int) -> int:
+    count = min(math.floor(share * units + 0.5), max(units - 1, 1))
     if not count:
         raise PrunusError(
-            f"A ratio of {share:g} is less than one of the {len(units)} to choose from. "
-            f"Use at least {math.ceil(50 / len(units) - 1e-9) / 100:g}."
+            f"A ratio of {share:g} is less than one of the {units} to choose from. "
+            f"Use at least {math.ceil(50 / units - 1e-9) / 100:g}."
         )
-    if not analysis.findings.proven:
-        raise PrunusError(
-            "Blocks cannot be ranked on the meta device. Load weights, or give names."
-        )
-    analysis.require_sound()
-    candidates, refused = _candidates(analysis, units)
+    return count
 
-    def allowed(names: list[str]) -> bool:
-        try:
-            analysis.plan_without(names)
-        except PrunusError as error:
-            refused[names[-1]] = str(error.__cause__ or error)
-        return names[-1] not in refused
 
-    # Checking each choice is slow and rarely needed, so it is the second resort.
-    for check in (lambda names: True, allowed) if len(candidates) >= count else ():
-        chosen, harm = least_useful(analysis.depth, candidates, count, batches, ranks, tell, check)
+class Candidates:
+    """The stubs that stand for each block or layer, and why the others cannot go."""
+
+    def __init__(self, analysis: Analysis, units: Iterable[str]) -> None:
+        self.analysis = analysis
+        self.stubs: dict[str, list[Replacement]] = {}
+        self.refused: dict[str, str] = {}
+        for unit in units:
+            try:
+                self.stubs[unit] = stubs_for(analysis.depth, unit)
+            except Refusal as refusal:
+                self.refused[unit] = str(refusal)
+
+    def rank(
+        self,
+        session: Session,
+        batches: list[Batch],
+        expected: int,
+        savings: Mapping[str, float] | None = None,
+    ) -> Ranking:
+        if not self.analysis.findings.proven:
+            raise PrunusError(
+                "Blocks cannot be ranked on the meta device. Load weights, or give names."
+            )
+        self.analysis.require_sound()
+        reference = session.reference()
+        logits = reference.logits if reference else logits_of(session.model, batches, session.ranks)
+        blocks, ranks, progress = self.analysis.depth, session.ranks, session.progress
+        return Ranking(blocks, self.stubs, batches, logits, ranks, progress, expected, savings)
+
+    def plan(self, ranking: Ranking, names: list[str]) -> Plan | None:
+        """If these cannot go together, the ranking loses the first that is to blame."""
         with suppress(PrunusError):
-            if len(chosen) == count:
-                plan = analysis.plan_without(chosen)
-                plan.harm, plan.left_alone = harm, refused
-                return plan
-    lines = [f"  {name}: {why}" for name, why in list(refused.items())[:8]]
-    head = f"{count} of {len(units)} cannot be dropped. Nothing was changed. Try a lower ratio."
-    raise PrunusError("\n".join([head, *lines]))
+            plan = self.analysis.plan_without(names)
+            plan.harm, plan.left_alone = ranking.finish(), self.refused
+            return plan
+        # Checking each choice is slow and rarely needed, so it is the second resort.
+        for count, name in enumerate(names, start=1):
+            try:
+                self.analysis.plan_without(names[:count])
+            except PrunusError as error:
+                self.refused[name] = str(error.__cause__ or error)
+                ranking.refuse(name)
+                break
+        return None
 
-
-def _candidates(
-    analysis: Analysis, units: dict[str, list[str]]
-) -> tuple[dict[str, list[Replacement]], dict[str, str]]:
-    """The stubs that stand for each unit while it is measured, and why the others cannot go."""
-    blocks, candidates, refused = analysis.depth, {}, {}
-    for unit in units:
-        try:
-            if unit in blocks.branches:
-                branches = [blocks.branches[unit]]
-                candidates[unit] = blocks.stubbing.for_branches(branches, widest=False)
-            else:
-                candidates[unit] = [blocks.stubbing.for_layer(unit)]
-        except Refusal as refusal:
-            refused[unit] = str(refusal)
-    return candidates, refused
+    def least_useful(
+        self, session: Session, batches: list[Batch], count: int
+    ) -> tuple[list[str], Plan]:
+        total = len(self.stubs) + len(self.refused)
+        ranking = self.rank(session, batches, count) if len(self.stubs) >= count else None
+        while ranking and len(names := ranking.first(count)) == count:
+            plan = self.plan(ranking, names)
+            if plan:
+                return names, plan
+        lines = [f"  {name}: {why}" for name, why in list(self.refused.items())[:8]]
+        head = f"{count} of {total} cannot be dropped. Nothing was changed. Try a lower ratio."
+        raise PrunusError("\n".join([head, *lines]))

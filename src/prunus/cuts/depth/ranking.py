@@ -1,145 +1,180 @@
-"""Which blocks the model misses least, measured by running it without them."""
+"""Which blocks the model misses least, in a number of passes that does not grow with its depth.
+
+One backward pass estimates every block's harm. Trials, which run the model without a block, then
+go to those that look cheapest: first to a fixed number of them, and after each drop to the next in
+line, since it may have been cheap only while the dropped one backed it up.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.nested import map_tensors
 from prunus.base.ranks import Ranks
-from prunus.base.running import dry_run
-from prunus.calibration.data import Batch, Progress, reporting_padding
-from prunus.calibration.distances import Logits, compared, divergence, logits_of, relative_error
+from prunus.calibration.baseline import Baseline, running
+from prunus.calibration.data import Batch, Progress, spread
+from prunus.calibration.distances import Logits
+from prunus.calibration.splitting import samples_in
 from prunus.cuts.blocks.finding import Blocks
 from prunus.cuts.blocks.reference import unfused
-from prunus.cuts.blocks.stubbing import Replacement, outermost
-from prunus.surgery.stub import Stub
+from prunus.cuts.blocks.stubbing import Replacement
+from prunus.cuts.depth.estimates import estimate_harm
+from prunus.cuts.depth.stand_ins import standing_in
 
-# After the first round only this many of the cheapest candidates are measured again.
-SHORTLIST = 6
-# The rounds take turns among this many parts of the data.
-PARTS = 4
-
-Forward = Callable[..., Any]
-Outputs = dict[object, Tensor]
+STAGE = "Ranking blocks"
+FIRST_TRIALS, LATER_TRIALS = 16, 24
+FEWEST_SAMPLES, MOST_BATCHES = 4, 8  # for the trials, which otherwise take a quarter of the data
 
 
-def least_useful(
-    blocks: Blocks,
-    candidates: Mapping[str, list[Replacement]],
-    count: int,
-    batches: list[Batch],
-    ranks: Ranks,
-    progress: Progress,
-    allowed: Callable[[list[str]], bool],
-) -> tuple[list[str], dict[str, float]]:
-    """``count`` candidates in the order in which they go, and the last harm measured for each.
+class Ranking:
+    """The order in which candidates go, worked out as far as it is asked for.
 
-    Each round drops the one that adds least to the distance from the dense model's outputs.
-    ``batches`` are this rank's, and all ranks reach the same choice.
+    ``batches`` are this rank's, and all ranks reach the same order. The later trials are shared out
+    among ``expected`` drops. With ``savings``, the least harm for what it saves goes first.
     """
-    parts = max(1, min(PARTS, count, len(batches)))
-    total, done = len(candidates) + SHORTLIST * (count - 1), 0
-    logits = logits_of(blocks.model, batches, ranks)
-    harm = dict.fromkeys(candidates, 0.0)
-    chosen: list[str] = []
-    left, turn = list(candidates), 0
-    while left and len(chosen) < count:
-        shortlist = left[:SHORTLIST] if turn else left
-        part, gone = batches[turn % parts :: parts], [s for n in chosen for s in candidates[n]]
-        sums = dict.fromkeys(shortlist, 0.0)
-        for number, batch in enumerate(part):
-            trial = _DropTrial(blocks, batch, gone, logits)
-            for index, name in enumerate(shortlist, 1):
-                sums[name] += trial.harm(candidates[name])
-                step = (number * len(shortlist) + index) // len(part)
-                progress("Ranking blocks", min(done + step, total), total)
-        found, sizes = ranks.gather(sums), ranks.gather(len(part))
-        harm |= {name: sum(each[name] for each in found) / sum(sizes) for name in shortlist}
-        done, turn = done + len(shortlist), turn + 1
-        for name in sorted(shortlist, key=harm.__getitem__):
-            left.remove(name)
-            if math.isfinite(harm[name]) and allowed([*chosen, name]):
-                chosen.append(name)
-                break
-        left.sort(key=harm.__getitem__)
-    progress("Ranking blocks", total, total)
-    return chosen, {name: value for name, value in harm.items() if math.isfinite(value)}
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        candidates: Mapping[str, list[Replacement]],
+        batches: list[Batch],
+        logits: Logits,
+        ranks: Ranks,
+        progress: Progress,
+        expected: int,
+        savings: Mapping[str, float] | None = None,
+    ) -> None:
+        self.candidates, self.ranks, self.progress = candidates, ranks, progress
+        self.savings = savings or dict.fromkeys(candidates, 1.0)
+        self.harm = dict.fromkeys(candidates, 0.0)  # what each adds to the distance, as last known
+        self._left, self._order = list(candidates), list[str]()
+        self._trials_per_drop = LATER_TRIALS / max(expected - 1, 1)
+        self._done, self._allowed = 0, float(FIRST_TRIALS)
+        # The distance from the dense model as things stand, and with one more candidate gone.
+        self._now: float | None = 0.0
+        self._measured: dict[str, float] = {}
+
+        batches = _for_trials(batches)
+        self._trials = [_DropTrial(blocks, batch, logits) for batch in batches]
+        if len(candidates) > FIRST_TRIALS:
+            found = ranks.gather(estimate_harm(blocks, candidates, batches, logits))
+            self.harm = {name: sum(each[name] for each in found) for name in candidates}
+        self._try_the_cheapest()
+
+    def first(self, count: int) -> list[str]:
+        """Fewer if the model runs without no more of them."""
+        while len(self._order) < count and self._left:
+            name = self._next()
+            self._left.remove(name)
+            if math.isfinite(self.harm[name]):
+                self._order.append(name)
+                self._now, self._measured = self._measured.get(name), {}
+                self._allowed += self._trials_per_drop
+        return self._order[:count]
+
+    def refuse(self, name: str) -> None:
+        self._order.remove(name)
+        self._now, self._measured = None, {}
+
+    def finish(self) -> dict[str, float]:
+        self.progress(STAGE, FIRST_TRIALS + LATER_TRIALS, FIRST_TRIALS + LATER_TRIALS)
+        return {name: harm for name, harm in self.harm.items() if math.isfinite(harm)}
+
+    def _price(self, name: str) -> float:
+        price = self.harm[name] / self.savings[name]
+        return math.inf if math.isnan(price) else price
+
+    def _try_the_cheapest(self) -> None:
+        """These trials also put the other estimates on their scale."""
+        estimates = dict(self.harm)
+        cheapest = sorted(self._left, key=self._price)[:FIRST_TRIALS]
+        for name in cheapest:
+            self._measure(name)
+        factors = [self.harm[name] / estimates[name] for name in cheapest if estimates[name] > 0]
+        factor = statistics.median([each for each in factors if math.isfinite(each)] or [1.0])
+        for name in estimates.keys() - cheapest:
+            self.harm[name] = factor * estimates[name]
+
+    def _next(self) -> str:
+        while True:
+            name = min(self._left, key=self._price)
+            needed = 2 if self._now is None else 1
+            spare = min(self._allowed, FIRST_TRIALS + LATER_TRIALS) - self._done
+            if name in self._measured or spare < needed:
+                return name
+            self._measure(name)
+
+    def _measure(self, name: str) -> None:
+        if self._now is None:
+            self._now = self._distance(self._order)
+        self._measured[name] = self._distance([*self._order, name])
+        harm = self._measured[name] - self._now
+        self.harm[name] = harm if math.isfinite(harm) else math.inf
+
+    def _distance(self, names: list[str]) -> float:
+        self.progress(STAGE, self._done, FIRST_TRIALS + LATER_TRIALS)
+        self._done += 1
+        stubs = [stub for name in names for stub in self.candidates[name]]
+        own = [trial.distance(stubs) for trial in self._trials]
+        found = [distance for each in self.ranks.gather(own) for distance in each]
+        return sum(found) / len(found)
+
+
+def _for_trials(batches: list[Batch]) -> list[Batch]:
+    if not batches:
+        return []
+    enough = math.ceil(FEWEST_SAMPLES / max(samples_in(batches[0]), 1))
+    return spread(batches, min(max(len(batches) // 4, enough), MOST_BATCHES))
 
 
 class _DropTrial:
-    """One batch. Layers that finish before a candidate starts are replayed rather than run."""
+    """One batch. Layers that finish before the first stub starts are replayed rather than run."""
 
-    def __init__(
-        self, blocks: Blocks, batch: Batch, gone: list[Replacement], logits: Logits
-    ) -> None:
-        self.logits = logits
-        self.model, self.graph, self.batch, self.gone = blocks.model, blocks.graph, batch, gone
-        self.masks: list[Tensor] = []
+    def __init__(self, blocks: Blocks, batch: Batch, logits: Logits) -> None:
+        self.model, self.calls, self.batch = blocks.model, blocks.graph.calls, batch
         self.results: dict[str, Any] = {}
-        layers = [name for name in blocks.layers if len(self.graph.calls.get(name, ())) == 1]
-        try:
-            self.dense = self._run([], {}, () if gone else layers)
-        except Exception as error:
-            raise batch.rejected(error) from error
-        if not self.dense:
+        with unfused(), running(self.model, batch) as seen:
+            for name in blocks.layers:
+                if len(self.calls.get(name, ())) == 1:
+                    module = self.model.get_submodule(name)
+                    module.register_forward_hook(partial(self._record, name))
+        self.baseline = Baseline(seen, logits)
+        if not self.baseline.values:
             raise PrunusError(
                 "Blocks are ranked by the model's floating-point outputs, and it has none. "
                 "Pass batches that are functions which return scores, or give names."
             )
-        self.base = self._distance(self._run(gone, {}, layers)) if gone else 0.0
 
-    def harm(self, stubs: list[Replacement]) -> float:
-        start = min(self.graph.calls[stub.module][0].start for stub in stubs)
-        done = {n: r for n, r in self.results.items() if self.graph.calls[n][0].stop <= start}
+    def distance(self, stubs: list[Replacement]) -> float:
+        """Infinite if the model does not run with these."""
+        start = min((self.calls[stub.module][0].start for stub in stubs), default=0)
+        finished = [name for name in self.results if self.calls[name][0].stop <= start]
         # A replayed layer has no side effects, which a later one may need. Then run them all.
-        for replayed in (done, {}) if done else ({},):
-            try:
-                distance = self._distance(self._run([*self.gone, *stubs], replayed, ()))
-            except Exception:
-                continue
-            return distance - self.base if math.isfinite(distance) else math.inf
+        for replayed in (finished, []) if finished else ([],):
+            with suppress(PrunusError):
+                with standing_in(self.model, stubs), running(self.model, self.batch) as seen:
+                    for name in replayed:
+                        module = self.model.get_submodule(name)
+                        vars(module)["forward"] = _replaying(self.results[name])
+                return float(self.baseline.distance(seen.output))
         return math.inf
 
-    def _run(
-        self, stubs: list[Replacement], replayed: Mapping[str, Any], recorded: Sequence[str]
-    ) -> Outputs:
-        with dry_run(self.model), unfused(), reporting_padding(self.model, self._see_masks):
-            for each in outermost(stubs):
-                module = self.model.get_submodule(each.module)
-                vars(module)["forward"] = Stub(module, each.results, each.single).forward
-            for name, result in replayed.items():
-                vars(self.model.get_submodule(name))["forward"] = _replaying(result)
-            for name in recorded:
-                self.model.get_submodule(name).register_forward_hook(self._recorder(name))
-            return compared(self.batch.call(self.model))
-
-    def _see_masks(self, masks: list[Tensor]) -> None:
-        self.masks = masks
-
-    def _recorder(self, name: str) -> Callable[..., None]:
-        def record(_: nn.Module, args: Any, result: Any) -> None:
-            self.results[name] = _copy(result)
-
-        return record
-
-    def _distance(self, outputs: Outputs) -> float:
-        total = 0.0
-        for key, want in self.dense.items():
-            measure = divergence if key in self.logits else relative_error
-            got = outputs[key]  # in another shape if a detector found other boxes
-            total += float(measure(got, want, self.masks)) if got.shape == want.shape else 1.0
-        return total
+    def _record(self, name: str, _: nn.Module, args: Any, result: Any) -> None:
+        self.results[name] = _copy(result)
 
 
 def _copy(result: Any) -> Any:
     return map_tensors(result, torch.clone)
 
 
-def _replaying(result: Any) -> Forward:
+def _replaying(result: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: _copy(result)
