@@ -11,14 +11,18 @@ from prunus.calibration.data import Progress
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
-from prunus.coupling.selection import Kinds, Ratio, Selectors
+from prunus.coupling.selection import Ratio, Selectors
+from prunus.cuts.floor import HELD_OUT_TO_DECIDE, Floor, smallest_above
+from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.plan.plan import Report
+from prunus.cuts.points import Score
+from prunus.cuts.pruning import Pruning
+from prunus.cuts.recovery import Effort
 from prunus.cuts.session import open_session
 from prunus.cuts.uniform.runtimes import RuntimeName, runtime_for
-from prunus.cuts.width.goals import Goal, Target
+from prunus.cuts.width.goals import Goal
 from prunus.cuts.width.importance import UnitImportance
 from prunus.cuts.width.method import Method, Refit
-from prunus.cuts.width.steps import prune_in_steps
 from prunus.libraries.registry import network_of
 
 MAX_STEPS = 1000
@@ -36,8 +40,12 @@ def prune(
     keep_params: float | None = None,
     keep_macs: float | None = None,
     speedup: float | None = None,
+    min_score: float | None = None,
+    score: Score | None = None,
+    min_agreement: float | None = None,
+    effort: Effort = "normal",
     max_ratio: Ratio | None = None,
-    kinds: Kinds | None = None,
+    kinds: BudgetKinds | None = None,
     only: Selectors | None = None,
     ignore: Selectors | None = None,
     round_to: int | None = None,
@@ -57,7 +65,8 @@ def prune(
 ) -> Report:
     """Make the model smaller, in place. If anything fails, it stays exactly as it was.
 
-    Give one of ``ratio``, ``keep_params``, ``keep_macs`` and ``speedup``.
+    Give one of ``ratio``, ``keep_params``, ``keep_macs``, ``speedup``, ``min_score`` and
+    ``min_agreement``.
 
     Args:
         model: Any module, also inside DDP, ``torch.compile`` or ``prunus.compile``. Or a library's
@@ -68,14 +77,24 @@ def prune(
         keep_params: The share of the parameters to keep. The least damaging units go.
         keep_macs: The share of the example's multiply-accumulates to keep.
         speedup: How many times faster the example should run, as timed on this machine.
+        min_score: Find the model with the fewest MACs whose ``score`` is at least this.
+        score: A function from a model to a number, where higher is better. It is called at most 8
+            times, in eval mode and without gradients.
+        min_agreement: Find the model with the fewest MACs that agrees this far with the dense one
+            on held-out data, such as 0.95 for the same top prediction.
+        effort: With data, how much work goes into keeping quality. "quick" refits each matrix.
+            "normal" also tries a deep budget out, and refits the residual stream. "high" then
+            tunes block by block, by gradient descent.
         max_ratio: The most that any group may lose, or a mapping. With a budget, 0.9 by default.
-        kinds: The kinds of group to cut. By default hidden, heads and kv_heads.
+        kinds: The kinds of group to cut. By default hidden, heads and kv_heads. With data,
+            "blocks" or "layers" let a budget or a floor drop those too.
         only: Selectors (names, globs, kinds or modules) of the only groups to cut.
         ignore: Selectors of groups to leave whole.
         round_to: Widths become multiples of this. By default 8 or 16, for wide layers.
         data: Batches in the form of the example, with no labels needed. Units are then chosen by
             their effect, and the layers that consume them are refitted. A library's model also
             takes texts, pairs of texts, images, or the path of a file or folder.
+            An eighth stays out of every fit, for the report's quality.
         importance: How units are ranked: a name, or a function from a group to a score for each
             unit. By default "obs" with data and "l2" without.
         loss: A function of the output and the batch, for the importances that use gradients.
@@ -92,13 +111,17 @@ def prune(
         more_examples: Further inputs, which reach code that the example does not.
         progress: Called with the name of a stage, the steps done in it and their total.
     """
+    floor = Floor.of(score, min_score, min_agreement)
     budgets = {"keep_params": keep_params, "keep_macs": keep_macs, "speedup": speedup}
-    goal = Goal.of(global_ranking, ratio=ratio, **budgets)
-    method = Method.of(importance, refit, reestimate_bn, has_data=data is not None)
+    floors = {"min_score": min_score, "min_agreement": min_agreement}
+    goal = Goal.of(global_ranking, ratio=ratio, **budgets, **floors)
+    method = Method.of(importance, refit, reestimate_bn, has_data=data is not None, effort=effort)
+    if min_agreement is not None and data is None:
+        raise PrunusError("min_agreement needs data. Pass some batches of inputs.")
     runtime = runtime_for(target, network_of(model), round_to)
     _check_steps(steps, uniform or bool(runtime))
     # Without data, a timing or random numbers, every rank gets the same result by itself.
-    may_differ = data is not None or bool(speedup) or method.importance == "random"
+    may_differ = data is not None or bool(speedup or floor) or method.importance == "random"
     with open_session(
         model,
         example,
@@ -108,19 +131,23 @@ def prune(
         max_memory=max_memory,
         distributed=may_differ and distributed,
         progress=progress,
-        hold_out=HELD_OUT,
+        hold_out=HELD_OUT if min_agreement is None else HELD_OUT_TO_DECIDE,
     ) as session:
 
         def cut() -> Report:
-            analysis = session.analyze(runtime or uniform)
-            selectors = {"kinds": kinds, "only": only, "ignore": ignore}
-            aim = Target.of(goal, analysis, selectors, max_ratio, round_to)
-            analysis.require_sound()
-            session.reference()
-            return prune_in_steps(session, analysis, aim, method, steps)
+            pruning = Pruning(
+                session,
+                method,
+                goal,
+                {"kinds": kinds, "only": only, "ignore": ignore},
+                max_ratio=max_ratio,
+                round_to=round_to,
+                uniform=runtime or uniform,
+                steps=steps,
+            )
+            return smallest_above(pruning, floor) if floor else pruning.cut()
 
         report = session.sparing_broken_groups(cut)
-        report = session.judge(report, "a lighter cut, more data, or distill")
     return report.noting(NO_DATA) if data is None else report
 
 

@@ -46,12 +46,8 @@ def backpropagate(
     square is the curvature of the distance from that output. ``recorder`` hears that of ``layers``.
     The model keeps its mode, its ``.grad`` and its ``requires_grad``.
     """
-    guard, recorder, names, masks = (
-        Watcher(),
-        recorder or GradientRecorder(),
-        list(names),
-        list[Tensor](),
-    )
+    guard, masks = Watcher(), list[Tensor]()
+    recorder = recorder or GradientRecorder()
     with (
         opened(model, guard) as weights,
         reporting_padding(model, masks.extend),
@@ -75,7 +71,9 @@ def backpropagate(
                 except Exception as error:
                     raise NoGradient(str(batch.rejected(error))) from error
                 value = (
-                    _loss(loss, output, batch) if loss else projection(output, logits, batch, masks)
+                    _loss(loss, output, batch)
+                    if loss
+                    else _projection(output, logits, batch, masks)
                 )
             repeats = loss is None and batch.number in recorder.kept
             *gradients, _ = _differentiate(value, [*wanted.values(), recorder.anchor], repeats)
@@ -84,7 +82,7 @@ def backpropagate(
                     visit(name, _finite(gradient.to_dense()))
             while repeats and (probe := recorder.next_probe()):
                 with torch.enable_grad():
-                    value = projection(output, logits, batch, masks, probe)
+                    value = _projection(output, logits, batch, masks, probe)
                 _differentiate(value, [recorder.anchor], True)
             del output, value
         progress(STAGE, len(batches), len(batches))
@@ -122,7 +120,7 @@ def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
     return value
 
 
-def projection(
+def _projection(
     output: Any, logits: Logits, batch: Batch, masks: list[Tensor], number: int = 0
 ) -> Tensor:
     """The distance is the Kullback-Leibler divergence for logits, and otherwise the squared one."""

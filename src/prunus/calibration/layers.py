@@ -36,6 +36,13 @@ class Layer(LinearMap):
         return sum(box.size for box in self.layout) * self.taps
 
     @property
+    def rows(self) -> float:
+        """How many the example gives each part. Only a single matrix is sure to get any."""
+        shape = self.node.outputs[0].shape
+        features = math.prod(shape[dim] for dim in self.output_dims.features) if shape else 1
+        return max(math.prod(shape) / max(features, 1), 1) if self.is_single else 1
+
+    @property
     def is_single(self) -> bool:
         return self.uses == self.groups == 1 and not self.weight_dims.stack
 

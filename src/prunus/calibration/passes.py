@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import math
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,9 +29,12 @@ from prunus.calibration.memory import (
     widest_solvable,
 )
 from prunus.calibration.sensitivity import GradientRecorder, Sensitivity
+from prunus.calibration.splitting import tensors_of
 from prunus.coupling.findings import Findings
+from prunus.tracing.tape import Origin
 
 MAX_THREADS = 8192  # each paused batch has a pool of its own
+ROWS_PER_COLUMN, FEWEST_BATCHES = 3, 4  # to compare layers
 
 
 @dataclass
@@ -80,6 +86,25 @@ class Calibration:
                 "A larger max_memory may admit more."
             )
         return batches
+
+    def enough(self, layers: Mapping[str, Layer]) -> list[Batch]:
+        """The batches that it takes to compare these layers, which is fewer than to refit them."""
+        nodes = self.findings.tape.runs[0].nodes
+        given = (value for node in nodes for value in node.inputs if value.source is None)
+        example = [math.prod(value.shape) for value in given if value.origin is Origin.ACTIVATION]
+        sizes = [max((t.numel() for t in tensors_of(batch)), default=0) for batch in self.batches]
+        if not layers or not any(example) or not any(sizes) or self.ranks.size > 1:
+            return self.batches
+        examples_per_batch = statistics.mean(sizes) / max(example)
+        examples = max(ROWS_PER_COLUMN * layer.width / layer.rows for layer in layers.values())
+        count = math.ceil(examples / examples_per_batch * 4 / 3)  # a quarter is for trials
+        return spread(self.batches, max(count, FEWEST_BATCHES))
+
+    def on(self, batches: list[Batch]) -> Calibration:
+        """With some of the batches. What either finds out about the layers, both know."""
+        other = copy.copy(self)
+        other.batches, other.room, other.logits = batches, self.room, self.logits
+        return other
 
     def lockstep(
         self,

@@ -46,10 +46,8 @@ def layer_errors(
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
         inverse, weight = solver.inverse(moments), weighted(at, calibration.sensitivity)
         for group in (group for group in consumers.groups[at.layer.name] if group.name in scores):
-            columns, before = (
-                at.layer.columns(group),
-                scores[group.name] + tried[group.name] / usual(),
-            )
+            columns = at.layer.columns(group)
+            before = scores[group.name] + tried[group.name] / usual()
             assert columns is not None
             total = solver.eliminate(inverse, weight, columns, group.sections, elsewhere=before)
             own, order = (total - before).clamp(min=0), total.argsort(stable=True)
@@ -61,6 +59,9 @@ def layer_errors(
                 factors.append(float(better.median() / own.median()))
 
     if layers:
+        # Local groups choose their units during the refit, so these scores only set their counts.
+        if all(map(consumers.is_local, groups)):
+            calibration = calibration.on(calibration.enough(layers))
         calibration.sensitivity.update(calibration.sense(layers, keep=True))
         calibration.lockstep("Ranking", layers, visit, full)
         calibration.sensitivity.gradients.clear()

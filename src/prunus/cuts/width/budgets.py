@@ -75,14 +75,15 @@ class Choices:
 
     def least(self, polynomial: Polynomial) -> int:
         flat = [np.zeros(height(ladder)) for ladder in self.ladders]
-        return int(
-            polynomial(self.counts(allocate(self.cost(polynomial), flat, 0) if flat else []))
-        )
+        rungs = allocate(self.cost(polynomial), flat, 0) if flat else []
+        return int(polynomial(self.counts(rungs)))
 
     def within(
         self, polynomial: Polynomial, budget: float, scores: Mapping[str, Tensor]
     ) -> dict[int, int]:
         """The least damaging counts that cost at most ``budget``, and nearly that."""
+        if not self.ladders:
+            return dict(self.structure.full)
         damage = damages(self.structure, self.ladders, scores)
         counts = self.counts(allocate(self.cost(polynomial), damage, budget))
         if polynomial(counts) < budget * (1 - WINDOW) and self.rungs < FINE_RUNGS:
@@ -91,6 +92,18 @@ class Choices:
             other = finer.within(polynomial, budget, scores)
             return other if polynomial(counts) < polynomial(other) <= budget else counts
         return counts
+
+
+def damage_of(
+    structure: Structure, counts: Counts, scores: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """For each group, the sum of the scores of the units that go."""
+    found = {}
+    for name, own in scores.items():
+        group = structure.by_name[name]
+        ranked = own.view(group.sections, -1).sort(dim=1).values
+        found[name] = float(ranked[:, : group.section_size - counts[group.atom]].sum())
+    return found
 
 
 def floor_of(group: Group, max_ratio: float) -> int:

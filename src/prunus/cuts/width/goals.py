@@ -32,6 +32,8 @@ class Goal:
             found = f", not {' and '.join(given)}" if given else ", such as ratio=0.3"
             raise PrunusError(f"Say how much to remove with one of {', '.join(options)}{found}.")
         ((option, value),) = given.items()
+        if option in ("min_score", "min_agreement"):  # a search sets the share
+            return Goal("keep_macs", 1.0)
         if option == "ratio":
             return Goal("global", check_ratio(value)) if global_ranking else Goal(option, value)
         number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else 0
@@ -64,8 +66,9 @@ class Target:
         selectors: Mapping[str, Any],
         max_ratio: Ratio | None,
         round_to: int | None,
+        has_depth: bool = False,
     ) -> Target:
-        """Raises if nothing is selected."""
+        """Raises if nothing is selected, unless there are blocks to drop."""
         groups = analysis.structure.by_name
         caps = {} if max_ratio is None else _caps(analysis, max_ratio)
         if goal.option == "ratio":
@@ -76,7 +79,7 @@ class Target:
         else:
             names = analysis.selection.choose(**selectors)
             floors = {name: floor_of(groups[name], caps.get(name, MAX_RATIO)) for name in names}
-            if not names:
+            if not names and not has_depth:
                 analysis.counts_for({}, round_to)  # raises, and says why nothing is selected
         return Target(goal, analysis.structure, floors, round_to)
 
@@ -92,6 +95,10 @@ class Target:
     @cached_property
     def dense_cost(self) -> int:
         return int(self.cost(self.choices(self.dense))(self.dense.full))
+
+    @property
+    def budget(self) -> float:
+        return self.dense_cost * self.share
 
     def cost(self, choices: Choices) -> Polynomial:
         """What a budget counts."""

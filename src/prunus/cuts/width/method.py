@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
+from prunus.base.arguments import choice
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.calibration.batchnorm import reestimate
+from prunus.calibration.checking import try_cut
 from prunus.calibration.dense_fit import fit_to_dense
 from prunus.calibration.refit import refit
 from prunus.calibration.scores import Scores
@@ -18,7 +21,9 @@ from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Counts, Group
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
+from prunus.cuts.recovery import EFFORTS
 from prunus.cuts.session import Session
+from prunus.cuts.width.budgets import Choices, damage_of
 from prunus.cuts.width.importance import (
     DAMAGES,
     Importance,
@@ -29,6 +34,7 @@ from prunus.cuts.width.importance import (
     steepened,
 )
 from prunus.surgery import SetValue
+from prunus.tracing.algebra.polynomial import Polynomial
 
 Refit = bool | Literal["bias"]
 
@@ -38,10 +44,15 @@ class Method:
     importance: Importance
     refit: Refit
     reestimate_bn: bool
+    effort: str = "quick"
 
     @staticmethod
     def of(
-        importance: Importance | None, refit: Refit | None, reestimate_bn: bool, has_data: bool
+        importance: Importance | None,
+        refit: Refit | None,
+        reestimate_bn: bool,
+        has_data: bool,
+        effort: str = "quick",
     ) -> Method:
         if refit not in (None, True, False, "bias"):
             raise PrunusError(f"refit is True, False or 'bias', not {refit!r}.")
@@ -51,7 +62,12 @@ class Method:
         importance = resolve(importance, has_data)
         if refit is None:
             refit = "bias" if importance == "activation" else has_data
-        return Method(importance, refit, reestimate_bn)
+        effort = choice("effort", effort, EFFORTS)
+        if effort == "high" and refit is not True:
+            raise PrunusError(
+                "effort='high' needs data, and the full refit that it has by default."
+            )
+        return Method(importance, refit, reestimate_bn, effort)
 
 
 class PruningStep:
@@ -60,6 +76,7 @@ class PruningStep:
         self.calibration = session.calibration(analysis)
         self.ranks = session.ranks
         self.scores: Scores = {}
+        self._damages: Scores = {}  # where the importance's own scores are none
 
     def _ranked(self, groups: Sequence[Group]) -> Scores:
         missing = [group for group in groups if group.name not in self.scores]
@@ -70,13 +87,36 @@ class PruningStep:
     def damage(self, groups: Sequence[Group]) -> Scores:
         """What each unit is worth to the model's output, for a budget."""
         if self.calibration:
-            by = "obs" if self.method.refit is True else "activation"
             if self.method.importance in DAMAGES:
                 return steepened(self._ranked(groups), groups)
-            return steepened(rank(by, groups, self.analysis.model, self.calibration), groups)
+            by = "obs" if self.method.refit is True else "activation"
+            missing = [group for group in groups if group.name not in self._damages]
+            self._damages |= rank(by, missing, self.analysis.model, self.calibration)
+            return steepened(self._damages, groups)
         if self.method.importance == "lamp":
             return self._ranked(groups)
         return as_damage(self._ranked(groups))
+
+    @property
+    def tries_cuts(self) -> bool:
+        return self.method.effort != "quick" and self.method.refit is True
+
+    def measured_damage(self, choices: Choices, cost: Polynomial, budget: float) -> Scores:
+        """``damage``, corrected by trying the cut that it leads to. Its unit is the distance."""
+        assert self.calibration
+        scores = self.ranks.agree(self.damage(choices.groups))
+        counts = choices.within(cost, budget, scores)
+        groups = [group for group in choices.groups if counts[group.atom] < group.section_size]
+        if not groups:
+            return scores
+        keep = {g.name: best_units(g, scores[g.name], counts[g.atom]) for g in groups}
+        estimates = damage_of(choices.structure, counts, scores)
+        outcome = self.ranks.agree(try_cut(self.calibration, keep, estimates))
+        scores = {name: outcome.factors.get(name, 1) * own for name, own in scores.items()}
+        total = sum(damage_of(choices.structure, counts, scores).values())
+        if not (total > 0 and 0 < outcome.distance < math.inf):
+            return scores
+        return {name: own * (outcome.distance / total) for name, own in scores.items()}
 
     def comparable(self, groups: Sequence[Group]) -> Scores:
         return per_channel(self.method.importance, self._ranked(groups), groups)
@@ -99,9 +139,8 @@ class PruningStep:
         if not calibration:
             return report
         if dense is not None:
-            surgery.apply(
-                SetValue(*item) for item in fit_to_dense(calibration, dense, keep).items()
-            )
+            fitted = fit_to_dense(calibration, dense, keep)
+            surgery.apply(SetValue(*item) for item in fitted.items())
         if self.method.reestimate_bn:
             surgery.apply(SetValue(*item) for item in reestimate(calibration).items())
         if dense is not None or self.method.reestimate_bn:
@@ -115,9 +154,7 @@ class PruningStep:
         """The units that stay, and the refitted values."""
         calibration, method = self.calibration, self.method
         # These two can choose during the refit, from what the pruned layers before them produce.
-        on_the_way = method.refit and method.importance == (
-            "obs" if method.refit is True else "activation"
-        )
+        on_the_way = (method.importance, method.refit) in (("obs", True), ("activation", "bias"))
         undecided = {
             group.name: counts[group.atom]
             for group in groups

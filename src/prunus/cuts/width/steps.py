@@ -8,29 +8,33 @@ from dataclasses import replace
 from prunus.base.copies import shared_copy
 from prunus.coupling.counts import choose_counts
 from prunus.coupling.structure import Counts
-from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
-from prunus.cuts.session import Session
 from prunus.cuts.width.budgets import Choices
 from prunus.cuts.width.goals import Target
 from prunus.cuts.width.lineage import Lineage
-from prunus.cuts.width.method import Method, PruningStep
+from prunus.cuts.width.method import PruningStep
 from prunus.cuts.width.speed import SpeedSearch, checked, measure_speedup
+
+DEEP = 1 / 3  # of all that could go. Up to there, the estimates hold.
 
 
 def prune_in_steps(
-    session: Session, dense: Analysis, target: Target, method: Method, steps: int
+    step: PruningStep, target: Target, steps: int, decided: Counts | None = None
 ) -> Report:
-    analysis, lineage = dense, Lineage(dense.structure)
+    """``step`` is the first. ``decided`` are its counts, if they were chosen along with blocks."""
+    session, dense = step.session, step.analysis
+    lineage = Lineage(dense.structure)
     slow = shared_copy(session.served) if target.goal.option == "speedup" else None
     reports: list[Report] = []
     speed = None
     for done in range(steps):
         if reports and reports[-1].plan.keep:
-            analysis = session.analyze()
-        step = PruningStep(session, analysis, method)
+            step = PruningStep(session, session.analyze(), step.method)
+        analysis, so_far = step.analysis, speed.factor if speed else 1
         origins = lineage.origins(analysis.structure)
-        counts = next_counts(step, target, origins, steps - done, speed.factor if speed else 1)
+        counts = decided
+        if counts is None:
+            counts = next_counts(step, target, origins, steps - done, so_far)
         session.progress("Pruning", done, steps)
         reports.append(step.cut(counts, target.floors))
         lineage.record(analysis.structure, reports[-1].plan.keep)
@@ -55,9 +59,7 @@ def next_counts(
     speed_so_far: float = 1,
 ) -> Counts:
     """The counts after this step, the same on every rank. Each step takes an equal share."""
-    choices = target.choices(step.analysis.structure, origins)
-    if step.analysis.uniform:
-        choices = replace(choices, uniform=step.analysis.counts_for)
+    choices = choices_for(step, target, origins)
     if target.goal.option == "ratio":
         counts = _toward_floors(choices, steps_left)
     elif target.goal.option == "speedup":
@@ -65,6 +67,13 @@ def next_counts(
     else:
         counts = _toward_budget(step, target, choices, steps_left)
     return step.session.ranks.agree(counts)
+
+
+def choices_for(
+    step: PruningStep, target: Target, origins: Mapping[str, str] | None = None
+) -> Choices:
+    choices = target.choices(step.analysis.structure, origins)
+    return replace(choices, uniform=step.analysis.counts_for) if step.analysis.uniform else choices
 
 
 def _toward_floors(choices: Choices, steps_left: int) -> Counts:
@@ -94,9 +103,13 @@ def _toward_budget(step: PruningStep, target: Target, choices: Choices, steps_le
     cost, full = target.cost(choices), choices.structure.full
     if choices.structure is target.dense:
         target.require_reachable(choices.least(cost))
-    now, final = cost(full), target.dense_cost * target.share
+    now, final = cost(full), target.budget
     if now <= final:
         return full
     budget = final * (now / final) ** (1 - 1 / steps_left)
-    estimate = step.comparable if target.goal.option == "global" else step.damage
-    return choices.within(cost, budget, estimate(choices.groups))
+    if target.goal.option == "global":
+        return choices.within(cost, budget, step.comparable(choices.groups))
+    is_deep = now - budget > DEEP * (now - choices.least(cost))
+    if is_deep and step.tries_cuts:
+        return choices.within(cost, budget, step.measured_damage(choices, cost, budget))
+    return choices.within(cost, budget, step.damage(choices.groups))
