@@ -16,7 +16,7 @@ from prunus.cuts.blocks.naming import resolve
 from prunus.cuts.depth.choosing import Candidates, count_for, select_units
 from prunus.cuts.depth.stand_ins import without
 from prunus.cuts.plan.plan import Report
-from prunus.cuts.recovery import Effort, Recovery, check_effort
+from prunus.cuts.repair import Effort, Repair, check_effort
 from prunus.cuts.session import open_session
 
 NO_DATA = (
@@ -104,10 +104,10 @@ def drop_blocks(
                 plan.notes.append(NO_DATA)
         session.reference()
         calibration = session.calibration(analysis) if refit else None
-        recovery = Recovery.before_cut(session, analysis, calibration) if calibration else None
-        if recovery:
+        repair = Repair.before_cut(session, analysis, calibration) if calibration else None
+        if repair:
             with without(analysis.depth, chosen):
-                recovery.run({}, chosen, thorough=level == "high")
+                repair.run({}, chosen, thorough=level == "high")
         session.progress("Dropping", 0, 1)
         report = plan.apply_in(session.surgery, {}).noting(*session.notes)
         session.progress("Dropping", 1, 1)

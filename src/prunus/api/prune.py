@@ -17,7 +17,7 @@ from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.points import Score
 from prunus.cuts.pruning import Pruning
-from prunus.cuts.recovery import Effort
+from prunus.cuts.repair import Effort
 from prunus.cuts.session import open_session
 from prunus.cuts.uniform.runtimes import RuntimeName, runtime_for
 from prunus.cuts.width.goals import Goal

@@ -18,7 +18,7 @@ from prunus.coupling.selection import Ratio, Selectors
 from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.points import Explorer, Score
 from prunus.cuts.pruning import Pruning
-from prunus.cuts.recovery import Effort
+from prunus.cuts.repair import Effort
 from prunus.cuts.session import open_session
 from prunus.cuts.trade_off import TradeOff
 from prunus.cuts.width.goals import Goal

@@ -45,7 +45,7 @@ class Quality:
         return {key: value for key, value in vars(self).items() if key != "distance"}
 
 
-class Reference:
+class DenseAnswers:
     """The dense model's answers on some batches. Make it before the model changes."""
 
     def __init__(

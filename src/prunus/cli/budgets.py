@@ -9,6 +9,7 @@ from typer import Option
 
 from prunus.base.errors import PrunusError
 from prunus.coupling.selection import check_ratio
+from prunus.cuts.floor import Floor
 from prunus.cuts.width.goals import Goal
 
 
@@ -16,6 +17,12 @@ class RefitChoice(StrEnum):
     true = "true"
     bias = "bias"
     false = "false"
+
+
+class EffortChoice(StrEnum):
+    quick = "quick"
+    normal = "normal"
+    high = "high"
 
 
 REFITS: dict[Any, Any] = {None: None, "true": True, "bias": "bias", "false": False}
@@ -27,6 +34,20 @@ KeepMacs = Annotated[str | None, Option(metavar="SHARE", help="Keep this share o
 Speedup = Annotated[
     str | None, Option(metavar="FACTOR", help="Make it this much faster here, such as 1.5.")
 ]
+MinAgreement = Annotated[
+    str | None,
+    Option(
+        metavar="SHARE",
+        help="Find the smallest model that agrees this far with the dense one, such as 95%.",
+    ),
+]
+Effort = Annotated[
+    EffortChoice,
+    Option(case_sensitive=False, help="How much work goes into keeping quality, with data."),
+]
+Uniform = Annotated[
+    bool, Option("--uniform", help="Keep to widths that the config can state, for from_pretrained.")
+]
 MaxRatio = Annotated[
     list[str] | None,
     Option(metavar="[SELECTOR=]SHARE", help="The most that a budget takes from a group: 0.9."),
@@ -36,7 +57,10 @@ GlobalRanking = Annotated[
 ]
 Refit = Annotated[
     RefitChoice | None,
-    Option(case_sensitive=False, help="Refit the layers to the data, or only their biases."),
+    Option(
+        case_sensitive=False,
+        help="Refit the layers, or only their biases. Default: true, but not for blocks.",
+    ),
 ]
 Steps = Annotated[int, Option(min=1, help="Prune in this many steps, ranking anew for each.")]
 ReestimateBn = Annotated[
@@ -75,11 +99,13 @@ def parse_goal(
     keep_params: str | None,
     keep_macs: str | None,
     speedup: str | None,
+    min_agreement: str | None,
     global_ranking: bool,
 ) -> dict[str, Any]:
     """The arguments of ``prune`` that say how much goes. Empty if none was given."""
     goal = {"ratio": ratio} if ratio is not None else {}
-    for name, text in (("keep_params", keep_params), ("keep_macs", keep_macs)):
+    shares = {"keep_params": keep_params, "keep_macs": keep_macs, "min_agreement": min_agreement}
+    for name, text in shares.items():
         if text is not None:
             goal[name] = parse_number(text, f"--{name.replace('_', '-')}")
     if speedup is not None:
@@ -91,4 +117,5 @@ def parse_goal(
     if not goal:
         return {}
     Goal.of(global_ranking, **goal)
+    Floor.of(None, None, goal.get("min_agreement"))
     return {**goal, "global_ranking": global_ranking}

@@ -19,6 +19,7 @@ from prunus.cli import (
     quantize,
     shrink,
     sparsify,
+    trade_off,
 )
 
 app = typer.Typer(
@@ -41,6 +42,7 @@ for command in (
     sparsify.sparsify,
     shrink.shrink,
     export.export,
+    trade_off.trade_off,
     compare.compare,
     bench.bench,
 ):

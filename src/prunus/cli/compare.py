@@ -14,7 +14,7 @@ from typer import Argument, Option
 import prunus
 from prunus.base import timing
 from prunus.base.inputs import Call
-from prunus.cli import measures, options, output
+from prunus.cli import measures, options, output, speech
 from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.libraries.data.batches import read_data
 from prunus.libraries.opening import MODEL_FORMS, Opened
@@ -29,6 +29,7 @@ ROWS = {
     "latency_ms": ("Latency", "{:.2f} ms".format),
     "perplexity": ("Perplexity", "{:,.2f}".format),
     "accuracy": ("Accuracy", "{:.1%}".format),
+    "word_error_rate": ("Word error rate", "{:.1%}".format),
 }
 
 
@@ -38,7 +39,7 @@ def compare(
     *,
     data: options.DataOptions,
     label_column: Annotated[
-        str | None, Option(help="The column that holds class names or indices.")
+        str | None, Option(help="The column that holds class names, indices or transcripts.")
     ] = None,
     seconds: options.Seconds = 2,
     loading: options.ModelOptions,
@@ -53,6 +54,9 @@ def compare(
         if batches:
             for key, figures in measures.quality(first, second, batches, progress).items():
                 result[key] = result.get(key, {}) | figures
+        if batches and speech.transcribes(first):
+            for key, rate in speech.word_error_rates(first, second, batches, progress).items():
+                result[key]["word_error_rate"] = rate
     if as_json:
         output.show_json(result)
     else:
@@ -108,6 +112,12 @@ def _footnotes(result: dict[str, Any]) -> str:
     lines = [f"Speed-up: {result['speedup']:.2f}x on {result['example']}."]
     if "top1" in agreement:
         lines.append(f"Same top prediction as the dense model: {agreement['top1']:.1%}.")
+    if "rank_correlation" in agreement:
+        correlation = agreement["rank_correlation"]
+        lines.append(f"Rank correlation of the samples' similarities: {correlation:.3f}.")
+    if "word_error_rate" in agreement:
+        rate = agreement["word_error_rate"]
+        lines.append(f"Word error rate against the dense model's transcripts: {rate:.1%}.")
     if "relative_error" in agreement:
         lines.append(f"Relative error of the output: {agreement['relative_error']:.3g}.")
     if not agreement:

@@ -18,6 +18,8 @@ from prunus.base.memory import LiveBytes
 from prunus.base.nested import tensors_in
 from prunus.base.quantized import stored_bytes
 from prunus.base.timing import Timing
+from prunus.calibration.distances import find_logits
+from prunus.calibration.quality import embeddings_of, rank_correlation
 from prunus.cli import output
 from prunus.libraries.data.batches import FolderClass, LabelledBatch
 from prunus.libraries.opening import Opened
@@ -51,8 +53,11 @@ def quality(
     """Figures under ``dense``, ``pruned`` and ``agreement``, as far as the data allows them."""
     sums: dict[str, float] = defaultdict(float)
     classes: list[Tensor] = []
+    embeddings: tuple[list[Tensor], list[Tensor]] = [], []
     for done, batch in enumerate(batches, 1):
-        (want, are_scores), (got, _) = (_main_output(o, batch.call) for o in (dense, pruned))
+        results = [_result(opened, batch.call) for opened in (dense, pruned)]
+        want, are_scores = _main_output(dense, results[0])
+        got, _ = _main_output(pruned, results[1])
         if want.shape != got.shape:
             raise PrunusError(
                 f"The outputs have different shapes, {list(want.shape)} and {list(got.shape)}. "
@@ -64,6 +69,11 @@ def quality(
         if want.dim() == 2 and batch.labels:
             classes.append(torch.stack([want.argmax(1), got.argmax(1)]).cpu())
         mask = arguments.get("decoder_attention_mask", arguments.get("attention_mask"))
+        if done == 1:
+            may_embed = not find_logits(results[0])
+        for found, each in zip(embeddings, results if may_embed else (), strict=False):
+            vectors = embeddings_of(each, [] if mask is None else [mask != 0])
+            found.extend([] if vectors is None else [vectors])
         if mask is not None and want.dim() > 2 and mask.shape == want.shape[:2]:
             want, got = want[mask.bool()], got[mask.bool()]
         sums["error"] += float((got - want).square().sum())
@@ -77,6 +87,9 @@ def quality(
         result["agreement"]["relative_error"] = math.sqrt(sums["error"] / sums["energy"])
     if sums["predictions"]:
         result["agreement"]["top1"] = sums["same"] / sums["predictions"]
+    correlation = rank_correlation(*embeddings)
+    if correlation is not None:
+        result["agreement"]["rank_correlation"] = correlation
     labels = _class_indices(dense, batches, want.shape[-1]) if classes else None
     for row, side in enumerate(("dense", "pruned")):
         if sums["tokens"]:
@@ -87,13 +100,16 @@ def quality(
     return result
 
 
-def _main_output(opened: Opened, call: Call) -> tuple[Tensor, bool]:
-    """The logits, else the first floating-point output; and whether it scores classes."""
+def _result(opened: Opened, call: Call) -> Any:
     torch.manual_seed(0)
     try:
-        result = opened.place(call)(opened.model)
+        return opened.place(call)(opened.model)
     except Exception as error:
         raise PrunusError(f"{opened.name} rejects the data: {error}") from error
+
+
+def _main_output(opened: Opened, result: Any) -> tuple[Tensor, bool]:
+    """The logits, else the first floating-point output; and whether it scores classes."""
     if isinstance(result, Mapping) and isinstance(result.get("logits"), Tensor):
         return result["logits"].float(), True
     floats = [x for x in tensors_in(result) if x.is_floating_point()]

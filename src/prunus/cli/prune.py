@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 from typing import Annotated, Any, cast
 
+from torch import nn
 from typer import Option
 
 import prunus
 from prunus import checkpoint
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
+from prunus.base.inputs import Call
+from prunus.calibration.quality import DenseAnswers
+from prunus.calibration.splitting import HELD_OUT
 from prunus.cli import budgets, options, output
 from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
@@ -18,6 +22,8 @@ from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
 from prunus.cli.results import show_saved
 from prunus.cli.vocabulary import Vocabulary, trim
 from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
+from prunus.cuts.floor import HELD_OUT_TO_DECIDE
+from prunus.cuts.session import open_session
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
 
@@ -37,6 +43,8 @@ def prune(
     keep_params: budgets.KeepParams = None,
     keep_macs: budgets.KeepMacs = None,
     speedup: budgets.Speedup = None,
+    min_agreement: budgets.MinAgreement = None,
+    effort: budgets.Effort = budgets.EffortChoice.normal,
     max_ratio: budgets.MaxRatio = None,
     global_ranking: budgets.GlobalRanking = False,
     drop_blocks: DropBlocks = None,
@@ -58,10 +66,7 @@ def prune(
     steps: budgets.Steps = 1,
     reestimate_bn: budgets.ReestimateBn = False,
     max_memory: budgets.MaxMemory = 8,
-    uniform: Annotated[
-        bool,
-        Option("--uniform", help="Keep to widths that the config can state, for from_pretrained."),
-    ] = False,
+    uniform: budgets.Uniform = False,
     target: Annotated[
         str | None, Option(help="Keep to widths that llama.cpp, vllm or onnx takes.")
     ] = None,
@@ -81,13 +86,15 @@ def prune(
     depth = parse_depth(drop_blocks, whole_layers)
     precision = parse_bits(bits, group_size)
     shares = budgets.parse_shares(ratio, "--ratio") if ratio else None
-    goal = budgets.parse_goal(shares, keep_params, keep_macs, speedup, global_ranking)
+    goal = budgets.parse_goal(
+        shares, keep_params, keep_macs, speedup, min_agreement, global_ranking
+    )
     if not goal and not depth and not vocabulary:
         raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
-    for_widths = max_ratio, global_ranking, round_to, importance, refit, steps > 1, reestimate_bn
-    if not goal and any(for_widths):
+    for_widths = max_ratio, global_ranking, round_to, importance, steps > 1, reestimate_bn
+    if not goal and (any(for_widths) or refit == "bias"):
         raise PrunusError(
-            "--max-ratio, --global-ranking, --round-to, --importance, --refit, --steps and "
+            "--max-ratio, --global-ranking, --round-to, --importance, --refit bias, --steps and "
             "--reestimate-bn are for pruning widths. Add --ratio or a budget, or leave them out."
         )
     if max_ratio:
@@ -111,35 +118,50 @@ def prune(
         trimmed = None
         if vocabulary:
             trimmed, example = trim(opened, vocabulary, data, loading)
-        needs_data = not no_calibration and (goal or "ratio" in depth or distill_steps or precision)
+        refits_depth = refit == "true" or effort == "high"
+        uses_data = goal or "ratio" in depth or distill_steps or refits_depth or precision or data.path
+        needs_data = uses_data and not no_calibration
         batches = calibration(opened, example, data, progress) if needs_data else None
         if distill_steps and not batches:
             raise PrunusError("--distill-steps needs samples to train on. Pass --data.")
         teacher = copy.deepcopy(opened.model) if distill_steps else None
         selected = selectors.arguments()
         report = None
+        reference, fitted = None, batches
+        shared: dict[str, Any] = {
+            "data": batches,
+            "effort": effort.value,
+            "max_memory": int(max_memory * 2**30),
+        }
         with with_input_advice(opened, example):
+            if batches and (distill_steps or precision or (goal and depth)):
+                reference, fitted = _dense_answers(opened.model, example, batches, goal)
             if goal:
                 report = prunus.prune(
                     opened.model,
                     example,
                     **goal,
                     round_to=round_to,
-                    data=batches,
                     importance=cast(Any, importance),
                     refit=budgets.REFITS[refit],
                     steps=steps,
                     reestimate_bn=reestimate_bn,
-                    max_memory=int(max_memory * 2**30),
                     uniform=uniform,
                     target=cast(Any, target),
                     progress=progress,
+                    **shared,
                     **selected,
                 )
                 selected = {"ignore": selected["ignore"]} if "ratio" in depth else {}
             if depth:
                 dropped = prunus.drop_blocks(
-                    opened.model, example, data=batches, progress=progress, **depth, **selected
+                    opened.model,
+                    example,
+                    refit=refits_depth,
+                    progress=progress,
+                    **shared,
+                    **depth,
+                    **selected,
                 )
                 report = report.then(dropped) if report else dropped
         if trimmed:
@@ -147,12 +169,12 @@ def prune(
         if needs_config:
             require_plain(opened.model, str(target))
         assert report is not None
-        if teacher is not None and batches:
+        if teacher is not None and fitted:
             recovery = prunus.distill(
                 opened.model.requires_grad_(),
                 example,
                 teacher=teacher,
-                data=batches,
+                data=fitted,
                 steps=distill_steps,
                 lr=distill_lr,
                 progress=progress,
@@ -168,6 +190,18 @@ def prune(
                 progress=progress,
             )
             report = report.then(quantized)
+        if reference:
+            advice = "a lighter cut, --effort high, more data, or more --distill-steps"
+            report = report.judged(reference.measure(opened.model), advice)
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
     show_saved(report, model, example, out, report_file, as_json)
+
+
+def _dense_answers(
+    model: nn.Module, example: Call, batches: list[Call], goal: dict[str, Any]
+) -> tuple[DenseAnswers | None, list[Call]]:
+    """What several steps are measured against together, and the batches that they may learn."""
+    share = HELD_OUT_TO_DECIDE if "min_agreement" in goal else HELD_OUT
+    with open_session(model, example, data=batches, hold_out=share) as session:
+        return session.reference(), [batch.raw for batch in session.batches or ()]

@@ -11,7 +11,7 @@ from prunus.coupling.selection import Ratio
 from prunus.cuts.depth.stand_ins import without
 from prunus.cuts.mixing import Depth, split_kinds
 from prunus.cuts.plan.plan import Report
-from prunus.cuts.recovery import Recovery
+from prunus.cuts.repair import Repair
 from prunus.cuts.session import Session
 from prunus.cuts.uniform.runtimes import Runtime
 from prunus.cuts.width.goals import Goal, Target
@@ -68,33 +68,33 @@ class Pruning:
         if self.depth and self.depth.most and target.share < 1:
             found = self.depth.share(self.step, target, choices_for(self.step, target))
             dropped, counts = self.session.ranks.agree(found)
-        recovery = self._recovery(bool(dropped))
+        repair = self._repair(bool(dropped))
         report = prune_in_steps(self.step, target, self.steps, counts)
         if dropped:
-            report = self._drop(report, dropped, recovery)
-        elif recovery and report.plan.keep:
-            recovery.run(report.plan.keep, [], thorough=self.method.effort == "high")
-        if recovery:
+            report = self._drop(report, dropped, repair)
+        elif repair and report.plan.keep:
+            repair.run(report.plan.keep, [], thorough=self.method.effort == "high")
+        if repair:
             for check in report.plan.checks:
                 check.run(self.session.model)
         return self.session.judge(report.noting(*self.session.notes), self._advice())
 
-    def _recovery(self, drops_blocks: bool) -> Recovery | None:
+    def _repair(self, drops_blocks: bool) -> Repair | None:
         is_wanted = drops_blocks or self.method.effort != "quick"
         if is_wanted and self.method.refit is True and self.step.calibration:
-            return Recovery.before_cut(self.session, self.analysis, self.step.calibration)
+            return Repair.before_cut(self.session, self.analysis, self.step.calibration)
         return None
 
-    def _drop(self, report: Report, dropped: list[str], recovery: Recovery | None) -> Report:
+    def _drop(self, report: Report, dropped: list[str], repair: Repair | None) -> Report:
         """The widths went first, so all names in the plan are the dense model's."""
         assert self.depth
         keep = report.plan.keep
         analysis = self.session.analyze() if keep else self.analysis
         plan = analysis.plan_without(dropped)
         plan.harm, plan.left_alone = self.depth.harm(), dict(self.depth.candidates.refused)
-        if recovery:
+        if repair:
             with without(analysis.depth, dropped):
-                recovery.run(keep, dropped, thorough=self.method.effort == "high")
+                repair.run(keep, dropped, thorough=self.method.effort == "high")
         return report.then(plan.apply_in(self.session.surgery, {}))
 
     def _advice(self) -> str:

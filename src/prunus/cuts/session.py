@@ -19,7 +19,7 @@ from prunus.calibration.distances import logits_of
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
-from prunus.calibration.quality import Reference
+from prunus.calibration.quality import DenseAnswers
 from prunus.calibration.splitting import Splitter
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
@@ -44,7 +44,7 @@ class Session:
     progress: Progress
     held_out: list[Batch] | None = None  # this rank's, if any rank has some. Nothing fits them.
     notes: list[str] = field(default_factory=list)
-    _reference: Reference | None = None
+    _reference: DenseAnswers | None = None
     _broken: dict[tuple[str, int, str], Reason] = field(default_factory=dict)
 
     @property
@@ -92,14 +92,14 @@ class Session:
             calibration.logits = self._reference.logits
         return calibration
 
-    def reference(self) -> Reference | None:
+    def reference(self) -> DenseAnswers | None:
         """What quality is measured against. Ask for it before the model changes."""
         has_values = not any(tensor.is_meta for tensor in self.model.parameters())
         if self._reference is None and self.batches is not None and has_values:
             is_held_out = self.held_out is not None
             batches = self.batches if self.held_out is None else self.held_out
             logits = logits_of(self.model, self.batches, self.ranks)
-            self._reference = Reference(
+            self._reference = DenseAnswers(
                 self.model, batches, logits, self.ranks, self.progress, is_held_out
             )
         return self._reference

@@ -21,7 +21,7 @@ from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Counts, Group
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
-from prunus.cuts.recovery import EFFORTS
+from prunus.cuts.repair import EFFORTS
 from prunus.cuts.session import Session
 from prunus.cuts.width.budgets import Choices, damage_of
 from prunus.cuts.width.importance import (

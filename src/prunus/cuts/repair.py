@@ -34,7 +34,7 @@ def check_effort(effort: object) -> str:
 
 
 @dataclass
-class Recovery:
+class Repair:
     """For a model whose modules still have the names that they have in ``analysis``."""
 
     session: Session
@@ -43,15 +43,13 @@ class Recovery:
     dense: nn.Module
 
     @staticmethod
-    def before_cut(
-        session: Session, analysis: Analysis, calibration: Calibration
-    ) -> Recovery | None:
+    def before_cut(session: Session, analysis: Analysis, calibration: Calibration) -> Repair | None:
         try:
             dense = shared_copy(session.model)
         except PrunusError as error:
             calibration.note(f"The cut model was not fitted to the dense one: {error}")
             return None
-        return Recovery(session, analysis, calibration, dense)
+        return Repair(session, analysis, calibration, dense)
 
     def run(self, keep: Mapping[str, list[int]], dropped: Sequence[str], thorough: bool) -> None:
         """``dropped`` are blocks and layers for which stubs stand in by now."""
