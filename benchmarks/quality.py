@@ -44,25 +44,27 @@ def speedup(dense: nn.Module, model: nn.Module, example: Any) -> float:
         return 1 / timing.compare(calls, rounds=5, seconds=1, warmup=1, clock=clock)["pruned"].ratio
 
 
-def build(task: tasks.Task, method: str, ratio: float) -> tuple[nn.Module, str]:
+def build(task: tasks.Task, method: str, ratio: float, effort: str) -> tuple[nn.Module, str]:
     example, model = small(task), copy.deepcopy(task.model)
     if method == "dense":
         return model, ""
     if method == "uniform":
-        prunus.prune(model, example, ratio=ratio, data=task.calibration)
+        prunus.prune(model, example, ratio=ratio, data=task.calibration, effort=effort)
         return model, ""
     analysis = prunus.analyze(model, example)
     macs = analysis.plan(ratio=ratio).macs
     if method == "budget":
-        prunus.prune(model, example, keep_macs=macs / analysis.macs, data=task.calibration)
+        prunus.prune(
+            model, example, keep_macs=macs / analysis.macs, data=task.calibration, effort=effort
+        )
         return model, ""
     import quality_peer
 
     return quality_peer.best(task, example, ratio, macs)
 
 
-def measure(task: tasks.Task, method: str, ratio: float) -> Row:
-    model, how = build(task, method, ratio)
+def measure(task: tasks.Task, method: str, ratio: float, effort: str) -> Row:
+    model, how = build(task, method, ratio, effort)
     example, samples = small(task), task.per_sample(model)
     return {
         "how": how,
@@ -128,6 +130,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--ratios", type=float, nargs="*", default=[0.25, 0.5])
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--effort", choices=["quick", "normal", "high"], default="normal")
     parser.add_argument("--calibration", type=int, help="use only this many batches to calibrate")
     parser.add_argument("--held-out", type=int, help="use only this many batches to score")
     parser.add_argument("--results", type=Path, default=Path("quality.jsonl"))
@@ -145,7 +148,7 @@ def main() -> None:
         task.held_out = task.held_out[: options.held_out]
         for method, ratio in (each for each in wanted if each not in done):
             row = {"model": name, "method": method, "ratio": ratio}
-            rows.append(row | measure(task, method, ratio))
+            rows.append(row | measure(task, method, ratio, options.effort))
             print(name, method, ratio, f"{rows[-1]['score']:.1f}", rows[-1]["how"], flush=True)
             with options.results.open("a") as file:
                 print(json.dumps(rows[-1]), file=file)

@@ -16,7 +16,8 @@ from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Ratio, Selectors
 from prunus.cuts.mixing import BudgetKinds
-from prunus.cuts.points import Explorer, Score
+from prunus.cuts.plan.plan import Report
+from prunus.cuts.points import Explorer, Point, Score
 from prunus.cuts.pruning import Pruning
 from prunus.cuts.repair import Effort
 from prunus.cuts.session import open_session
@@ -88,26 +89,36 @@ def trade_off(
         progress=progress,
         hold_out=HELD_OUT,
     ) as session:
-        pruning = Pruning(
-            session,
-            method,
-            Goal("keep_macs", 1.0),
-            {"kinds": kinds, "only": only, "ignore": ignore},
-            max_ratio=max_ratio,
-            round_to=round_to,
-            uniform=uniform,
-        )
-        shares = shares or _evenly_spaced(pruning.least_share())
-        explorer = Explorer(pruning, score, timed=True)
-        points = [explorer.dense()]
-        # The deepest cut goes first, since it is the one that may be out of reach.
-        for done, share in enumerate(shares):
-            session.progress(STAGE, done, len(shares))
-            points.append(explorer.at(share))
-        session.progress(STAGE, len(shares), len(shares))
+        points: list[Point] = []
+
+        def explore() -> Report:
+            pruning = Pruning(
+                session,
+                method,
+                Goal("keep_macs", 1.0),
+                {"kinds": kinds, "only": only, "ignore": ignore},
+                max_ratio=max_ratio,
+                round_to=round_to,
+                uniform=uniform,
+            )
+            points[:] = _measured(pruning, score, shares or _evenly_spaced(pruning.least_share()))
+            return points[0].report
+
+        session.sparing_broken_groups(explore)
     by_macs = {point.macs: point for point in reversed(points)}
     ordered = tuple(by_macs[macs] for macs in sorted(by_macs, reverse=True))
     return TradeOff(ordered, type(session.model).__name__)
+
+
+def _measured(pruning: Pruning, score: Score | None, shares: list[float]) -> list[Point]:
+    """The deepest cut goes first, since it is the one that may be out of reach."""
+    explorer, progress = Explorer(pruning, score, timed=True), pruning.session.progress
+    points = [explorer.dense()]
+    for done, share in enumerate(shares):
+        progress(STAGE, done, len(shares))
+        points.append(explorer.at(share))
+    progress(STAGE, len(shares), len(shares))
+    return points
 
 
 def _checked_shares(given: Any) -> list[float]:

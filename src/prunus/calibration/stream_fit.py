@@ -206,13 +206,20 @@ def _measure(
         return
     x, shape = thread.inputs(0)
     missing, stream = (layer.outputs(each, None)[0][0].reshape(*shape, -1) for each in traced)
-    if sizes is None and not layer.window:
-        # A few tokens with huge activations would otherwise be all that is fitted.
-        energy = stream.square().sum(-1).cpu()
-        sizes = 1 / (energy + 0.1 * energy.median()).clamp(min=1e-30)
+    energy = stream.square().sum(-1).flatten().cpu()
     for index in sample(thread, shape, threads):
         rows = torch.cat([upcast(gather(x, shape, index)), gather(missing, shape, index)], dim=1)
-        into.add(rows, token_weights(sizes, shape, index))
+        weights = (
+            None if layer.window else _relative(energy[index], token_weights(sizes, shape, index))
+        )
+        into.add(rows, weights)
+
+
+def _relative(energy: Tensor, weights: Tensor | None) -> Tensor:
+    """Errors count against their token's size, or a few huge ones would be all that is fitted."""
+    found = 1 / (energy.double() + 0.1 * energy.median()).clamp(min=1e-30)
+    found = found if weights is None else found * weights
+    return found / found.mean()
 
 
 def _traced_back(tail: _Tail, changes: list[Tensor]) -> list[Tensor] | None:

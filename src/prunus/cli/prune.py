@@ -119,7 +119,9 @@ def prune(
         if vocabulary:
             trimmed, example = trim(opened, vocabulary, data, loading)
         refits_depth = refit == "true" or effort == "high"
-        uses_data = goal or "ratio" in depth or distill_steps or refits_depth or precision or data.path
+        uses_data = (
+            goal or "ratio" in depth or distill_steps or refits_depth or precision or data.path
+        )
         needs_data = uses_data and not no_calibration
         batches = calibration(opened, example, data, progress) if needs_data else None
         if distill_steps and not batches:

@@ -15,10 +15,11 @@ from prunus.coupling.selection import Selectors, as_list
 from prunus.coupling.structure import KINDS, Counts, Kind
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.blocks.naming import resolve, touching
+from prunus.cuts.blocks.stubbing import outermost
 from prunus.cuts.depth.choosing import Candidates
 from prunus.cuts.depth.ranking import Ranking
 from prunus.cuts.session import Session
-from prunus.cuts.width.budgets import Choices, damage_of
+from prunus.cuts.width.budgets import Choices
 from prunus.cuts.width.goals import MAX_RATIO, Target
 from prunus.cuts.width.method import PruningStep
 from prunus.tracing.algebra.axes import Axis
@@ -97,7 +98,7 @@ class Depth:
                 continue
             left = self._scores_without(dropped, scores)
             counts = choices.within(cost, target.budget, left)
-            damage = sum(damage_of(choices.structure, counts, left).values())
+            damage = choices.damage(counts, left)
             damage += LEFT_BY_REFIT * sum(max(ranking.harm[name], 0) for name in dropped)
             if best is None or damage < least_damage:
                 best, least_damage = (dropped, counts), damage
@@ -127,22 +128,20 @@ class Depth:
         return target.cost(choices) - self._cost_of(units, target)
 
     def _cost_of(self, units: Iterable[str], target: Target) -> Polynomial:
-        """Only of their matrices, since a block's norm may have to stay."""
+        """Only of the modules that multiply, since a block's norm may have to stay."""
         findings, graph = self.analysis.findings, self.analysis.depth.graph
-        modules = {stub.module for unit in units for stub in self.candidates.stubs[unit]}
-        calls = [call for module in modules for call in graph.calls[module]]
-        nodes = {node for call in calls for node in graph.nodes(call)}
-        volumes: list[tuple[Axis, ...]]
-        if target.goal.option == "keep_macs":
-            volumes = [axes for node in nodes for axes in node.macs]
-        else:
-            names = {
-                name
-                for module in modules
-                for name, _ in self.analysis.model.get_submodule(module).named_parameters(module)
-            }
-            read = {node.weight.weight for node in nodes if node.weight}
-            volumes = [findings.tape.weights[name].axes for name in names & read]
+        stubs = outermost([stub for unit in units for stub in self.candidates.stubs[unit]])
+        modules = {stub.module for stub in stubs}
+        volumes: list[tuple[Axis, ...]] = []
+        for module in modules:
+            nodes = [node for call in graph.calls[module] for node in graph.nodes(call)]
+            products = [axes for node in nodes for axes in node.macs]
+            if target.goal.option == "keep_macs":
+                volumes += products
+            elif products:
+                own = self.analysis.model.get_submodule(module).named_parameters(module)
+                weights = findings.tape.weights
+                volumes += [weights[name].axes for name, _ in own if name in weights]
         cost, atoms = Polynomial.sum(map(findings.atoms.volume, volumes)), findings.atoms
         fixed = set(cost.variables).difference(findings.structure.full)
         return cost.given({atom: atoms.sizes[atom] for atom in fixed})

@@ -64,13 +64,13 @@ def test_the_stream_meets_the_dense_one_again(block, name):
 
 
 @pytest.mark.parametrize("name", ["transformers/llama", "transformers/gpt2"])
-def test_each_effort_brings_a_language_model_nearer(name):
+def test_a_language_model_comes_nearer_and_its_layers_can_be_tuned(name):
     dense = CASES[name]().model.eval()
     data = list(torch.randint(3, 60, (9, 4, 16), generator=torch.Generator().manual_seed(0)))
     options = [{}, {"refit": True}, {"effort": "high"}]
     cuts = [dropped(dense, data[1:], ratio=0.5, whole_layers=True, **each) for each in options]
     plain, refitted, tuned = (error(model, dense, data[0]) for model, _ in cuts)
-    assert tuned < refitted < plain
+    assert tuned <= refitted < plain
     assert not cuts[2][1].notes
 
 

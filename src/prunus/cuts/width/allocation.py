@@ -29,9 +29,14 @@ def damages(
     return [np.sum([lost(*item) for item in ladder.items()], axis=0) for ladder in ladders]
 
 
+def least_damaging(cost: Cost, damage: Sequence[Array], budget: float) -> list[int]:
+    """As ``allocate``, however far under the budget that ends."""
+    return _climb(cost, damage, _descend(cost, damage, budget, 0), budget)
+
+
 def allocate(cost: Cost, damage: Sequence[Array], budget: float) -> list[int]:
     """The rungs that cost at most ``budget``, or the cheapest if none do."""
-    plain = _climb(cost, damage, _descend(cost, damage, budget, 0), budget)
+    plain = least_damaging(cost, damage, budget)
     if not cost(plain) < budget * (1 - WINDOW):
         return plain
     # The last step was a coarse one, and nothing fine could be given back.

@@ -13,7 +13,7 @@ from torch import Tensor
 from prunus.base.errors import PrunusError
 from prunus.coupling.counts import choose_counts, tied_sets
 from prunus.coupling.structure import Counts, Group, Structure
-from prunus.cuts.width.allocation import WINDOW, allocate, damages
+from prunus.cuts.width.allocation import WINDOW, allocate, damages, least_damaging
 from prunus.cuts.width.ladders import Cost, Ladder, Terms, build_ladders, counts_at, height
 from prunus.tracing.algebra.layout import Layout, width
 from prunus.tracing.algebra.polynomial import Polynomial
@@ -73,6 +73,9 @@ class Choices:
     def counts(self, rungs: Sequence[int]) -> dict[int, int]:
         return counts_at(self.structure.full, self.ladders, rungs)
 
+    def damage(self, counts: Counts, scores: Mapping[str, Tensor]) -> float:
+        return sum(damage_of(self.structure, counts, scores).values())
+
     def least(self, polynomial: Polynomial) -> int:
         flat = [np.zeros(height(ladder)) for ladder in self.ladders]
         rungs = allocate(self.cost(polynomial), flat, 0) if flat else []
@@ -86,6 +89,14 @@ class Choices:
             return dict(self.structure.full)
         damage = damages(self.structure, self.ladders, scores)
         counts = self.counts(allocate(self.cost(polynomial), damage, budget))
+        if self.uniform:
+            # Heads go from all layers at once. So coarse a step is worth ending well under budget.
+            coarse = self.counts(least_damaging(self.cost(polynomial), damage, budget))
+            if (
+                self.damage(coarse, scores) < self.damage(counts, scores) / 2
+                and polynomial(coarse) <= budget
+            ):
+                return coarse
         if polynomial(counts) < budget * (1 - WINDOW) and self.rungs < FINE_RUNGS:
             floors = {group.atom: self.floors[group.atom] for group in self.groups}
             finer = replace(self, floors=floors, round_to=self.round_to or 1, rungs=FINE_RUNGS)

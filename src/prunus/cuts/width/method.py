@@ -113,7 +113,7 @@ class PruningStep:
         estimates = damage_of(choices.structure, counts, scores)
         outcome = self.ranks.agree(try_cut(self.calibration, keep, estimates))
         scores = {name: outcome.factors.get(name, 1) * own for name, own in scores.items()}
-        total = sum(damage_of(choices.structure, counts, scores).values())
+        total = choices.damage(counts, scores)
         if not (total > 0 and 0 < outcome.distance < math.inf):
             return scores
         return {name: own * (outcome.distance / total) for name, own in scores.items()}
