@@ -38,7 +38,7 @@ from prunus.tracing.variants import outputs_of
 STAGE = "Tuning block by block"
 PASSES, FEWEST_STEPS, MOST_STEPS = 4, 100, 360  # for each stage
 WARM_UP = 10  # steps
-RATE = 0.01  # of each tensor's root mean square
+RATES = (0.015, 0.005, 0.0015, 0.0005)  # of each tensor's root mean square
 UNCHANGED = 1e-9  # a relative squared error that is only rounding
 LOSS_SCALE = 1024.0  # keeps the gradients of fp16 from vanishing. Adam does not notice it.
 
@@ -54,6 +54,18 @@ class _Lesson:
     masks: list[Tensor]
 
 
+@dataclass
+class _Pace:
+    """The first stage that learns lowers the rate while that helps, later ones if they fail."""
+
+    rate: float
+    is_settled: bool = False
+
+    def to_try(self) -> list[float]:
+        lower = [rate for rate in RATES if rate <= self.rate]
+        return lower[:2] if self.is_settled else lower
+
+
 def tune(
     calibration: Calibration,
     dense: nn.Module,
@@ -64,7 +76,7 @@ def tune(
 ) -> dict[str, Tensor]:
     """New values for the tensors of ``calibration.model``. ``held_out`` judges each stage."""
     model, ranks, values = calibration.model, calibration.ranks, dict[str, Tensor]()
-    problems: list[str] = []
+    pace, problems = _Pace(RATES[0]), list[str]()
     everything = [*batches, *held_out]
     with (
         _paused(dense, everything, [stage.target.name for stage in stages], after=True) as teacher,
@@ -77,7 +89,7 @@ def tune(
             learnt = [lesson for lesson in lessons[: len(batches)] if lesson]
             unseen = [lesson for lesson in lessons[len(batches) :] if lesson]
             try:
-                found = _Pupil(model, stage, ranks).improve(learnt, unseen)
+                found = _Pupil(model, stage, ranks).improve(learnt, unseen, pace)
             except NoGradient as error:
                 found = {}
                 problems.append(str(error))
@@ -173,24 +185,38 @@ class _Pupil:
             for name, tensor in module.named_parameters(prefix)
             if name in stage.tensors and tensor.is_floating_point() and tensor.numel()
         }
-        self.new = {name: upcast(old).clone().requires_grad_() for name, old in self.old.items()}
+        self.new = self._copies()
 
-    def improve(self, lessons: list[_Lesson], unseen: list[_Lesson]) -> dict[str, Tensor]:
+    def improve(
+        self, lessons: list[_Lesson], unseen: list[_Lesson], pace: _Pace
+    ) -> dict[str, Tensor]:
         """The tuned parameters, or none if they do no better on the unseen lessons."""
         most = max(self.ranks.gather(len(lessons)))
         if not self.new or not most:
             return {}
         unseen = unseen if any(self.ranks.gather(bool(unseen))) else lessons
-        before = self._mean_loss(unseen)
-        if not before > UNCHANGED:
+        least = self._mean_loss(unseen)
+        if not least > UNCHANGED:
             return {}
-        self._learn(lessons, min(max(PASSES * most, FEWEST_STEPS), max(MOST_STEPS, most)))
-        if not self._mean_loss(unseen) < before:
-            return {}
-        return {name: new.detach().to(self.old[name]) for name, new in self.new.items()}
+        steps = min(max(PASSES * most, FEWEST_STEPS), max(MOST_STEPS, most))
+        best: dict[str, Tensor] = {}
+        for rate in pace.to_try():
+            self.new = self._copies()
+            self._learn(lessons, steps, rate)
+            loss = self._mean_loss(unseen)
+            if loss < least:
+                best = {name: new.detach().to(self.old[name]) for name, new in self.new.items()}
+                least, pace.rate = loss, rate
+            if best and (pace.is_settled or pace.rate != rate):
+                break
+        pace.is_settled = pace.is_settled or bool(best)
+        return best
 
-    def _learn(self, lessons: list[_Lesson], steps: int) -> None:
-        rates = {name: RATE * _size(new) for name, new in self.new.items()}
+    def _copies(self) -> dict[str, Tensor]:
+        return {name: upcast(old).clone().requires_grad_() for name, old in self.old.items()}
+
+    def _learn(self, lessons: list[_Lesson], steps: int, rate: float) -> None:
+        rates = {name: rate * _size(new) for name, new in self.new.items()}
         groups = [{"params": [new], "lr": rates[name]} for name, new in self.new.items()]
         on_cpu_or_cuda = all(new.device.type in ("cpu", "cuda") for new in self.new.values())
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=on_cpu_or_cuda)

@@ -77,7 +77,7 @@ def test_pictures_are_tuned_on_with_their_mirror_images(monkeypatch):
 
 
 def test_tuning_that_does_harm_is_not_kept(monkeypatch):
-    monkeypatch.setattr(tuning, "RATE", 50.0)
+    monkeypatch.setattr(tuning, "RATES", (50.0,))
     data = batches(32, 8, count=8)
     normal, high = (pruned(residual(2), data, ratio=0.5, effort=e)[0] for e in ("normal", "high"))
     assert same_state(normal, high)
