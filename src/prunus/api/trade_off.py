@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from torch import nn
-
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
@@ -30,8 +28,8 @@ POINTS, MAX_POINTS = 5, 100
 
 
 def trade_off(
-    model: nn.Module,
-    example: Any,
+    model: Any,
+    example: Any = None,
     *,
     data: Iterable[Any] | None = None,
     score: Score | None = None,
@@ -53,7 +51,7 @@ def trade_off(
     Print the result for a table, ``export`` it for a plot, and ``curve[2].apply(model)`` to cut.
 
     Args:
-        model: Any module that ``copy.deepcopy`` works on.
+        model: Any model that ``prune`` takes and ``copy.deepcopy`` works on.
         example: One input, in any form that ``prune`` takes. MACs and latency are measured on it.
         data: Batches in the form of the example, with no labels needed. An eighth stays out of the
             fits, to measure quality on.

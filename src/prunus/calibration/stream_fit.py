@@ -29,7 +29,7 @@ from prunus.tracing.tape import Value
 
 STAGE = "Refitting the residual stream"
 # The pull towards the present weight, as a share of the mean diagonal, for one row per column.
-DAMPING = 0.5
+DAMPING, MOST_DAMPING = 2.5, 2.0
 UNCHANGED = 1e-10  # a relative squared error that is only rounding
 _ADDITIONS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 
@@ -182,7 +182,7 @@ def _fit(
     student.finish(statistics, layer)
     if not statistics.count:
         return
-    damping = min(max(DAMPING * layer.width / statistics.count, solver.DAMPING), 1.0)
+    damping = min(max(DAMPING * layer.width / statistics.count, solver.DAMPING), MOST_DAMPING)
     change, shift = solver.regress(statistics, layer.width, layer.intercept is not None, damping)
     student.store(layer, view, 0, Update(weight + change, shift))
     for thread, _ in pairs:

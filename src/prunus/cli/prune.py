@@ -21,9 +21,9 @@ from prunus.cli.examples import calibration, open_with_example, with_input_advic
 from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
 from prunus.cli.results import show_saved
 from prunus.cli.vocabulary import Vocabulary, trim
-from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE
 from prunus.cuts.session import open_session
+from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
 
