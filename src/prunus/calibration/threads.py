@@ -67,7 +67,9 @@ class PausingThread(threading.Thread):
         try:
             self._wait()
             with self._settings(), torch.no_grad(), self.guard, self.watcher:
-                self._variables.run(self.batch.call, self.model)
+                self._call()
+                # Leaving a mode resets flags that all threads share, so they leave in order.
+                self.pause()
         except _Stop:
             pass
         except BaseException as error:
@@ -75,6 +77,13 @@ class PausingThread(threading.Thread):
         finally:
             self.is_finished = True
             self._paused.release()
+
+    def _call(self) -> None:
+        try:
+            self._variables.run(self.batch.call, self.model)
+        except Exception as error:
+            self._error = error
+        self.is_finished = True
 
     def _wait(self) -> None:
         if not self._is_cancelled:

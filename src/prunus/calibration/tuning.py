@@ -142,6 +142,7 @@ def _paused(
         for batch in batches:
             pauses.threads.append(_StageThread(model, batch, guard))
             stack.callback(pauses.threads[-1].cancel)
+        pauses.reach(0)
         yield pauses
 
 
@@ -288,5 +289,6 @@ def _size(tensor: Tensor) -> float:
 def _shuffled(lessons: list[_Lesson]) -> Iterator[_Lesson | None]:
     """For ever. A rank without lessons still takes part in each step."""
     generator = random.Random(0)
-    while True:
-        yield from generator.sample(lessons, len(lessons)) or [None]
+    while lessons:
+        yield from generator.sample(lessons, len(lessons))
+    yield from itertools.repeat(None)

@@ -83,6 +83,7 @@ def test_an_interrupted_refit_changes_nothing():
     with pytest.raises(KeyboardInterrupt):
         prunus.drop_blocks(model, data[0], names="0", data=data, effort="high", progress=progress)
     assert same_state(model, stack(3))
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert torch.equal(model(data[0]), stack(3)(data[0]))
 
 
