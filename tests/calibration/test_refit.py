@@ -307,7 +307,7 @@ def test_a_loader_is_read_only_as_far_as_memory_allows(monkeypatch):
     assert len(list(stream)) == 6
 
 
-@pytest.mark.parametrize("options", [{"ratio": 0.5, "data": [torch.ones(1, 6)]}, {"speedup": 2}])
+@pytest.mark.parametrize("options", [{"ratio": 0.5, "data": batches(1, 6)}, {"speedup": 2}])
 def test_the_meta_device_is_refused_by_name(options):
     with pytest.raises(prunus.PrunusError, match="on the meta device cannot"):
         prunus.prune(mlp(6, 16, 3).to("meta"), torch.ones(1, 6, device="meta"), **options)
