@@ -157,8 +157,8 @@ def test_state_that_forward_stores_on_modules_belongs_to_each_batch():
         ([torch.empty(0, 6)], "empty"),
         (torch.ones(4, 6), r"data=\[batch\]"),
         ([torch.ones(4, 6), torch.full((4, 6), torch.nan)], "NaN"),
-        ([torch.ones(4, 6), torch.ones(4, 7)], "rejects batch 1"),
-        (["text"], "cannot be a str"),
+        ([torch.eye(4, 6), torch.eye(4, 7)], "rejects batch 1"),
+        (["text"], "does not say how its data is prepared"),
     ],
 )
 @pytest.mark.parametrize("goal", [{"ratio": 0.5}, {"keep_macs": 0.5}])
