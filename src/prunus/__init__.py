@@ -12,6 +12,7 @@ from prunus.api.quantize import quantize
 from prunus.api.register_library import Library, Preprocessing, register_library
 from prunus.api.shrink import shrink
 from prunus.api.sparsify import sparsify
+from prunus.api.trade_off import trade_off
 from prunus.api.trim_vocabulary import trim_vocabulary
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs
@@ -56,5 +57,6 @@ __all__ = [
     "shrink",
     "sparsify",
     "to_semi_structured",
+    "trade_off",
     "trim_vocabulary",
 ]

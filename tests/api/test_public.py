@@ -43,12 +43,18 @@ SIGNATURES = {
         "analyze": "model, example=None, *, more_examples=()",
         "prune": (
             "model, example=None, *, ratio=None, keep_params=None, keep_macs=None, speedup=None, "
+            "min_score=None, score=None, min_agreement=None, effort='normal', "
             "max_ratio=None, refit=None, steps=1, reestimate_bn=False, uniform=False, target=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
         ),
         "drop_blocks": (
             "model, example=None, *, "
+            "refit=None, effort='normal', max_memory=8 << 30, "
             f"names=None, ratio=None, whole_layers=False, {SELECT}, {CALIBRATE}"
+        ),
+        "trade_off": (
+            "model, example=None, *, score=None, keep_macs=None, effort='normal', max_ratio=None, "
+            f"round_to=None, uniform=False, max_memory=8 << 30, {SELECT}, {CALIBRATE}"
         ),
         "sparsify": (
             "model, example=None, *, sparsity=None, pattern='unstructured', config=None, "
@@ -123,8 +129,11 @@ FIELDS = {
     "Plan": "keep dropped harm params macs",
     "Report": (
         "plan params_before params_after macs_before macs_after left_alone frozen notes speedup "
-        "output_change"
+        "output_change quality"
     ),
+    "A report's quality": "measure before after samples ruined agreement held_out",
+    "The result of trade_off": "points to_dict to_svg export",
+    "A point of trade_off": "params macs bytes seconds score quality report apply to_dict",
     "A report's speedup": "factor spread seconds_before seconds_after",
     "The result of distill": "steps loss_before loss_after",
     "The result of compile": "compilations refresh warm_up",
@@ -142,7 +151,7 @@ INTERNAL = {
     "Group": "atom section_size",
     "Member": "layout atoms",
     "Plan": "cuts widths checks frozen left_alone notes blocks scores of_units then apply_in",
-    "Report": "curves title then noting",
+    "Report": "curves title then noting judged",
     "The result of compile": "original",
     "Inputs": "map call_directly",
     "ModelPruning": "pruner amount pruning_fn PARAMETER_NAMES",
@@ -154,7 +163,7 @@ COMMANDS = {
     "inspect": f"model {LOADING} --weights --report",
     "prune": (
         f"model {LOADING} {DATA} {CHOOSING} --ratio --keep-params --keep-macs --speedup "
-        "--target --vocabulary "
+        "--target --vocabulary --min-agreement --effort=normal "
         "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
         "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report "
         "--bits --group-size"
@@ -165,6 +174,10 @@ COMMANDS = {
     ),
     "sparsify": f"model {LOADING} {DATA} {CHOOSING} --sparsity --pattern=unstructured --config",
     "shrink": f"model {LOADING} --out --masks --exact/--inexact=True --round-to=1 --report",
+    "trade-off": (
+        f"model {LOADING} {DATA} --keep-macs --plot --effort=normal --max-ratio --kinds --only "
+        "--ignore --round-to --uniform --max-memory=8"
+    ),
     "compare": f"dense pruned {LOADING} {DATA} --label-column --seconds=2",
     "export": f"model {LOADING} --out --converter",
     "bench": f"model {LOADING} --threads --seconds=5 --torch-compile",
