@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
+from prunus.base.state import count_bytes
 from prunus.calibration.data import Progress
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
@@ -24,6 +26,7 @@ from prunus.cuts.width.goals import Goal
 from prunus.cuts.width.importance import UnitImportance
 from prunus.cuts.width.method import Method, Refit
 from prunus.libraries.registry import network_of
+from prunus.quantization import after_pruning
 
 MAX_STEPS = 1000
 NO_DATA = (
@@ -39,10 +42,12 @@ def prune(
     ratio: Ratio | None = None,
     keep_params: float | None = None,
     keep_macs: float | None = None,
+    keep_bytes: float | None = None,
     speedup: float | None = None,
     min_score: float | None = None,
     score: Score | None = None,
     min_agreement: float | None = None,
+    bits: Literal[8, 4] | None = None,
     effort: Effort = "normal",
     max_ratio: Ratio | None = None,
     kinds: BudgetKinds | None = None,
@@ -65,8 +70,8 @@ def prune(
 ) -> Report:
     """Make the model smaller, in place. If anything fails, it stays exactly as it was.
 
-    Give one of ``ratio``, ``keep_params``, ``keep_macs``, ``speedup``, ``min_score`` and
-    ``min_agreement``.
+    Give one of ``ratio``, ``keep_params``, ``keep_macs``, ``keep_bytes``, ``speedup``,
+    ``min_score`` and ``min_agreement``.
 
     Args:
         model: Any module, also inside DDP, ``torch.compile`` or ``prunus.compile``. Or a library's
@@ -76,12 +81,15 @@ def prune(
         ratio: The share to remove from each group, or a mapping from selectors to shares.
         keep_params: The share of the parameters to keep. The least damaging units go.
         keep_macs: The share of the example's multiply-accumulates to keep.
+        keep_bytes: With ``bits``, the share of the parameters' bytes to keep.
         speedup: How many times faster the example should run, as timed on this machine.
         min_score: Find the model with the fewest MACs whose ``score`` is at least this.
         score: A function from a model to a number, where higher is better. It is called at most 8
             times, in eval mode and without gradients.
         min_agreement: Find the model with the fewest MACs that agrees this far with the dense one
             on held-out data, such as 0.95 for the same top prediction.
+        bits: Then ``quantize`` the model to 8 or 4 bits. A floor is met by the quantised model, and
+            at 4 bits ``round_to`` is the group size by default.
         effort: With data, how much work goes into keeping quality. "quick" refits each matrix.
             "normal" also tries a deep budget out, and refits the residual stream. "high" then
             tunes block by block, by gradient descent.
@@ -112,9 +120,12 @@ def prune(
         progress: Called with the name of a stage, the steps done in it and their total.
     """
     floor = Floor.of(score, min_score, min_agreement)
-    budgets = {"keep_params": keep_params, "keep_macs": keep_macs, "speedup": speedup}
+    asked = after_pruning.asked_for(bits, keep_bytes, speedup)
+    shares = {"keep_params": keep_params, "keep_macs": keep_macs, "keep_bytes": keep_bytes}
     floors = {"min_score": min_score, "min_agreement": min_agreement}
-    goal = Goal.of(global_ranking, ratio=ratio, **budgets, **floors)
+    goal = Goal.of(global_ranking, ratio=ratio, **shares, speedup=speedup, **floors)
+    if keep_bytes is not None:  # which share of them, the analysis will tell
+        goal = Goal("keep_params", 1.0)
     method = Method.of(importance, refit, reestimate_bn, has_data=data is not None, effort=effort)
     if min_agreement is not None and data is None:
         raise PrunusError("min_agreement needs data. Pass some batches of inputs.")
@@ -133,6 +144,8 @@ def prune(
         progress=progress,
         hold_out=HELD_OUT if min_agreement is None else HELD_OUT_TO_DECIDE,
     ) as session:
+        if asked and keep_bytes is not None:
+            asked = replace(asked, most_bytes=keep_bytes * count_bytes(session.model))
 
         def cut() -> Report:
             pruning = Pruning(
@@ -141,10 +154,14 @@ def prune(
                 goal,
                 {"kinds": kinds, "only": only, "ignore": ignore},
                 max_ratio=max_ratio,
-                round_to=round_to,
+                round_to=round_to if runtime else after_pruning.rounding(asked, round_to),
                 uniform=runtime or uniform,
                 steps=steps,
+                finish=after_pruning.then_quantize(session, asked) if asked else None,
             )
+            if asked and keep_bytes is not None:
+                least = pruning.least_share()
+                return pruning.cut(after_pruning.share_within_bytes(pruning.analysis, asked, least))
             return smallest_above(pruning, floor) if floor else pruning.cut()
 
         report = session.sparing_broken_groups(cut)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Distributed
@@ -22,6 +22,7 @@ from prunus.cuts.session import open_session
 from prunus.cuts.trade_off import TradeOff
 from prunus.cuts.width.goals import Goal
 from prunus.cuts.width.method import Method
+from prunus.quantization import after_pruning
 
 STAGE = "Measuring sizes"
 POINTS, MAX_POINTS = 5, 100
@@ -34,6 +35,7 @@ def trade_off(
     data: Iterable[Any] | None = None,
     score: Score | None = None,
     keep_macs: Iterable[float] | None = None,
+    bits: Literal[8, 4] | None = None,
     effort: Effort = "normal",
     max_ratio: Ratio | None = None,
     kinds: BudgetKinds | None = None,
@@ -58,6 +60,8 @@ def trade_off(
         score: A function from a model to a number, such as its accuracy.
         keep_macs: The shares of the MACs to try, at most 100. By default five, evenly spaced
             between the dense model and the narrowest.
+        bits: Quantise every point but the dense one to 8 or 4 bits, and by default add one that
+            is only quantised. Pass a compiled model for the latencies that it will have.
         effort: How hard each point is refitted, as for ``prune``.
         max_ratio: The most that any group may lose, or a mapping. By default 0.9.
         kinds: The kinds of group to cut, and "blocks" or "layers" to drop those too.
@@ -76,6 +80,7 @@ def trade_off(
     if score is not None and not callable(score):
         raise PrunusError(f"score is a function of the model, not {score!r}.")
     shares = None if keep_macs is None else _checked_shares(keep_macs)
+    asked = after_pruning.asked_for(bits)
     method = Method.of(None, None, False, has_data=data is not None, effort=effort)
     with open_session(
         model,
@@ -96,15 +101,17 @@ def trade_off(
                 Goal("keep_macs", 1.0),
                 {"kinds": kinds, "only": only, "ignore": ignore},
                 max_ratio=max_ratio,
-                round_to=round_to,
+                round_to=after_pruning.rounding(asked, round_to),
                 uniform=uniform,
+                finish=after_pruning.then_quantize(session, asked) if asked else None,
             )
-            points[:] = _measured(pruning, score, shares or _evenly_spaced(pruning.least_share()))
+            spaced = shares or _evenly_spaced(pruning.least_share()) + [1.0] * bool(asked)
+            points[:] = _measured(pruning, score, spaced)
             return points[0].report
 
         session.sparing_broken_groups(explore)
-    by_macs = {point.macs: point for point in reversed(points)}
-    ordered = tuple(by_macs[macs] for macs in sorted(by_macs, reverse=True))
+    by_size = {(point.macs, point.bytes): point for point in reversed(points)}
+    ordered = tuple(by_size[size] for size in sorted(by_size, reverse=True))
     return TradeOff(ordered, type(session.model).__name__)
 
 

@@ -26,6 +26,7 @@ from prunus.cuts.session import open_session
 from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
 from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
+from prunus.quantization.choosing import GROUP_SIZE
 
 
 def prune(
@@ -97,6 +98,10 @@ def prune(
             "--max-ratio, --global-ranking, --round-to, --importance, --refit bias, --steps and "
             "--reestimate-bn are for pruning widths. Add --ratio or a budget, or leave them out."
         )
+    if precision and goal and not (depth or distill_steps or group_size):
+        goal["bits"], precision = bits, {}  # in one call, a floor is met by the quantised model
+    elif goal and bits == 4 and round_to is None:
+        round_to = group_size or GROUP_SIZE
     if max_ratio:
         goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")
     needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
+from prunus.base.quantized import stored_bytes
 from prunus.base.state import Snapshot, named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.calibration.quality import Quality
@@ -18,7 +19,7 @@ from prunus.cuts.plan.plan import Report
 from prunus.cuts.pruning import Pruning
 from prunus.cuts.session import Session
 from prunus.cuts.width.speed import measure_speedup
-from prunus.surgery import SetValue, Surgery
+from prunus.surgery import Quantize, SetValue, Surgery
 
 Score = Callable[[nn.Module], Any]
 
@@ -82,7 +83,7 @@ class Explorer:
         try:
             report = cut()
             values = _refitted(self.session, snapshot, count)
-            size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+            size = sum(map(stored_bytes, (*model.parameters(), *model.buffers())))
             figures = report.params_after, report.macs_after, size, self._latency()
             return Point(report, *figures, self._scored(), report.quality, values)
         finally:
@@ -114,6 +115,9 @@ class Explorer:
 def _refitted(session: Session, before: Snapshot, since: int) -> dict[str, Tensor]:
     """The tensors that were given new values, under the names that they have now."""
     edits = session.surgery.edits[since:]
-    refitted = {id(before.tensors[edit.tensor]) for edit in edits if isinstance(edit, SetValue)}
     tensors = named_tensors(session.model).items()
+    if any(isinstance(edit, Quantize) for edit in edits):  # then few stay as they were
+        kept = session.model.state_dict().keys()
+        return {name: tensor.detach().cpu() for name, tensor in tensors if name in kept}
+    refitted = {id(before.tensors[edit.tensor]) for edit in edits if isinstance(edit, SetValue)}
     return {name: tensor.detach().cpu() for name, tensor in tensors if id(tensor) in refitted}

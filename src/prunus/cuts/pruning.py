@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,10 @@ class Pruning:
         round_to: int | None,
         uniform: bool | Runtime,
         steps: int = 1,
+        finish: Callable[[Report], Report] | None = None,
     ) -> None:
+        """``finish`` changes each cut model further, as quantising does."""
+        self.finish = finish
         kinds, depth_kinds = split_kinds(selectors["kinds"])
         if depth_kinds:
             _check_depth(goal, method, steps)
@@ -77,7 +80,8 @@ class Pruning:
         if repair:
             for check in report.plan.checks:
                 check.run(self.session.model)
-        return self.session.judge(report.noting(*self.session.notes), self._advice())
+        report = report.noting(*self.session.notes)
+        return self.finish(report) if self.finish else self.session.judge(report, self._advice())
 
     def _repair(self, drops_blocks: bool) -> Repair | None:
         is_wanted = drops_blocks or self.method.effort != "quick"

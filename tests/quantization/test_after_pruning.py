@@ -1,0 +1,64 @@
+"""Budgets, floors and curves that count bits."""
+
+import copy
+
+import pytest
+import torch
+from quantization_support import batches, mlp, output, schemes, vectors
+
+import prunus
+from prunus.base.state import count_bytes
+
+
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.15), (4, 0.09), (8, 0.5)])
+def test_a_budget_of_bytes(bits, share):
+    model = mlp(64, 512, 16)
+    dense = count_bytes(model)
+    report = prunus.prune(model, vectors(), keep_bytes=share, bits=bits, data=batches(vectors))
+    assert 0.75 * min(share, 0.27) * dense < count_bytes(model) <= share * dense
+    assert report.to_dict()["bytes_before"] == dense
+    assert (report.params_after == report.params_before) == (share == 0.5)
+    assert bits == 8 or model[0].out_features % 32 == 0
+
+
+def test_a_floor_is_met_by_the_quantised_model():
+    def score(model):
+        seen.append(len(schemes(model)))
+        return -float((output(model, x) - want).norm() / want.norm())
+
+    model, x, seen = mlp(64, 128, 16), vectors(), []
+    want = output(model, x)
+    prunus.prune(model, x, score=score, min_score=-0.3, bits=8, data=batches(vectors))
+    assert set(seen[1:]) == {2}
+    assert score(model) >= -0.3
+    assert seen[-1] == 2
+
+
+def test_the_points_of_a_curve_are_quantised_and_can_be_applied():
+    model, x = mlp(64, 128, 16), vectors()
+    options = dict(data=batches(vectors), score=lambda model: output(model, x).sum())
+    dense, whole, half = prunus.trade_off(model, x, keep_macs=[0.5, 1], bits=4, **options)
+    assert not schemes(model)
+    assert dense.macs == whole.macs > half.macs
+    assert 0.25 * dense.bytes > whole.bytes > half.bytes
+    applied = copy.deepcopy(model)
+    half.apply(applied)
+    assert (count_bytes(applied), float(output(applied, x).sum())) == (half.bytes, half.score)
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"keep_bytes": 0.5}, "goes with bits"),
+        ({"keep_bytes": 0.001, "bits": 8}, "within reach"),
+        ({"keep_bytes": 2, "bits": 8}, "share to keep"),
+        ({"speedup": 2, "bits": 8}, "does not go with bits"),
+        ({"ratio": 0.5, "bits": 5}, "8 or 4"),
+    ],
+)
+def test_bad_requests(options, match):
+    model = mlp()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(prunus.PrunusError, match=match):
+        prunus.prune(model, vectors(), **options)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
