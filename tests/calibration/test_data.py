@@ -41,7 +41,7 @@ def pruned(model, example, data):
 def test_a_batch_object_is_data(kind, bare):
     graphs = [kind(x) for x in DATA]
     model = pruned(OnGraphs(*mlp()), graphs[0] if bare else (graphs[0],), graphs)
-    assert_same_weights(model, pruned(mlp(), DATA[0], DATA))
+    assert_same_weights(model, pruned(OnGraphs(*mlp()), (graphs[0],), [(g,) for g in graphs]))
 
 
 def test_an_object_that_calls_the_model_is_a_function():
@@ -50,7 +50,8 @@ def test_an_object_that_calls_the_model_is_a_function():
             return model(self.x)
 
     callers = [Caller(x) for x in DATA]
-    assert_same_weights(pruned(mlp(), callers[0], callers), pruned(mlp(), DATA[0], DATA))
+    functions = [caller.__call__ for caller in callers]
+    assert_same_weights(pruned(mlp(), callers[0], callers), pruned(mlp(), DATA[0], functions))
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: {"input": x}, prunus.Inputs])

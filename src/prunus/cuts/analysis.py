@@ -33,6 +33,10 @@ from prunus.tracing.algebra.polynomial import settle
 from prunus.tracing.trace import MAX_BRANCHES, trace
 
 
+class NothingToCut(PrunusError):
+    """No selected group can lose a unit."""
+
+
 class Analysis(Displayable):
     """What can be removed from a model, what cannot, and why."""
 
@@ -113,7 +117,7 @@ class Analysis(Displayable):
         shares = {groups[name].atom: 1 - ratio for name, ratio in ratios.items()}
         counts = choose_counts(self.structure, shares, round_to)
         if counts == self.structure.full and (not ratios or any(ratios.values())):
-            raise PrunusError(self._why_nothing(ratios))
+            raise NothingToCut(self._why_nothing(ratios))
         return self.uniform.even_out(counts, round_to, ratios) if self.uniform else counts
 
     def plan_for(self, keep: dict[str, list[int]], selected: Iterable[str]) -> Plan:

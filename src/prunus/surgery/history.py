@@ -41,7 +41,7 @@ class History:
     def to_json(self) -> dict[str, Any]:
         return {
             "restructurings": [vars(edit) for edit in self.restructurings],
-            "slices": [{**vars(edit), "keep": list(edit.keep)} for edit in self.slices],
+            "slices": [edit_to_json(edit) for edit in self.slices],
             "attributes": [edit_to_json(edit) for edit in self.attributes],
             "optional": list(self.optional),
         }
@@ -74,14 +74,18 @@ def history(model: nn.Module) -> History:
     return History(tuple(restructurings), tuple(slices), tuple(attributes), tuple(optional))
 
 
-def edit_to_json(edit: Restructure | SetAttribute) -> dict[str, Any]:
+def edit_to_json(edit: Slice | Restructure | SetAttribute) -> dict[str, Any]:
+    if isinstance(edit, Slice):
+        return {**vars(edit), "keep": list(edit.keep)}
     if isinstance(edit, Restructure):
         return vars(edit)
     module, path = edit.attribute
     return {"module": module, "path": list(path), "old": edit.old, "new": edit.new}
 
 
-def edit_from_json(data: dict[str, Any]) -> Restructure | SetAttribute:
+def edit_from_json(data: dict[str, Any]) -> Slice | Restructure | SetAttribute:
+    if "tensor" in data:
+        return _slice(**data)
     return _restructure(**data) if "how" in data else _set_attribute(**data)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from prunus.cuts.plan.cut import Cut, Totals
 from prunus.libraries.stock.guard import guard_saving
-from prunus.surgery import Restructure, SetAttribute, Surgery
+from prunus.surgery import Restructure, SetAttribute, Slice, Surgery
 from prunus.surgery.checks import Check
 from prunus.surgery.history import edit_from_json, edit_to_json
 
@@ -19,7 +19,7 @@ class BlockCut(Cut):
 
     blocks: tuple[str, ...]
     layers: tuple[str, ...]  # those that leave their list, by their old names
-    edits: tuple[Restructure | SetAttribute, ...] = field(repr=False)
+    edits: tuple[Slice | Restructure | SetAttribute, ...] = field(repr=False)
     whole: Totals = field(repr=False)
     saved: Totals = field(repr=False)
 

@@ -13,11 +13,12 @@ from prunus.base.errors import PrunusError
 from prunus.cuts.plan.bits_cut import BitsCut
 from prunus.cuts.plan.block_cut import BlockCut
 from prunus.cuts.plan.cut import Cut
+from prunus.cuts.plan.expert_cut import ExpertCut
 from prunus.cuts.plan.width_cut import WidthCut
 
 FORMAT = 2
 MAX_JSON_BYTES = 1 << 30
-CUTS: dict[str, type[Cut]] = {cut.type: cut for cut in (WidthCut, BlockCut, BitsCut)}
+CUTS: dict[str, type[Cut]] = {cut.type: cut for cut in (WidthCut, BlockCut, ExpertCut, BitsCut)}
 
 
 def write_cuts(cuts: Sequence[Cut]) -> str:
