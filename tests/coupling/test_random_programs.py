@@ -119,7 +119,8 @@ class Step(nn.Module):
                 wide = F.pad(x, (1, 1)).contiguous()
                 return wide.as_strided((b, c, t, 3), (*wide.stride(), 1)).amax(3)
             case "unpool":
-                small, where = F.max_pool1d(x, 2, return_indices=True)
+                ramp = torch.arange(t) / 1000  # or rounding would decide between equal values
+                small, where = F.max_pool1d(x + ramp, 2, return_indices=True)
                 return F.max_unpool1d(small, where, 2, output_size=x.size())
             case "fake_quantize":
                 scale = self.scale.float()
