@@ -14,7 +14,12 @@ Call = Callable[[nn.Module], Any]
 
 
 class Inputs:
-    """Positional and keyword arguments for one call of a model."""
+    """Positional and keyword arguments for one call of a model.
+
+    Args:
+        *args: The positional arguments.
+        **kwargs: The keyword arguments.
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args

@@ -217,10 +217,8 @@ def _explain(model: nn.Module, example: Call, number: int, error: Exception) -> 
         if not is_ready:
             return PrunusError(f"The model cannot be put in eval mode: {own!r}")
         hint = "Pass inputs of the shape, dtype and device that it takes."
-        if "meta" in str(own):
-            hint = (
-                "On the meta device no value can be read: pass ready-made masks, or real weights."
-            )
+        if any(tensor.is_meta for tensor in model.parameters()):
+            hint += " On the meta device no value can be read: pass ready-made masks, or weights."
         return PrunusError(f"The model rejects {which}: {type(own).__name__}: {own}\n{hint}")
     return PrunusError(
         f"The model runs on {which}, but not as prunus traces it, without autograd: "
