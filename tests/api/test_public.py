@@ -44,6 +44,7 @@ SIGNATURES = {
         "prune": (
             "model, example=None, *, ratio=None, keep_params=None, keep_macs=None, speedup=None, "
             "min_score=None, score=None, min_agreement=None, effort='normal', "
+            "keep_bytes=None, bits=None, "
             "max_ratio=None, refit=None, steps=1, reestimate_bn=False, uniform=False, target=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
         ),
@@ -54,6 +55,7 @@ SIGNATURES = {
         ),
         "trade_off": (
             "model, example=None, *, score=None, keep_macs=None, effort='normal', max_ratio=None, "
+            "bits=None, "
             f"round_to=None, uniform=False, max_memory=8 << 30, {SELECT}, {CALIBRATE}"
         ),
         "sparsify": (

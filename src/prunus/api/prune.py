@@ -14,6 +14,8 @@ from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Ratio, Selectors
+from prunus.cuts.analysis import NothingToCut
+from prunus.cuts.experts.removal import remove_experts
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE, Floor, smallest_above
 from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.plan.plan import Report
@@ -147,24 +149,37 @@ def prune(
         if asked and keep_bytes is not None:
             asked = replace(asked, most_bytes=keep_bytes * count_bytes(session.model))
 
+        selectors = {"kinds": kinds, "only": only, "ignore": ignore}
+        finish = after_pruning.then_quantize(session, asked) if asked else None
+
         def cut() -> Report:
             pruning = Pruning(
                 session,
                 method,
                 goal,
-                {"kinds": kinds, "only": only, "ignore": ignore},
+                selectors,
                 max_ratio=max_ratio,
                 round_to=round_to if runtime else after_pruning.rounding(asked, round_to),
                 uniform=runtime or uniform,
                 steps=steps,
-                finish=after_pruning.then_quantize(session, asked) if asked else None,
+                finish=finish,
             )
             if asked and keep_bytes is not None:
                 least = pruning.least_share()
                 return pruning.cut(after_pruning.share_within_bytes(pruning.analysis, asked, least))
             return smallest_above(pruning, floor) if floor else pruning.cut()
 
-        report = session.sparing_broken_groups(cut)
+        experts = None
+        if goal.option == "ratio" and not (uniform or runtime):
+            experts = remove_experts(session, goal.value, selectors)
+        try:
+            report = session.sparing_broken_groups(cut)
+            if experts:  # the later quality is against the dense model too
+                report = replace(experts.then(report), quality=report.quality)
+        except NothingToCut:
+            if experts is None:
+                raise
+            report = finish(experts) if finish else session.judge(experts, "a lower ratio")
     return report.noting(NO_DATA) if data is None else report
 
 

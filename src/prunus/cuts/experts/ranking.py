@@ -17,13 +17,15 @@ from prunus.base.state import named_tensors
 from prunus.cuts.experts.finding import ExpertList
 from prunus.cuts.session import Session
 
+UNPICKED = 1e-3  # how much a gate counts for a token that went to other experts
+
 
 def rank_experts(session: Session, lists: Sequence[ExpertList]) -> dict[str, Tensor]:
     """With data, the gate that an expert gets times the size of its output. Else its weights'."""
     model = session.model
     if session.batches is None:
         return {each.name: _magnitudes(model.get_submodule(each.name)) for each in lists}
-    usage = _Usage(model, lists)
+    usage = _Routing(model, lists)
     with dry_run(model, usage):
         for each in lists:
             for index, expert in enumerate(model.get_submodule(each.name).children()):
@@ -33,11 +35,11 @@ def rank_experts(session: Session, lists: Sequence[ExpertList]) -> dict[str, Ten
                 batch.call(model)
             except Exception as error:
                 raise batch.rejected(error) from error
-    totals = session.ranks.add_up(usage.totals)
-    return {
-        name: gates * (squares / count.clamp(min=1)).sqrt()
-        for name, (gates, squares, count) in totals.items()
-    }
+    scores = {}
+    for name, (gates, squares, count) in session.ranks.add_up(usage.totals).items():
+        sizes = (squares / count).sqrt()
+        scores[name] = gates * sizes.nan_to_num(float(sizes.nanmean().nan_to_num(1)))
+    return scores
 
 
 def _magnitudes(experts: nn.Module) -> Tensor:
@@ -47,7 +49,7 @@ def _magnitudes(experts: nn.Module) -> Tensor:
     return torch.tensor([norm(expert) for expert in experts.children()], device="cpu")
 
 
-class _Usage(Watcher):
+class _Routing(Watcher):
     """``totals`` has three rows for each list: gates, squared outputs and their number."""
 
     def __init__(self, model: nn.Module, lists: Sequence[ExpertList]) -> None:
@@ -63,7 +65,8 @@ class _Usage(Watcher):
             if isinstance(result, Tensor) and result.shape[-1:] == (experts.size,):
                 gates = upcast(result).reshape(-1, experts.size).softmax(1).cpu()
                 if experts.active > 1:
-                    gates *= gates >= gates.topk(experts.active).values[:, -1:]
+                    is_picked = gates >= gates.topk(experts.active).values[:, -1:]
+                    gates = torch.where(is_picked, gates, UNPICKED * gates)
                 self.totals[experts.name][0] += gates.sum(0)
         return result
 
