@@ -58,7 +58,8 @@ def trim_vocabulary(
             raise PrunusError(f"The tokenizer has ids past the model's {size}. Pass its own.")
         # A config may also name one of the spare rows that no token has.
         keep += sorted(set(rows.token_ids(text_model).values()).difference(keep))
-        checked = [text for text in spread(given, CHECKED_TEXTS) if tokenizer(text).input_ids]
+        checked = spread(given, CHECKED_TEXTS)
+        checked = [text for text in checked if tokenizer(text, verbose=False).input_ids]
         before = _run(text_model, tokenizer, checked)
         with Surgery(text_model) as surgery:
             surgery.apply(rows.vocabulary_edits(text_model, keep))

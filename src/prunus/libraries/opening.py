@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -110,7 +110,7 @@ def from_library(name: str, location: Location, weights: Weights, dtype: torch.d
             if dtype:
                 cast(model, dtype)
     if source:
-        library.came_from(model, source)
+        library.came_from(model, replace(source, download=weights == "stored"))
     return model
 
 

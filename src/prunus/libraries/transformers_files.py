@@ -26,7 +26,7 @@ def note_origin(model: Any, location: Location) -> None:
     model.name_or_path = model.config.name_or_path = location.name
     vars(model)[ORIGIN] = location.name, location.subfolder, location.revision
     vars(model).pop(TOKENIZER, None)
-    if not location.is_folder and model.device.type != "meta":
+    if location.download and not location.is_folder:
         # Saving downloads nothing, so fetch them now. Whatever needs them reports a failure.
         with suppress(Exception):
             read_companions(location)
