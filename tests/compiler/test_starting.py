@@ -106,6 +106,13 @@ def test_other_code_settings_and_options_have_other_keys(traces, monkeypatch):
     check(8, cache=False)
 
 
+def test_a_hash_that_a_config_keeps_of_itself_is_no_part_of_the_key(traces):
+    for number in 1, 2:
+        model = Function(lambda m, x: -x, config={"_original_object_hash": number})
+        assert_follows(prunus.compile(model), model, torch.ones(2))
+    assert len(traces) == 1
+
+
 def test_a_program_that_is_stale_in_a_way_that_no_key_shows_is_rebuilt(traces, monkeypatch):
     model, x = Function(lambda m, x: x * float(os.environ["GAIN"])), torch.ones(2)
     for gain, count in (2, 1), (3, 2), (3, 2):

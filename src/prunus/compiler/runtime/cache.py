@@ -7,11 +7,14 @@ lines are a checksum of the rest, its guards, and its blueprint.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,7 +44,7 @@ class ProgramCache:
         devices = {kind.device for kind, _ in call.signature.tensor_positions()}
         gpus = [torch.cuda.get_device_name(device) for device in devices if device.type == "cuda"]
         settings = options.dynamic, options.codegen, native.is_x86(), private.has_cpp_compiler()
-        model = *walk.signature, *floats.items(), call.model_floats
+        model = *_without_hashes(walk.signature), *floats.items(), call.model_floats
         described = fingerprints.environment(), *sorted(gpus), *settings, call.signature, *model
         self._key = fingerprints.fingerprint(described)[:32]
 
@@ -93,6 +96,14 @@ class ProgramCache:
     def _path(self, program: Program) -> Path:
         guards = self._checksum(str(program.blueprint.guards))[:16]
         return folder() / f"{self._key}-{guards}.json"
+
+
+def _without_hashes(signature: list[Any]) -> Iterator[Any]:
+    """A config may hold Python's hash of itself, which differs in each process."""
+    for name, item in itertools.pairwise(["", *signature]):
+        is_hash = isinstance(name, str) and name.endswith("_hash")
+        if not (is_hash and isinstance(item, tuple) and item[0] is int):
+            yield item
 
 
 def _drop_oldest() -> None:
