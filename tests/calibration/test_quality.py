@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import prunus
+from prunus.calibration.quality import Quality
 
 HELD = 4  # of eight batches
 
@@ -113,3 +115,10 @@ def test_two_steps_keep_perplexity_from_first_to_last():
     second = prunus.drop_blocks(model, data[0], names="model.layers.1.mlp", data=data)
     both = first.then(second).quality
     assert (both.before, both.after) == (first.quality.before, second.quality.after)
+
+
+def test_a_nearer_model_with_a_higher_perplexity_is_worse():
+    cut = Quality("perplexity", 66, 94, 4, False, 0.6, distance=0.38)
+    assert not replace(cut, after=98, distance=0.37).is_no_worse_than(cut)
+    assert replace(cut, after=90, distance=0.37).is_no_worse_than(cut)
+    assert not replace(cut, after=90, distance=0.39).is_no_worse_than(cut)

@@ -19,7 +19,7 @@ from torch import Tensor
 from prunus.base.comparing import upcast
 from prunus.base.running import Watcher
 from prunus.calibration.baseline import Baseline, run
-from prunus.calibration.data import Batch, spread
+from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.passes import Calibration
 from prunus.calibration.refit import refit
@@ -43,9 +43,10 @@ def try_cut(
     groups = [calibration.findings.structure.by_name[name] for name in keep]
     consumers = calibration.consumers
     batches = calibration.enough(consumers.of(groups))
-    unseen = spread(batches, len(batches) // 4)
+    count = sum(calibration.ranks.gather(len(batches)))
+    unseen = calibration.some(batches, count // 4)
     numbers = {batch.number for batch in unseen}
-    fitted = [batch for batch in batches if batch.number not in numbers] or batches
+    fitted = [batch for batch in batches if batch.number not in numbers or count == 1]
     values = refit(calibration.on(fitted), keep, {})
 
     parts = _Parts(calibration, consumers.of(groups), values)

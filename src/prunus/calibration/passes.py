@@ -93,12 +93,21 @@ class Calibration:
         given = (value for node in nodes for value in node.inputs if value.source is None)
         example = [math.prod(value.shape) for value in given if value.origin is Origin.ACTIVATION]
         sizes = [max((t.numel() for t in tensors_of(batch)), default=0) for batch in self.batches]
-        if not layers or not any(example) or not any(sizes) or self.ranks.size > 1:
+        sizes = [size for own in self.ranks.gather(sizes) for size in own]
+        if not layers or not any(example) or not any(sizes):
             return self.batches
         examples_per_batch = statistics.mean(sizes) / max(example)
         examples = max(ROWS_PER_COLUMN * layer.width / layer.rows for layer in layers.values())
         count = math.ceil(examples / examples_per_batch * 4 / 3)  # a quarter is for trials
-        return spread(self.batches, max(count, FEWEST_BATCHES))
+        return self.some(self.batches, max(count, FEWEST_BATCHES))
+
+    def some(self, batches: list[Batch], count: int) -> list[Batch]:
+        """This rank's part of ``count`` of all the ranks' batches, whatever the number of ranks."""
+        numbers = enumerate(self.ranks.gather([batch.number for batch in batches]))
+        every = sorted((number, rank) for rank, own in numbers for number in own)
+        count = min(max(count, 1), len(every))
+        chosen = {every[(2 * index + 1) * len(every) // (2 * count)] for index in range(count)}
+        return [batch for batch in batches if (batch.number, self.ranks.rank) in chosen]
 
     def on(self, batches: list[Batch]) -> Calibration:
         """With some of the batches. What either finds out about the layers, both know."""

@@ -41,6 +41,14 @@ class Quality:
     held_out: bool = True  # False if there was too little data to keep some out of the fit
     distance: float = field(default=0.0, repr=False)  # smooth, to choose between two models
 
+    def is_no_worse_than(self, other: Quality) -> bool:
+        """A model can come nearer to the dense one and still predict text less well.
+
+        That only counts while the other model predicts it less well than the dense one does.
+        """
+        is_perplexed = self.measure == "perplexity" and self.after > other.after > other.before
+        return self.distance <= other.distance and not is_perplexed
+
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "distance"}
 

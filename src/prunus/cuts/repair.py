@@ -13,6 +13,7 @@ from prunus.base.arguments import choice
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.calibration.passes import Calibration
+from prunus.calibration.quality import Quality
 from prunus.calibration.splitting import Splitter
 from prunus.calibration.stages import find_stages
 from prunus.calibration.stream_fit import Junction, fit_stream
@@ -57,30 +58,29 @@ class Repair:
         junctions = list(self._junctions(self.analysis.depth.within(dropped)))
         if not junctions and not thorough:
             return
-        distance = self._distance()
+        quality = self._quality()
         if junctions:
             values = fit_stream(self.calibration, self.dense, junctions, survivors)
-            distance = self._keep_if_nearer(values, distance)
+            quality = self._keep_if_better(values, quality)
         if thorough:
-            self._keep_if_nearer(self._tuned(survivors, dropped), distance)
+            self._keep_if_better(self._tuned(survivors, dropped), quality)
 
-    def _distance(self) -> float:
+    def _quality(self) -> Quality | None:
         reference = self.session.reference()
-        quality = reference.measure(self.session.model) if reference else None
-        return quality.distance if quality else 0.0
+        return reference.measure(self.session.model) if reference else None
 
-    def _keep_if_nearer(self, values: dict[str, Tensor], distance: float) -> float:
-        """The held-out data decides. Returns the distance from the dense model that results."""
+    def _keep_if_better(self, values: dict[str, Tensor], quality: Quality | None) -> Quality | None:
+        """The held-out data decides. Returns the quality of the model that results."""
         if not values:
-            return distance
+            return quality
         surgery = self.session.surgery
         earlier = {name: surgery.tensor(name).detach() for name in values}
         surgery.apply(SetValue(*item) for item in values.items())
-        found = self._distance()
-        if found <= distance:
+        found = self._quality()
+        if found is None or quality is None or found.is_no_worse_than(quality):
             return found
         surgery.apply(SetValue(*item) for item in earlier.items())
-        return distance
+        return quality
 
     def _tuned(self, survivors: Survivors, dropped: Sequence[str]) -> dict[str, Tensor]:
         blocks, calibration = self.analysis.depth, self.calibration
