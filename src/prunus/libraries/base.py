@@ -16,6 +16,8 @@ from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
 from prunus.libraries.files import Location
+from prunus.tracing.tape import ancestors
+from prunus.tracing.trace import trace
 
 Recipe = dict[str, Any]
 """JSON from which a library builds a model. It may come from a file, so it is never trusted."""
@@ -170,15 +172,33 @@ class Configured(Library):
         return cls if is_model else None
 
 
-def check_complete(model: nn.Module, info: dict[str, Any], source: object) -> None:
+def check_complete(
+    model: nn.Module, info: dict[str, Any], source: object, library: Library
+) -> None:
     """``from_pretrained`` fills what it does not find with fresh values, and only logs that."""
-    if not (missing := sorted(info["missing_keys"])):
+    missing = sorted(info["missing_keys"])
+    if not missing:
         return
     problem = f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-    # Published checkpoints leave out vectors that only training uses, such as a mask token.
-    if any(x.dim() > 1 for name, x in model.state_dict().items() if name in missing):
+    # Published checkpoints leave out vectors that only training uses, such as a mask token, and
+    # layers whose result is thrown away, such as an encoder's pooler.
+    matrices = {name for name, x in model.state_dict().items() if name in missing and x.dim() > 1}
+    if matrices and not matrices <= _without_effect(model, library.example(model)):
         raise PrunusError(f"{problem} Check that config.json belongs to these weights.")
     warnings.warn(f"{problem} They have fresh values.", stacklevel=2)
+
+
+def _without_effect(model: nn.Module, example: Inputs | None) -> set[str]:
+    """The weights that the model runs, but on which no output depends."""
+    if example is None:
+        return set()
+    try:
+        tape = trace(model, [example])
+    except PrunusError:
+        return set()
+    results = [value for run in tape.runs for value in run.outputs + run.read_out]
+    needed = {value.weight for node in ancestors(results) for value in node.inputs}
+    return {name for name in tape.weights if name not in needed}
 
 
 @contextmanager

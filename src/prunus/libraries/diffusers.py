@@ -71,7 +71,7 @@ class Diffusers(Configured):
             use_safetensors=True,
             output_loading_info=True,
         )
-        check_complete(model, info, location)
+        check_complete(model, info, location, self)
         return model
 
     def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:

@@ -115,7 +115,7 @@ class Transformers(Configured):
             trust_remote_code=False,
             output_loading_info=True,
         )
-        check_complete(model, info, location)
+        check_complete(model, info, location, self)
         return model
 
     def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
