@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import importlib
 import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 # Where the classes and functions that a pickle can name are now.
 MOVED = {
-    "attention": "base.attention",
-    "compiler.frontends": "compiler.runtime.frontends",
-    "errors": "base.errors",
-    "inputs": "base.inputs",
-    "stock.guard": "libraries.stock.guard",
+    "prunus.attention": "prunus.base.attention",
+    "prunus.compiler.frontends": "prunus.compiler.runtime.frontends",
+    "prunus.errors": "prunus.base.errors",
+    "prunus.inputs": "prunus.base.inputs",
+    "prunus.stock": "prunus.libraries.stock",
+    "prunus.stock.guard": "prunus.libraries.stock.guard",
 }
 
 
-class _Forwarder(ModuleType):
-    """Imports the new module only when a pickle asks for a name."""
+class _OldNames(MetaPathFinder, Loader):
+    """Gives an old module, when it is imported, the names of the new one."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        new = MOVED[self.__name__.removeprefix("prunus.")]
-        return getattr(importlib.import_module(f"prunus.{new}"), name)
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        new = vars(importlib.import_module(MOVED[module.__name__]))
+        vars(module).update({name: new[name] for name in new if not name.startswith("__")})
 
 
-for old in MOVED:
-    sys.modules[f"prunus.{old}"] = _Forwarder(f"prunus.{old}")
-sys.modules["prunus.stock"] = ModuleType("prunus.stock")
+sys.meta_path.append(_OldNames())

@@ -10,7 +10,7 @@ from torch import fx
 
 
 @dataclass(frozen=True)
-class Reference:
+class StepInput:
     """An earlier value, by its position."""
 
     place: int
@@ -31,7 +31,7 @@ class Step:
         """The arguments and keyword arguments, with each reference looked up."""
 
         def look_up(item: Any) -> Any:
-            return values[item.place] if isinstance(item, Reference) else item
+            return values[item.place] if isinstance(item, StepInput) else item
 
         return fx.node.map_aggregate((self.args, self.kwargs), look_up)
 
@@ -44,7 +44,7 @@ class Listing:
     """Expressions of the call's numbers."""
     tensors: int
     steps: list[Step]
-    outputs: list[Reference]
+    outputs: list[StepInput]
 
     @classmethod
     def of(cls, graph: fx.Graph) -> Listing:
@@ -53,9 +53,9 @@ class Listing:
         others = [node for node in graph.nodes if "size" not in node.meta]
         needed = [node for node in sized if any("size" not in user.meta for user in node.users)]
         sizes = list(dict.fromkeys(node.meta["size"] for node in needed))
-        references = {node: Reference(sizes.index(node.meta["size"])) for node in needed}
+        references = {node: StepInput(sizes.index(node.meta["size"])) for node in needed}
         for place, node in enumerate(others, len(sizes)):
-            references[node] = Reference(place)
+            references[node] = StepInput(place)
         *steps, output = [node for node in others if node.op != "placeholder"]
         return cls(
             sizes,

@@ -34,7 +34,7 @@ class Sizes:
 def measure_sizes(calibration: Calibration, names: Collection[str]) -> Sizes:
     model, batches, ranks = calibration.model, calibration.batches, calibration.ranks
     layers = {name: each for name, each in calibration.consumers.layers.items() if name in names}
-    meter, guard = _Meter(), Watcher()
+    meter, guard = _RangeMeter(), Watcher()
     with opened(model, guard) as weights, reporting_padding(model, meter.masks.extend):
         for done, batch in enumerate(batches if layers else ()):
             calibration.progress(STAGE, done, len(batches))
@@ -57,7 +57,7 @@ def measure_sizes(calibration: Calibration, names: Collection[str]) -> Sizes:
     return Sizes(ranks.add_up(meter.energies), peaks, spans)
 
 
-class _Meter:
+class _RangeMeter:
     def __init__(self) -> None:
         self.masks: list[Tensor] = []
         self.energies: dict[str, Tensor] = {}

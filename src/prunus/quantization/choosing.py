@@ -15,7 +15,7 @@ from prunus.base.quantized import MAX_GROUP_SIZE, Activations, Scheme, is_group_
 from prunus.base.rounding import Span
 from prunus.cuts.plan.bits_cut import Precision
 from prunus.quantization.damage import Damage
-from prunus.quantization.weights import Candidate, Candidates
+from prunus.quantization.weights import Candidate, QuantizableWeights
 
 GROUP_SIZE = 32
 SENSITIVE = 3  # times the mean damage for its cost
@@ -62,7 +62,7 @@ class Bits:
 
 def as_asked(
     asked: Bits,
-    candidates: Candidates,
+    candidates: QuantizableWeights,
     tensors: Mapping[str, Tensor],
     spans: Mapping[str, Span] | None,
 ) -> dict[str, Precision]:

@@ -26,7 +26,7 @@ from prunus.quantization.choosing import Bits, as_asked, spare_activations, spar
 from prunus.quantization.damage import measure_damage
 from prunus.quantization.gptq import round_with_data
 from prunus.quantization.outliers import choose_exponents
-from prunus.quantization.weights import Candidates, find_candidates
+from prunus.quantization.weights import QuantizableWeights, find_candidates
 from prunus.surgery import Surgery
 from prunus.surgery.checks import outputs
 
@@ -73,7 +73,7 @@ def quantize_in(
     return session.judge(report, ADVICE)
 
 
-def plain_cut(analysis: Analysis, asked: Bits, candidates: Candidates) -> BitsCut:
+def plain_cut(analysis: Analysis, asked: Bits, candidates: QuantizableWeights) -> BitsCut:
     """As it is without data. Raises if there is nothing to quantise."""
     if not analysis.findings.proven:
         raise PrunusError("A model on the meta device has no weights to round. Load them.")
@@ -88,7 +88,7 @@ def plain_cut(analysis: Analysis, asked: Bits, candidates: Candidates) -> BitsCu
 
 
 def _calibrated(
-    cut: BitsCut, asked: Bits, calibration: Calibration, candidates: Candidates
+    cut: BitsCut, asked: Bits, calibration: Calibration, candidates: QuantizableWeights
 ) -> tuple[BitsCut, dict[str, Tensor]]:
     """The cut with measured precisions and corrected weights, and new values for the biases."""
     found, tensors = candidates.found, dict(calibration.model.named_parameters())
@@ -141,7 +141,7 @@ class _Inexact(Exception):
 
 
 def _move_outliers(
-    session: Session, analysis: Analysis, calibration: Calibration, candidates: Candidates
+    session: Session, analysis: Analysis, calibration: Calibration, candidates: QuantizableWeights
 ) -> dict[str, Tensor]:
     model, tape = session.model, analysis.findings.tape
     tensors: dict[str, Tensor] = dict(model.named_parameters())

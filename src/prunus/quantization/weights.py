@@ -35,7 +35,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Candidates:
+class QuantizableWeights:
     found: dict[str, Candidate]
     refused: dict[str, str]  # the other matrices, each with its reason
     ignored: set[str]  # parameters of any shape that must keep their values
@@ -44,7 +44,7 @@ class Candidates:
 
 def find_candidates(
     model: nn.Module, findings: Findings, only: Selectors | None, ignore: Selectors | None
-) -> Candidates:
+) -> QuantizableWeights:
     parameters = dict(model.named_parameters())
     ignored = _selected(model, ignore)
     if only is not None:
@@ -75,7 +75,7 @@ def find_candidates(
         elif sum(size > 1 for size in parameter.shape) > 1:
             unused = "it is no plain weight of a linear layer, convolution or embedding"
             refused[name] = unused if reads[name] else "no example reaches it"
-    return Candidates(found, refused, ignored, bool(adapters))
+    return QuantizableWeights(found, refused, ignored, bool(adapters))
 
 
 def _selected(model: nn.Module, selectors: Selectors | None) -> set[str]:

@@ -80,7 +80,7 @@ def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 @dataclass(frozen=True)
-class Axis:
+class DynamicAxis:
     """Dimensions of the inputs that change together."""
 
     name: str
@@ -101,16 +101,16 @@ class Axis:
         return tensors[index].shape[dim]
 
 
-def free_axes(flat: Flat) -> list[Axis]:
+def free_axes(flat: Flat) -> list[DynamicAxis]:
     """The batch, lengths of sequences and sides of pictures, where the model runs on others."""
     return [axis for axis in _candidates(flat) if _runs(flat, axis.grown(flat.tensors))]
 
 
-def _candidates(flat: Flat) -> Iterator[Axis]:
+def _candidates(flat: Flat) -> Iterator[DynamicAxis]:
     tensors = list(enumerate(flat.tensors))
     batch = next((len(x) for _, x in tensors if x.dim()), None)
     if batch is not None:
-        yield Axis("batch", tuple((n, 0) for n, x in tensors if x.shape[:1] == (batch,)), 1)
+        yield DynamicAxis("batch", tuple((n, 0) for n, x in tensors if x.shape[:1] == (batch,)), 1)
     places: dict[tuple[str, int], list[tuple[int, int]]] = {}
     for index, tensor in tensors:
         if tensor.dim() in (2, 3):
@@ -122,7 +122,9 @@ def _candidates(flat: Flat) -> Iterator[Axis]:
     seen: list[str] = []
     for (name, _), found in places.items():
         step = STRIDE if name in ("height", "width") else 1
-        yield Axis(f"{name}_{seen.count(name) + 1}" if name in seen else name, tuple(found), step)
+        yield DynamicAxis(
+            f"{name}_{seen.count(name) + 1}" if name in seen else name, tuple(found), step
+        )
         seen.append(name)
 
 

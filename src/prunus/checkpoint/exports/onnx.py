@@ -19,7 +19,7 @@ from prunus.base.inputs import Inputs
 from prunus.base.quantized import quantized_parts
 from prunus.base.running import Watcher, borrowed
 from prunus.checkpoint.exports import quantized
-from prunus.checkpoint.exports.axes import Axis, Flat, free_axes
+from prunus.checkpoint.exports.axes import DynamicAxis, Flat, free_axes
 from prunus.libraries.base import explaining
 
 OPSET = 21  # the first with weights of 4 bits
@@ -58,7 +58,7 @@ def write_onnx(model: nn.Module, example: Inputs, path: Path) -> tuple[Shapes, f
 
 
 def _attempt(
-    flat: Flat, outputs: list[str], axes: list[Axis], path: Path
+    flat: Flat, outputs: list[str], axes: list[DynamicAxis], path: Path
 ) -> tuple[Shapes, dict[str, float]]:
     """The errors are by the axis that was changed, if the file lets it. "" is for none."""
     tensors = flat.tensors
@@ -85,7 +85,7 @@ def _attempt(
 
 
 def _export(
-    flat: Flat, tensors: list[Tensor], outputs: list[str], axes: list[Axis], path: Path
+    flat: Flat, tensors: list[Tensor], outputs: list[str], axes: list[DynamicAxis], path: Path
 ) -> None:
     dynamic: list[dict[int, Any]] = [{} for _ in tensors]
     for axis in axes:
@@ -120,7 +120,7 @@ def _padded(flat: Flat, tensors: list[Tensor]) -> list[Tensor]:
     return padded
 
 
-def _first_only(batch: Axis, tensors: list[Tensor]) -> list[Tensor]:
+def _first_only(batch: DynamicAxis, tensors: list[Tensor]) -> list[Tensor]:
     return [x[:1] if (n, 0) in batch.places else x for n, x in enumerate(tensors)]
 
 

@@ -36,7 +36,7 @@ def store_integers(graph: Any, weights: Mapping[str, QuantizedParts]) -> None:
     """Each weight becomes a DequantizeLinear. Static activations get a pair before their layer."""
     for name in sorted(weights.keys() & graph.initializers.keys()):
         stored, parts = graph.initializers.pop(name), weights[name]
-        builder = _Builder(graph, name, parts)
+        builder = _OnnxBuilder(graph, name, parts)
         for node, index in list(stored.uses()):
             if node.op_type == "Conv" and parts.scheme.activations == "static":
                 node.replace_input_with(0, builder.rounded(node.inputs[0]))
@@ -46,7 +46,7 @@ def store_integers(graph: Any, weights: Mapping[str, QuantizedParts]) -> None:
     graph.sort()
 
 
-class _Builder:
+class _OnnxBuilder:
     """Adds the nodes of one weight."""
 
     def __init__(self, graph: Any, name: str, parts: QuantizedParts) -> None:

@@ -44,7 +44,7 @@ class Captured:
     float_guards: list[str]
 
 
-class _Recorder:
+class _GraphRecorder:
     """Runs the call under export, and keeps what a graph has no place for."""
 
     def __init__(self, model: nn.Module, walk: ModelWalk, request: TraceRequest) -> None:
@@ -103,7 +103,7 @@ class _Recorder:
 
 
 class _Traced(nn.Module):
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _GraphRecorder) -> None:
         super().__init__()
         # Export undoes assignments to a module's attributes, so the recorder stays in a closure.
         self.run = lambda *operands: recorder.run(*operands)
@@ -113,7 +113,7 @@ class _Traced(nn.Module):
 
 
 def capture(model: nn.Module, walk: ModelWalk, request: TraceRequest) -> Captured:
-    recorder = _Recorder(model, walk, request)
+    recorder = _GraphRecorder(model, walk, request)
     weights = [weight.tensor for weight in walk.weights.values()]
     try:
         program = _export(recorder, weights, request)
@@ -141,7 +141,7 @@ def capture(model: nn.Module, walk: ModelWalk, request: TraceRequest) -> Capture
 
 
 def _export(
-    recorder: _Recorder, weights: list[Tensor], request: TraceRequest
+    recorder: _GraphRecorder, weights: list[Tensor], request: TraceRequest
 ) -> torch.export.ExportedProgram:
     auto = torch.export.Dim.AUTO
     inputs, input_dims = [], []

@@ -87,7 +87,7 @@ class Leaves:
             assign(mapping, key, self.build(item))
 
 
-class _Splitter(Leaves):
+class _TensorExtractor(Leaves):
     def __init__(self, tensors: Iterable[Tensor] = (), containers: Iterable[Any] = ()) -> None:
         super().__init__(tensors, (), containers)
         self._known: dict[int, Outline] = {}
@@ -155,7 +155,7 @@ class _Splitter(Leaves):
         raise NotImplementedError
 
 
-class Arguments(_Splitter):
+class Arguments(_TensorExtractor):
     """The arguments of one call. Calls with equal ``outline`` and ``kinds`` differ in sizes only.
 
     ``numbers`` are the floats, and the ints inside objects, such as the length of a cache.
@@ -199,7 +199,7 @@ class Arguments(_Splitter):
         return OPAQUE, type(value)
 
 
-class ResultSplitter(_Splitter):
+class ResultSplitter(_TensorExtractor):
     """Describes what a traced call returns, and what it does to the containers that it was given.
 
     Its ``tensors`` are the arguments' and then the new ones. Its ``numbers`` are symbolic.

@@ -81,7 +81,7 @@ def _mark(tensor: Tensor) -> None:
 _REVISIONS = _Revisions()
 
 
-class _Samples:
+class _ValueSamples:
     """A few values from the middle of each tensor. Kernels that skip the mark write them all."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -121,7 +121,7 @@ class TensorWatch:
             self._revision = _REVISIONS.latest
         self._aliases = [tensor.detach() for tensor in self._tensors]
         self._versions = list(map(private.version, self._tensors))
-        self._samples = _Samples(filter(needs_sampling, self._tensors))
+        self._samples = _ValueSamples(filter(needs_sampling, self._tensors))
         self._fingerprint: int | None = None
 
     def stamp(self, tensor: Tensor) -> Stamp:

@@ -22,7 +22,7 @@ from prunus.compiler.errors import summary
 _SHARED_FILES = "vectors", "memory", "output", "product"
 
 
-class Library:
+class NativeLibrary:
     """Some files of cpp/, which are joined into one source after those that all kernels share."""
 
     def __init__(self, name: str, files: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prunus.compiler.kernels import layers
-from prunus.compiler.kernels.libraries import Library
+from prunus.compiler.kernels.libraries import NativeLibrary
 
 ALGORITHMS = ("direct", "depthwise", "winograd2", "winograd4")
 ACTIVATIONS = ("none", *layers.ACTIVATIONS)
@@ -19,21 +19,21 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16
 """What linear layers, attention and norms take. Convolutions take float32."""
 
 _PANELS = "dtypes", "panels", "tiles"
-CORE = Library(
+CORE = NativeLibrary(
     "core", (*_PANELS, "convolution", "linear", "rows", "attention", "executor", "fingerprint")
 )
-IMAGES = Library(
+IMAGES = NativeLibrary(
     "images", ("convolution", "depthwise", "winograd", "layers", "group_norm", "sequence")
 )
-QUANTIZED = Library("quantized", (*_PANELS, "convolution", "quantized"))
+QUANTIZED = NativeLibrary("quantized", (*_PANELS, "convolution", "quantized"))
 LIBRARIES = CORE, IMAGES, QUANTIZED
-LIBRARY_OF: dict[Any, Library] = {}
+LIBRARY_OF: dict[Any, NativeLibrary] = {}
 
 _LAYER = "Tensor x, Tensor packed, Tensor? bias, Tensor? residual"
 
 
 def _declare(
-    library: Library,
+    library: NativeLibrary,
     name: str,
     arguments: str,
     result: Any = None,

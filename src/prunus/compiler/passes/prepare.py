@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from prunus.compiler import graphs, private
 from prunus.compiler.capture.watch import Stamp, TensorWatch
 from prunus.compiler.capture.weights import AdaptedWeight
-from prunus.compiler.steps import Reference, Step
+from prunus.compiler.steps import Step, StepInput
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ class Derivation:
     @classmethod
     def of(cls, node: fx.Node) -> Derivation:
         nodes = graphs.ancestors(node)
-        references = {source: Reference(place) for place, source in enumerate(nodes)}
+        references = {source: StepInput(place) for place, source in enumerate(nodes)}
         steps = []
         for source in nodes:
             target = source.meta.get("weight", source.meta.get("constant", source.target))

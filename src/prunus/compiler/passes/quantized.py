@@ -29,7 +29,7 @@ _TRANSPOSES = aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute
 
 
 @dataclass(frozen=True)
-class _Use:
+class _WeightUse:
     """A quantised weight that a product or a convolution sums over in the scheme's dimensions."""
 
     path: str
@@ -55,7 +55,7 @@ def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
             summed = 1 if is_transposed != (kind == aten.linear) else 0
             fits = len(parts.shape) == 2 and scheme.inputs == (summed,)
         if fits:
-            node.meta["quantized"] = _Use(source.meta["weight"], scheme, bool(weight.updates))
+            node.meta["quantized"] = _WeightUse(source.meta["weight"], scheme, bool(weight.updates))
 
 
 def lower(graph: fx.Graph) -> None:
@@ -134,7 +134,7 @@ def _source(node: Any) -> tuple[fx.Node, bool]:
     return node, is_transposed
 
 
-def _part(graph: fx.Graph, use: _Use, name: Part) -> fx.Node:
+def _part(graph: fx.Graph, use: _WeightUse, name: Part) -> fx.Node:
     with graph.inserting_before(next(iter(graph.nodes))):
         node = graph.placeholder(name)
     node.meta.update(weight=use.path, part=name)

@@ -21,13 +21,13 @@ from prunus.compiler.capture.tracing import Captured, capture
 from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.kernels import native
 from prunus.compiler.kernels.backends import Kernel
-from prunus.compiler.kernels.libraries import Library
+from prunus.compiler.kernels.libraries import NativeLibrary
 from prunus.compiler.options import Options
 from prunus.compiler.passes import costs, lowering, prepare, quantized, rewrite
 from prunus.compiler.passes.prepare import Derivation
 from prunus.compiler.progress import Report
 from prunus.compiler.runtime import cuda
-from prunus.compiler.runtime.program import Blueprint, GeneratedCode, Program
+from prunus.compiler.runtime.program import GeneratedCode, Program, ProgramSpec
 from prunus.compiler.steps import Listing
 
 # Export and Inductor keep their state in globals.
@@ -42,7 +42,7 @@ def plain_tensors() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Builder:
+class ProgramBuilder:
     """Reads the model and changes nothing of an engine's, so it can work on another thread."""
 
     model: nn.Module
@@ -102,7 +102,7 @@ class Builder:
         if generates:
             report("generating code")
             code, function = self._generate(run_graph, derivations, captured.symbols)
-        blueprint = Blueprint(
+        blueprint = ProgramSpec(
             _guards(request, captured),
             captured.float_positions,
             Listing.of(run_graph),
@@ -119,7 +119,7 @@ class Builder:
         )
         return Program(signature, blueprint, function, cuda_graphs=self.options.cuda_graphs)
 
-    def _libraries(self) -> list[Library]:
+    def _libraries(self) -> list[NativeLibrary]:
         """The kernels that the model is sure to need, which can be built while it is traced."""
         libraries = [native.CORE]
         if any(issubclass(kind, nn.Conv2d) for kind, _ in self.walk.kinds):

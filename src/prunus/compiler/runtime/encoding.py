@@ -16,11 +16,12 @@ from torch import Tensor
 from prunus.compiler import private
 from prunus.compiler.kernels import native
 from prunus.compiler.passes.prepare import Derivation
-from prunus.compiler.runtime.program import Blueprint, GeneratedCode
-from prunus.compiler.steps import Listing, Reference, Step
+from prunus.compiler.runtime.program import GeneratedCode, ProgramSpec
+from prunus.compiler.steps import Listing, Step, StepInput
 
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Blueprint, Derivation, GeneratedCode, Listing, Reference, Step)
+    kind.__name__: kind
+    for kind in (ProgramSpec, Derivation, GeneratedCode, Listing, StepInput, Step)
 }
 _TORCH_NAMES = torch.dtype, torch.layout, torch.memory_format
 _ARITHMETIC = "getitem", "add", "sub", "mul", "floordiv", "mod", "neg", "eq", "ne", "ge", "gt", "le"

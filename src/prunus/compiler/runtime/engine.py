@@ -19,10 +19,10 @@ from prunus.compiler.capture.calls import CallSignature, TraceRequest
 from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
 from prunus.compiler.runtime import cuda, verifying
-from prunus.compiler.runtime.building import Builder
+from prunus.compiler.runtime.building import ProgramBuilder
 from prunus.compiler.runtime.cache import ProgramCache
 from prunus.compiler.runtime.dynamism import Dynamism
-from prunus.compiler.runtime.following import Follower
+from prunus.compiler.runtime.following import ModelFollower
 from prunus.compiler.runtime.program import Program
 
 GRAPHS_FOR_GENERATION = 4
@@ -54,7 +54,7 @@ class _Job:
 
     call: TraceRequest
     requests: list[TraceRequest]
-    builder: Builder
+    builder: ProgramBuilder
     revision: int
     may_load: bool
     cache: ProgramCache | None = None
@@ -86,7 +86,7 @@ class Engine:
         self.compilations = 0
         self._lock = threading.RLock()
         self._stream_order = cuda.StreamOrder()
-        self._follower = Follower(model)
+        self._follower = ModelFollower(model)
         self._dynamism = Dynamism(options)
         self._revision = 0
         self._programs: list[Program] = []
@@ -278,7 +278,7 @@ class Engine:
     def _new_job(self, call: _Call) -> _Job:
         follower = self._follower
         request = TraceRequest(call.signature, call.numbers, follower.varying_floats)
-        builder = Builder(self.model, follower.walk, self.options, follower.store.kernels)
+        builder = ProgramBuilder(self.model, follower.walk, self.options, follower.store.kernels)
         may_load = call.signature not in self._distrusted
         return _Job(request, self._dynamism.requests(request), builder, self._revision, may_load)
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from prunus.compiler import graphs, private
 from prunus.compiler.kernels import native
-from prunus.compiler.steps import Listing, Reference, Step
+from prunus.compiler.steps import Listing, Step, StepInput
 
 # In the order of Tag in cpp/executor.cpp.
 NOTHING, REFERENCE, NUMBER, TEXT, LIST = range(5)
@@ -28,7 +28,7 @@ _ENUMS = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
-_OPERANDS = Reference, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format
+_OPERANDS = StepInput, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format
 
 
 def can_run(listing: Listing) -> bool:
@@ -63,14 +63,14 @@ class Executor:
         schema = private.schema(target)
         operands = []
         for slot, item in zip(schema.arguments, graphs.arguments(step).values(), strict=True):
-            stands_for_list = slot.N and isinstance(item, int | Reference)  # as in stride=2
+            stands_for_list = slot.N and isinstance(item, int | StepInput)  # as in stride=2
             operands.append([item] * slot.N if stands_for_list else item)
         self._add([schema.name, schema.overload_name, *operands])
 
     def _add(self, item: Any) -> None:
         if item is None:
             self._code += NOTHING, 0
-        elif isinstance(item, Reference):
+        elif isinstance(item, StepInput):
             self._code += REFERENCE, item.place
         elif isinstance(item, str | torch.device):
             self._code += TEXT, len(self._texts)

@@ -13,7 +13,7 @@ from prunus.compiler.passes.prepare import Derivation, WeightStore
 from prunus.compiler.runtime.building import plain_tensors
 
 
-class Follower:
+class ModelFollower:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.walk: ModelWalk

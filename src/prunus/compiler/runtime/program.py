@@ -28,7 +28,7 @@ class GeneratedCode:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ProgramSpec:
     """The listing takes the call's tensors, a tensor of its floats, and the derived weights."""
 
     guards: list[str]
@@ -57,7 +57,7 @@ class Program:
     def __init__(
         self,
         signature: CallSignature,
-        blueprint: Blueprint,
+        blueprint: ProgramSpec,
         generated: private.Run | None = None,
         *,
         cuda_graphs: bool,
