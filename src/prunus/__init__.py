@@ -20,6 +20,7 @@ from prunus.checkpoint import load, save
 from prunus.coupling.structure import Block, Frozen, Group, Member
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Plan, Report
+from prunus.libraries.ultralytics import keep_pruned
 from prunus.masks.formats import load_masks, save_masks
 from prunus.masks.semi_structured import to_semi_structured
 from prunus.tracing.rules.custom import register_rule
@@ -46,6 +47,7 @@ __all__ = [
     "distill",
     "drop_blocks",
     "export",
+    "keep_pruned",
     "load",
     "load_masks",
     "prune",

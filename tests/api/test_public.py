@@ -78,6 +78,7 @@ SIGNATURES = {
         "trim_vocabulary": "model, tokenizer, texts",
         "convert_lora": "pruned, lora",
         "register_library": "library",
+        "keep_pruned": "model",
         "save": "model, folder",
         "load": "folder, model=None",
         "save_masks": "masks, path",
@@ -118,7 +119,6 @@ SIGNATURES = {
         "load_checkpoint": "path, model",
         "resize": "model, checkpoint",
     },
-    "prunus.ultralytics": {"keep_pruned": "model"},
     "prunus.transformers": {"PruningCallback": CALLBACK, "load_checkpoint": "folder, model"},
 }
 RESULTS = {"Analysis", "Group", "Member", "Frozen", "Block", "Plan", "Report"}

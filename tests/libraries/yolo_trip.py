@@ -9,7 +9,7 @@ from PIL import Image
 from ultralytics import YOLO
 
 import prunus
-from prunus.ultralytics import keep_pruned
+from prunus import keep_pruned
 
 IMAGE = torch.rand(1, 3, 64, 64)
 RUN = {"imgsz": 64, "batch": 2, "workers": 0, "plots": False, "device": "cpu"}

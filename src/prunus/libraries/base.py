@@ -25,17 +25,25 @@ Recipe = dict[str, Any]
 
 @dataclass
 class Preprocessing:
-    """How a model's raw data becomes its arguments. What the model lacks is None."""
+    """How a model's raw data becomes its arguments. What the model lacks is None.
+
+    Args:
+        tokenizer: The object that turns its text into tokens.
+        texts: Makes a batch from texts, and the most tokens that each may have.
+        pairs: Whether the model reads two texts at once. ``texts`` then gets pairs of them.
+        prompts: Makes batches for a network that is called many times for each text, as a
+            denoiser is.
+        images: Makes a batch from RGB images of Pillow.
+        audio: Makes a batch from clips, as arrays of samples.
+        sampling_rate: The samples a second that ``audio`` takes.
+        labels: The number of each class, by its name.
+    """
 
     tokenizer: Any = None
     texts: Callable[[list[Any], int], Inputs] | None = None
-    """From texts, and the most tokens that each may have."""
     pairs: bool = False
-    """Whether the model reads two texts at once. ``texts`` then gets pairs of them."""
     prompts: Callable[[list[str]], list[Inputs]] | None = None
-    """For a network that is called many times for each text, as a denoiser is."""
     images: Callable[[list[Any]], Inputs] | None = None
-    """From RGB images of Pillow."""
     audio: Callable[[list[Any]], Inputs] | None = None
     sampling_rate: int = 0
     labels: dict[str, int] = field(default_factory=dict)

@@ -28,7 +28,7 @@ from prunus.surgery.checks import outputs
 # Building from the yaml fails on this name of a layer, and the error shows it.
 NO_SUCH_LAYER = (
     "This model was pruned, and training would build the dense one again. "
-    "Call prunus.ultralytics.keep_pruned(model) before model.train()"
+    "Call prunus.keep_pruned(model) before model.train()"
 )
 DENSE_YAML = "prunus_dense"
 PADDING = (114, 114, 114)

@@ -1,4 +1,4 @@
-"""A blueprint as JSON. Decoding calls no constructor but those listed here, and imports nothing."""
+"""A program as JSON. Decoding calls no constructor but those listed here, and imports nothing."""
 
 from __future__ import annotations
 
