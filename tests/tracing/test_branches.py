@@ -82,13 +82,22 @@ class SplitsWhenLong(Net):
         self.k, self.extra = 16, nn.Linear(16, 16)
 
     def middle(self, h):
-        if h.shape[1] > 100_000:
+        if self.is_long(self, h.shape[1]):
             return self.extra(h.view(-1, self.k)).view_as(h)
         return h
 
 
-def test_a_branch_for_very_long_inputs_is_cut_with_the_rest():
+@pytest.mark.parametrize(
+    "is_long",
+    [
+        lambda self, length: length > 100_000,
+        lambda self, length: length // self.patch > 19_999,
+        lambda self, length: self.limit < self.patch * length,
+    ],
+)
+def test_a_branch_for_very_long_inputs_is_cut_with_the_rest(is_long):
     model = SplitsWhenLong().eval()
+    model.is_long, model.patch, model.limit = is_long, 5, 500_000
     prunus.prune(model, SHORT, ratio=0.5)
     assert model.k == model.extra.in_features == 8
     assert model(torch.randn(1, 100_001, 6)).shape == (1, 100_001, 4)
@@ -100,6 +109,8 @@ class Limited(Net):
             raise ValueError("too long")
         while h.shape[1] > 10:
             h = h[:, :10]
+        while any(size > 64 for size in h.shape[:2]):
+            h = h[::2]
         return h[:, : min(h.shape[1], 1 << 40)]
 
 

@@ -13,7 +13,7 @@ from prunus.calibration.data import Progress
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
-from prunus.coupling.selection import Ratio, Selectors
+from prunus.coupling.selection import Ratio, Selectors, as_list
 from prunus.cuts.analysis import NothingToCut
 from prunus.cuts.experts.removal import remove_experts
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE, Floor, smallest_above
@@ -149,7 +149,8 @@ def prune(
         if asked and keep_bytes is not None:
             asked = replace(asked, most_bytes=keep_bytes * count_bytes(session.model))
 
-        selectors = {"kinds": kinds, "only": only, "ignore": ignore}
+        given = {"kinds": kinds, "only": only, "ignore": ignore}  # a generator can be read once
+        selectors = {key: None if each is None else as_list(each) for key, each in given.items()}
         finish = after_pruning.then_quantize(session, asked) if asked else None
 
         def cut() -> Report:

@@ -81,10 +81,13 @@ def _visit(node: ast.AST, how: str | None) -> Iterator[tuple[tuple[str, ...], st
             yield (name,), "written", node.lineno
         case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
             yield from _visit(node.func, None)
-            how = "size" if name in _SHAPING else "number" if name in _NUMERIC else None
+            if name not in ("int", "round"):
+                how = "size" if name in _SHAPING else "number" if name in _NUMERIC else None
             for argument in (*node.args, *node.keywords):
                 yield from _visit(argument, how)
             return
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Tuple()) if "shape" in name:
+            how = "size"
         case ast.Slice():
             how = "size"
         case ast.BinOp(op=ast.Div() | ast.Pow()):

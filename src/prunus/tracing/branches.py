@@ -10,6 +10,7 @@ import dis
 import operator
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -22,6 +23,8 @@ from torch.overrides import TorchFunctionMode
 from prunus.base.inputs import Call
 
 Site = tuple[CodeType, int]  # a comparison in the model's code
+
+MAX_FLIPS = 512  # of one comparison in one run: more than any model has layers
 
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _ORDERS = ("gt", "ge", "lt", "le")
@@ -51,6 +54,7 @@ class BranchWatcher(TorchFunctionMode):
         self.forced = forced
         self.answers: dict[Site, set[bool]] = {}
         self._flipped_in: dict[Site, FrameType] = {}
+        self._flips: Counter[Site] = Counter()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
@@ -73,14 +77,29 @@ class BranchWatcher(TorchFunctionMode):
         """Widths that a trace follows are left to it."""
         return Length(number, self) if type(number) is int else number
 
+    def derived(self, number: Any) -> Any:
+        """What was computed from a length. A traced size stays one, and notes its watcher."""
+        if hasattr(number, "watcher"):
+            number.watcher = self
+        return self.length(number)
+
     def decide(self, answer: bool, frame: FrameType) -> bool:
         site = frame.f_code, frame.f_lasti
         self.answers.setdefault(site, set()).add(answer)
-        # Once in each call of a function, so that a loop still ends.
-        if site not in self.forced or self._flipped_in.get(site) is frame:
+        # Once in each call of a function, and not without end, so that a loop still ends.
+        is_spent = self._flipped_in.get(site) is frame or self._flips[site] >= MAX_FLIPS
+        if site not in self.forced or is_spent:
             return answer
         self._flipped_in[site] = frame
+        self._flips[site] += 1
         return not answer
+
+    def compared(self, answer: Any, length: int, limit: Any) -> Any:
+        """The answer that the model gets. Tests against 1 and of equal lengths guard no limit."""
+        if not isinstance(limit, int) or int.__le__(limit, 1):
+            return answer
+        frame = None if isinstance(limit, Length) and int.__eq__(limit, length) else _caller()
+        return answer if frame is None else self.decide(answer, frame)
 
 
 def _compares_a_position(left: Tensor, right: Any = None) -> bool:
@@ -102,11 +121,11 @@ def _caller() -> FrameType | None:
 
 
 def _arithmetic(compute: Callable[[Any, Any], Any]) -> Callable[[Length, Any], Any]:
-    return lambda self, other: self.watcher.length(compute(int(self), _bare(other)))
+    return lambda self, other: self.watcher.derived(compute(int(self), _bare(other)))
 
 
 def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[[Length, Any], Any]:
-    return lambda self, other: self.compared(compare(int(self), _bare(other)), other)
+    return lambda self, other: self.watcher.compared(compare(int(self), _bare(other)), self, other)
 
 
 def _bare(number: Any) -> Any:
@@ -122,13 +141,6 @@ class Length(int):
         length = super().__new__(cls, value)
         length.watcher = watcher
         return length
-
-    def compared(self, answer: Any, limit: Any) -> Any:
-        """The answer that the model gets. Tests against 1 and of equal lengths guard no limit."""
-        if not isinstance(limit, int) or int.__le__(limit, 1):
-            return answer
-        frame = None if isinstance(limit, Length) and limit == self else _caller()
-        return answer if frame is None else self.watcher.decide(answer, frame)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(lambda a, b: b + a)
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(lambda a, b: b * a)

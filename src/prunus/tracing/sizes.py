@@ -10,7 +10,7 @@ from typing import Any, cast
 from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.axes import Axis, Reason, find, frozen
 from prunus.tracing.algebra.polynomial import WHOLE, Condition, Polynomial
-from prunus.tracing.branches import Length
+from prunus.tracing.branches import BranchWatcher
 
 
 class ShapeEnv:
@@ -99,7 +99,10 @@ def _arithmetic(name: str, combine: Callable[[ShapeEnv, int, int], Polynomial | 
             if result is NotImplemented:
                 return result
             formula = combine(shape_env, *((other, self) if reflected else (self, other)))
-            return Size(result, formula, shape_env) if formula and formula.variables else result
+            if formula and formula.variables:
+                result = Size(result, formula, shape_env)
+            watcher = self.watcher or getattr(other, "watcher", None)
+            return watcher.derived(result) if watcher else result
 
         return apply
 
@@ -150,8 +153,10 @@ def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any],
             if relation == "==" or isinstance(other, Size) or plain(other) > 1:
                 left, right = (other, self) if relation[0] == "<" else (self, other)
                 self.shape_env.require(left, relation.replace("<", ">"), right)
-        if isinstance(other, Length) and name not in ("eq", "ne"):
-            return other.compared(result, self)
+        if name not in ("eq", "ne"):
+            for length, limit in (self, other), (other, self):
+                if watcher := getattr(length, "watcher", None):
+                    return watcher.compared(result, length, limit)
         return result
 
     return apply
@@ -161,6 +166,7 @@ class Size(int):
     """Acts as a plain integer, and is nothing more once its ``shape_env`` stops listening."""
 
     formula: Polynomial
+    watcher: BranchWatcher | None = None  # if a length went into it
     shape_env: ShapeEnv
 
     def __new__(cls, value: int, formula: Polynomial, shape_env: ShapeEnv) -> Size:

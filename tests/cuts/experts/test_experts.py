@@ -18,12 +18,18 @@ class Mixture(nn.Module):
     def forward(self, x):
         rows = x.flatten(0, 1)
         gates = self.gate(rows).softmax(1)
+        if self.style == "cast":
+            weight, bias = self.gate.weight.double(), self.gate.bias.double()
+            gates = nn.functional.linear(rows.double(), weight, bias).softmax(1).float()
         if self.style == "dense":
             every = torch.stack([expert(rows) for expert in self.experts], 1)
             return (gates[..., None] * every).sum(1).view_as(x)
-        weights, chosen = gates.topk(self.top_k)
+        if self.style != "sorted":
+            weights, chosen = gates.topk(self.top_k)
+        else:
+            weights, chosen = (each[:, :2] for each in gates.sort(descending=True))
         out = torch.zeros_like(rows)
-        count = {"list": len(self.experts), "attribute": self.n, "literal": 8}[self.style]
+        count = {"attribute": self.n, "literal": 8}.get(self.style, len(self.experts))
         for index in range(count):
             token, slot = torch.where(chosen == index)
             out.index_add_(0, token, self.experts[index](rows[token]) * weights[token, slot, None])
@@ -35,7 +41,7 @@ def net(style):
     return nn.Sequential(nn.Linear(8, 8), Mixture(style), Mixture(style), nn.Linear(8, 3)).eval()
 
 
-@pytest.mark.parametrize("style", ["dense", "list", "attribute"])
+@pytest.mark.parametrize("style", ["dense", "list", "attribute", "cast"])
 def test_the_experts_that_the_data_never_picks_go_for_free(style):
     model = net(style)
     model[1].gate.bias.data[::2] = model[2].gate.bias.data[:4] = -50
@@ -59,8 +65,15 @@ def test_experts_and_widths_replay_and_load(tmp_path):
         torch.testing.assert_close(other(X), model(X))
 
 
-def test_as_many_stay_as_a_token_uses():
+def test_a_list_with_an_ignored_expert_stays_whole():
     model = net("list")
+    prunus.prune(model, X, ratio=0.5, kinds="experts", ignore="1.experts.7")
+    assert (len(model[1].experts), len(model[2].experts)) == (8, 4)
+
+
+@pytest.mark.parametrize("style", ["list", "sorted"])
+def test_as_many_stay_as_a_token_uses(style):
+    model = net(style)
     prunus.prune(model, X, ratio={"experts": 0.9})
     assert len(model[1].experts) == 2
 

@@ -69,8 +69,18 @@ def _candidates(model: nn.Module, findings: Findings) -> Iterator[ExpertList]:
         vectors = (value for node in nodes for value in node.inputs if value.shape == (size,))
         if router:
             router |= {(value.weight, 0): None for value in vectors if value.weight}
-        picks = (node.argument("k") for node in nodes if node.name == "topk")
+        picks = (node.outputs[0].shape[-1] for node in nodes if _picks_some(node, size))
         yield ExpertList(name, size, tuple(router), min(max(picks, default=1), size))
+
+
+def _picks_some(node: Node, size: int) -> bool:
+    """Whether it takes the best of this many scores, at once or as a slice of their order."""
+    if not node.inputs or node.inputs[0].shape[-1:] != (size,):
+        return False
+    source = node.inputs[0].source
+    is_sorted = source is not None and source.name in ("sort", "argsort")
+    is_part = node.name in ("slice", "narrow") and node.outputs[0].shape[-1] < size
+    return node.name == "topk" or (is_sorted and is_part)
 
 
 def _is_beside(node: Node, holder: str, experts: str) -> bool:

@@ -38,6 +38,7 @@ def rank_experts(session: Session, lists: Sequence[ExpertList]) -> dict[str, Ten
     scores = {}
     for name, (gates, squares, count) in session.ranks.add_up(usage.totals).items():
         sizes = (squares / count).sqrt()
+        gates = gates if gates.any() else torch.ones_like(gates)  # a router that shows no logits
         scores[name] = gates * sizes.nan_to_num(float(sizes.nanmean().nan_to_num(1)))
     return scores
 
@@ -56,13 +57,17 @@ class _Routing(Watcher):
         super().__init__()
         tensors = named_tensors(model)
         self._routers = {storage_id(tensors[each.router[0][0]]): each for each in lists}
+        self._casts: list[Tensor] = []  # kept, so that no other tensor gets their storage
         self.totals = {each.name: torch.zeros(3, each.size, device="cpu") for each in lists}
 
     def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         given = [storage_id(tensor) for tensor in leaves(args, Tensor)]
-        for experts in filter(None, map(self._routers.get, given if given[1:] else ())):
-            if isinstance(result, Tensor) and result.shape[-1:] == (experts.size,):
+        for experts in filter(None, map(self._routers.get, given)):
+            if len(given) == 1 and isinstance(result, Tensor):  # a cast or a view of the router
+                self._routers[storage_id(result)] = experts
+                self._casts.append(result)
+            elif isinstance(result, Tensor) and result.shape[-1:] == (experts.size,):
                 gates = upcast(result).reshape(-1, experts.size).softmax(1).cpu()
                 if experts.active > 1:
                     is_picked = gates >= gates.topk(experts.active).values[:, -1:]

@@ -65,19 +65,23 @@ def remove_experts(session: Session, ratio: Ratio, selectors: Mapping[str, Any])
 
 
 def _is_selected(experts: ExpertList, analysis: Analysis, selectors: Mapping[str, Any]) -> bool:
-    def names_it(given: Any) -> bool:
-        selection = analysis.selection
-        return any(
-            each == KIND
-            or any(
-                f"{experts.name}.".startswith(f"{name}.".lstrip("."))
-                for name in matching(each, selection.modules, [*selection.groups, *KINDS], "group")
-            )
-            for each in as_list(given)
+    """A list in which a selector names single experts stays whole, so that the names hold."""
+    selection = analysis.selection
+
+    def named(given: Any) -> set[str]:
+        others = [*selection.groups, *KINDS]
+        found = (matching(each, selection.modules, others, "group") for each in as_list(given))
+        return set().union(*found)
+
+    def holds_it(names: set[str]) -> bool:
+        return KIND in names or any(
+            f"{experts.name}.".startswith(f"{n}.".lstrip(".")) for n in names
         )
 
-    only = selectors["only"]
-    return (only is None or names_it(only)) and not names_it(selectors["ignore"])
+    ignored = named(selectors["ignore"])
+    if holds_it(ignored) or any(name.startswith(f"{experts.name}.") for name in ignored):
+        return False
+    return selectors["only"] is None or holds_it(named(selectors["only"]))
 
 
 def _working_cut(
