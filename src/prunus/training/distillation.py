@@ -172,7 +172,7 @@ class _StopGradient(torch.autograd.Function):
 
 def _stopped(item: Any) -> Any:
     if isinstance(item, Tensor) and item.requires_grad:
-        return _StopGradient.apply(item)  # type: ignore[no-untyped-call]
+        return _StopGradient.apply(item)
     return item
 
 
