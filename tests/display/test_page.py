@@ -112,7 +112,7 @@ def test_the_cut_in_a_curve_lies_at_the_share_that_stayed(page, show, size, kept
 def test_a_curve_owns_up_to_heads_that_went_with_their_key_value_head(page, show):
     model = folders.transformer("LlamaForCausalLM", num_hidden_layers=1)
     plan = prunus.analyze(model, folders.example_of(model)).plan(ratio={"kv_heads": 0.5})
-    names = {group.kind: group.name for group in plan.structure.groups}
+    names = {group.kind: group.name for group in plan.widths.structure.groups}
     plan.keep = {names["kv_heads"]: [0], names["heads"]: [0, 1, 2, 4, 5, 6]}
     show(plan.apply(model))
     open_row(page, names["heads"])

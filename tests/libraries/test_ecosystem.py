@@ -1,6 +1,7 @@
 """Models as users hold them, and pruned models in the tools that come next."""
 
 import copy
+from types import SimpleNamespace
 
 import identities
 import pytest
@@ -110,7 +111,7 @@ def test_a_pipeline_runs_with_its_unet_and_decoder_pruned():
     pipe = StableDiffusionPipeline(vae=vae, unet=unet.model, scheduler=DDIMScheduler(), **absent)
     encoder = count_parameters(vae.encoder)
     with pytest.raises(prunus.PrunusError, match=r"one of its parts: .*unet"):
-        prunus.prune(pipe, unet.kwargs, ratio=0.5)
+        prunus.prune(SimpleNamespace(**pipe.components), unet.kwargs, ratio=0.5)
     latents = torch.randn(1, 4, 8, 8)
     for model, example in ((pipe.unet, unet.kwargs), (pipe.vae, lambda m: m.decode(latents))):
         report = prunus.prune(model, example, ratio=0.5, kinds=identities.WIDTHS)

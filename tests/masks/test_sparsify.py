@@ -148,7 +148,7 @@ def test_wanda_weighs_by_the_inputs_and_compares_within_rows():
 
 
 def test_taylor_follows_the_loss():
-    layer, data = linear([[1, 2], [30, 40]]), [(torch.ones(1, 2), 0)]
+    layer, data = linear([[1, 2], [30, 40]]), [(torch.tensor([[1.0, 2.0]]), 0)]
     prunus.sparsify(
         layer, torch.ones(1, 2), sparsity=0.5, importance="taylor", data=data,
         loss=lambda output, batch: output[0, batch[1]],
@@ -250,7 +250,7 @@ def test_global_channels_go_where_units_are_weak():
         ({"sparsity": 0.5, "kinds": "heads"}, "for pattern='channel'"),
         ({"sparsity": 0.5, "only": "fc"}, "'fc' matches no parameter"),
         ({"sparsity": 0.5, "only": "1"}, "No weight is selected"),
-        ({"sparsity": 0.5, "data": [torch.ones(1, 16), torch.ones(1, 3)]}, "rejects batch 1"),
+        ({"sparsity": 0.5, "data": [torch.eye(16), torch.ones(1, 3)]}, "rejects batch 1"),
     ],
 )
 def test_bad_options_change_nothing(options, message):
@@ -268,9 +268,9 @@ def test_sparsegpt_holds_the_pattern_across_panels():
 
 @pytest.mark.parametrize("options", [{"global_ranking": True}, {"importance": "obs"}], ids=str)
 def test_channel_masks_are_the_units_and_the_refit_of_prune(options):
-    model, ids = model_folders.transformer("LlamaForCausalLM"), torch.randint(16, (4, 8))
-    pruned = copy.deepcopy(model)
+    model, ids = model_folders.transformer("LlamaForCausalLM"), torch.randint(16, (1, 32))
+    pruned = copy.deepcopy(model)  # of a single sample, prune can hold out nothing
     options = options | {"data": [ids] if "importance" in options else None}
-    prunus.prune(pruned, ids, ratio=0.5, **options)
+    prunus.prune(pruned, ids, ratio=0.5, effort="quick", **options)
     prunus.sparsify(model, ids, sparsity=0.5, pattern="channel", **options)
     torch.testing.assert_close(model(ids).logits, pruned(ids).logits)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_call
 from prunus.base.support import unwrap
-from prunus.libraries.base import explaining
+from prunus.libraries.base import Preprocessing, explaining
 from prunus.libraries.data import batches
 from prunus.libraries.data.sources import (
     DataSource,
@@ -38,7 +38,7 @@ def understand(
     opened = opened_as_given(model)
     first, data = _peek(data)
     is_raw = data is not None and _is_raw(opened, first)
-    if isinstance(example, str | os.PathLike):
+    if isinstance(example, str | os.PathLike) and opened.preprocessing != Preprocessing():
         example = _batches(opened, [example], None)[0]
     if example is None and (needs_example or is_raw):
         with torch.random.fork_rng(devices=[]):
