@@ -7,6 +7,7 @@ import torch
 import prunus
 from prunus.base.state import named_tensors
 from prunus.checkpoint.opening import open_model
+from prunus.cli import main
 
 
 @pytest.mark.parametrize("source", ["stored", "random", "saved"])
@@ -60,6 +61,32 @@ def test_a_revision_brings_its_own_weights_and_tokenizer(publish, tmp_path):
         assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / name)) == folders.VOCAB
     with pytest.warns(UserWarning, match="different tokenizers"):
         prunus.save(stock, tmp_path / "unknown")
+
+
+def test_the_command_line_takes_a_revision_and_its_tokenizer(publish, tmp_path, capsys):
+    newer = folders.tokenizer()
+    newer.add_tokens(["new"])
+    publish("v1", "1", folders.transformer("GPT2LMHeadModel", n_layer=1), folders.tokenizer())
+    publish("main", "2", folders.transformer("GPT2LMHeadModel"), newer)
+    (tmp_path / "a.txt").write_text("a good film\n" * 40)
+    options = f"--ratio 0.5 --data {tmp_path / 'a.txt'} --out {tmp_path / 'small'}".split()
+    with pytest.raises(SystemExit, match="1"):
+        main(["prune", "owner/model@v2", *options])
+    assert "owner/model@v2" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="0"):
+        main(["prune", "owner/model@v1", *options])
+    small = open_model(str(tmp_path / "small"))
+    assert small.model.config.n_layer == 1 and len(small.preprocessing.tokenizer) == folders.VOCAB
+
+
+def test_a_tokenizer_is_missed_only_where_there_may_have_been_one(tmp_path, recwarn):
+    model = folders.transformer("GPT2LMHeadModel")
+    prunus.save(model, tmp_path / "built")
+    assert not [each for each in recwarn if "tokenizer" in str(each.message)]
+    model = type(model).from_pretrained(tmp_path / "built")
+    (tmp_path / "built").rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="tokenizer .* no longer there"):
+        prunus.save(model, tmp_path / "again")
 
 
 def test_a_pruned_model_loads_from_the_hub(publish):

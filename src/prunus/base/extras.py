@@ -14,6 +14,7 @@ from prunus.base.errors import PrunusError
 # would look for on a registry.
 EXTRAS = {
     "audio": ("soundfile", "soxr"),
+    "compressed-tensors": ("compressed-tensors>=0.20",),
     "data": ("datasets",),
     "diffusers": ("diffusers", "accelerate", "peft"),
     "distill": ("accelerate",),
@@ -28,6 +29,7 @@ EXTRAS = {
 EXTRA_OF = {
     "PIL": "vision",
     "accelerate": "distill",
+    "compressed_tensors": "compressed-tensors",
     "datasets": "data",
     "huggingface_hub": "transformers",
     "onnxruntime": "onnx",

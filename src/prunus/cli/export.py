@@ -1,4 +1,4 @@
-"""``prunus export``: a model as one file for ONNX Runtime or llama.cpp."""
+"""``prunus export``: a model for ONNX Runtime, llama.cpp or vLLM."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ from prunus.libraries.transformers_files import ORIGIN, origin_of
 def export(
     model: options.Model,
     *,
-    out: Annotated[Path, Option("--out", help="A file that ends in .onnx or .gguf.")],
+    out: Annotated[
+        Path, Option("--out", help="A file that ends in .onnx or .gguf, or a new folder for vLLM.")
+    ],
     converter: Annotated[
         Path | None, Option(help="For GGUF: llama.cpp's convert_hf_to_gguf.py, or its folder.")
     ] = None,
     loading: options.ModelOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model as ONNX, checked in ONNX Runtime, or as GGUF for llama.cpp."""
+    """Write a model as ONNX, as GGUF for llama.cpp, or as a quantised folder for vLLM."""
     _, script = api.check_destination(out, converter)
     with output.working() as progress:
         progress("Loading", 0, 1)
@@ -37,7 +39,8 @@ def export(
             example = api.with_masks(opened.model, example)
         progress("Exporting", 0, 1)
         result = api.export(opened.model, out, example, converter=script)
-        if example and ORIGIN in vars(opened.model) and origin_of(opened.model, True).has(INDEX):
+        has_origin = ORIGIN in vars(opened.model)
+        if result.inputs and has_origin and origin_of(opened.model, True).has(INDEX):
             output.note(
                 "The file gives token embeddings, as sentence-transformers' own do. For one with "
                 "the pooling inside, call prunus.export(prunus.load(MODEL), FILE)."
@@ -49,6 +52,7 @@ def export(
     for name, shape in result.inputs.items():
         output.show(f"Input {name}: {' x '.join(map(str, shape))}")
     if result.difference is not None:
-        output.show(f"ONNX Runtime's outputs are within {result.difference:.1g} of the model's.")
+        runner = "transformers" if api.is_folder(out) else "ONNX Runtime"
+        output.show(f"In {runner}, the outputs are within {result.difference:.1g} of the model's.")
     for note in result.notes:
         output.note(note)

@@ -13,7 +13,7 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
-from prunus.libraries.files import Location, read_json
+from prunus.libraries.files import HUB_ID, Location, read_json
 from prunus.libraries.sentence_files import sentence_files
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
@@ -85,7 +85,11 @@ def origin_of(model: Any, download: bool) -> Location:
         name, subfolder, revision = vars(model)[ORIGIN]
         return Location(name, subfolder, download, revision)
     location = Location(str(model.name_or_path), download=download)
-    return location if location.is_folder else _cached_revision(location)
+    if location.is_folder or not location.name:  # one built from a config has no name
+        return location
+    if not HUB_ID.fullmatch(location.name):
+        raise PrunusError(f"The model came from the folder {location}, which is no longer there.")
+    return _cached_revision(location)
 
 
 def _cached_revision(location: Location) -> Location:

@@ -16,8 +16,7 @@ from prunus.base.quantized import quantized_parts
 from prunus.base.state import named_tensors
 from prunus.base.writing import scratch_in
 from prunus.checkpoint.saving import save
-from prunus.cuts.uniform.runtimes import RUNTIMES, require_plain, runtime_for
-from prunus.libraries.dense import dense_settings
+from prunus.cuts.uniform.runtimes import RUNTIMES, require_heads, require_plain, runtime_for
 from prunus.libraries.registry import configured_parts
 from prunus.surgery import history
 
@@ -43,6 +42,7 @@ def write_gguf(holder: Any, network: nn.Module, path: Path, converter: Path) -> 
     runtime_for(RUNTIME, network, None)
     (model,) = configured_parts(network).values()
     require_plain(model, RUNTIME)
+    require_heads(model, RUNTIME)
     notes = _check_widths(model)
     with scratch_in(path.parent) as scratch:
         folder = scratch / path.stem  # the converter names the model after it
@@ -58,17 +58,9 @@ def write_gguf(holder: Any, network: nn.Module, path: Path, converter: Path) -> 
 
 
 def _check_widths(model: Any) -> list[str]:
-    """The converter writes files that llama.cpp then cannot load or quantise."""
+    """The converter writes files that llama.cpp then cannot quantise."""
     runtime, edits = RUNTIMES[RUNTIME], history(model)
     assert runtime is not None
-    with dense_settings(model, edits):
-        dense = model.config.to_dict()
-    now = model.config.to_dict()
-    if not runtime.frees_heads(dense) and _attention_share(now) != _attention_share(dense):
-        raise PrunusError(
-            f"{RUNTIME} derives the size of this architecture's heads from their number, so it "
-            f"cannot load one that lost some. Prune for the target {RUNTIME}."
-        )
     tensors = named_tensors(model)
     for edit in edits.slices:
         is_row = edit.tensor in tensors and 0 < edit.dim == tensors[edit.tensor].dim() - 1
@@ -78,10 +70,3 @@ def _check_widths(model: Any) -> list[str]:
                 f"llama-quantize stops at it or leaves it in 16 bits. Prune for {RUNTIME}."
             ]
     return []
-
-
-def _attention_share(config: dict[str, Any]) -> float:
-    """The width of all heads over that of the stream."""
-    if not config.get("head_dim") or not config.get("hidden_size"):
-        return 1
-    return float(config["head_dim"] * config.get("num_attention_heads", 1) / config["hidden_size"])

@@ -24,8 +24,6 @@ from prunus.libraries.base import explaining
 
 OPSET = 21  # the first with weights of 4 bits
 TOLERANCE = 1e-3
-# The runtime rounds activations in its own way, and a rounding step apart is no fault.
-QUANTIZED_TOLERANCE = 0.1
 
 Shapes = dict[str, list[int | str]]
 
@@ -40,7 +38,7 @@ def write_onnx(model: nn.Module, example: Inputs, path: Path) -> tuple[Shapes, f
         with explaining("The model rejects the example"):
             results = flat.results(*(tensor.clone() for tensor in flat.tensors))
         allowed = 8 * rounding(list(results.values()), least=TOLERANCE / 8)
-        allowed = QUANTIZED_TOLERANCE if is_quantized else allowed
+        allowed = quantized.QUANTIZED_TOLERANCE if is_quantized else allowed
         axes, notes = free_axes(flat), []
         while True:
             shapes, errors = _attempt(flat, list(results), axes, path)

@@ -13,6 +13,9 @@ from prunus.base.extras import require
 from prunus.base.quantized import QuantizedParts, quantized_parts
 from prunus.base.state import Snapshot
 
+# A runtime rounds activations in its own way, and a rounding step apart is no fault.
+QUANTIZED_TOLERANCE = 0.1
+
 
 @contextmanager
 def as_floats(model: nn.Module) -> Iterator[dict[str, QuantizedParts]]:

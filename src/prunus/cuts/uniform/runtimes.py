@@ -9,6 +9,8 @@ from torch import nn
 
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
+from prunus.libraries.base import Recipe
+from prunus.libraries.dense import dense_settings
 from prunus.libraries.registry import configured_parts, library_of
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import history
@@ -79,10 +81,33 @@ def runtime_for(target: str | None, model: nn.Module, round_to: int | None) -> R
     return runtime
 
 
-def require_plain(model: nn.Module, runtime: str) -> None:
-    library = library_of(model)
-    if recipes(model, library, history(model))[1] is None:
+def require_plain(model: nn.Module, runtime: str) -> Recipe:
+    """How the model's library builds it as it is now."""
+    _, plain = recipes(model, library_of(model), history(model))
+    if plain is None:
         raise PrunusError(
             f"{runtime} builds a model from its config, which does not describe this one. "
             f"Prune for the target {runtime}, and drop only whole layers."
         )
+    return plain
+
+
+def require_heads(model: Any, name: str) -> None:
+    """For a model that may have been pruned with no target."""
+    runtime = RUNTIMES[name]
+    assert runtime is not None
+    with dense_settings(model, history(model)):
+        dense = model.config.to_dict()
+    now = model.config.to_dict()
+    if not runtime.frees_heads(dense) and _attention_share(now) != _attention_share(dense):
+        raise PrunusError(
+            f"{name} derives the size of this architecture's heads from their number, so it "
+            f"cannot load one that lost some. Prune for the target {name}."
+        )
+
+
+def _attention_share(config: dict[str, Any]) -> float:
+    """The width of all heads over that of the stream."""
+    if not config.get("head_dim") or not config.get("hidden_size"):
+        return 1
+    return float(config["head_dim"] * config.get("num_attention_heads", 1) / config["hidden_size"])
