@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
@@ -133,6 +134,30 @@ def sample_tokens(model: Any, count: int, length: int, progress: Callable[[int],
             **neutral,
         )
     )
+
+
+@torch.no_grad()
+def answered(model: Any, tokenizer: Any, chats: list[Any], length: int) -> list[Any]:
+    """Each conversation with one more turn, which the model writes in at most ``length`` tokens."""
+    options = {"add_generation_prompt": True, "return_dict": False}
+    prompts = [tokenizer.apply_chat_template(chat, **options) for chat in chats]
+    rows = [torch.tensor(ids[length - max_tokens(model, 4 * length) :]) for ids in prompts]
+    ids = pad_sequence(rows, batch_first=True, padding_side="left")
+    mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
+    with torch.random.fork_rng(devices=[] if model.device.type == "cpu" else None):
+        torch.manual_seed(0)
+        written = model.generate(
+            ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            max_new_tokens=length,
+            do_sample=True,  # greedy answers repeat themselves
+            num_beams=1,
+            use_cache=True,
+            return_dict_in_generate=False,
+        )
+    answers = tokenizer.batch_decode(written[:, ids.shape[1] :], skip_special_tokens=True)
+    turns = [{"role": "assistant", "content": answer} for answer in answers]
+    return [[*chat, turn] for chat, turn in zip(chats, turns, strict=True)]
 
 
 @torch.no_grad()

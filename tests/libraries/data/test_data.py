@@ -23,6 +23,7 @@ SAME_TABLE = {
     "hint.csv": "sep=;\ntext;label\na fine, warm film;1\ndull café;0\n",
     "title.csv": 'Reviews, 2026\n\nid, TEXT ,label\n1, "a fine, warm film",1\n2,dull café,0\n',
     "joined.csv": 'text,label\n"a fine, warm film",1\ntext,label\ndull café,0\n',
+    "total.csv": 'text,label\n"a fine, warm film",1\ndull café,0\n,\nGrand Total:,1\n',
     "tabs.tsv": "sentence\tlabel\na fine, warm film\t1\ndull café\t0",
     "rows.jsonl": '{"text": "a fine, warm film", "label": 1}\n\n{"text": null}\n'
     '{"label": 0, "text": "dull café"}\n',
@@ -54,6 +55,7 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("one.csv", 'text\nwarm, fine\n"too, long"\n', ["warm, fine", "too, long"]),
         ("open.tsv", 'text\tlabel\n"never\t0\nagain\t1\n', ['"never', "again"]),
         ("stray.csv", 'text,label\n"a" film,0\nwarm,1\n', ["a film", "warm"]),
+        ("word.csv", "text,label\nTotal,1\nTotal,good\n", ["Total", "Total"]),
         ("lines.csv", 'text,label\n"two\nlines",0\n', ["two\nlines"]),
     ],
 )
@@ -74,6 +76,7 @@ def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', None, "on line 3"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": 7}\n', None, "other than text .* line 3"),
         ("a.jsonl", '{"text": "a"}\n[1]\n', None, "line 2 is no JSON object"),
+        ("a.jsonl", '{"messages": [{"role": null, "content": "a"}]}', None, "line 1"),
         ("a.json", '[{"text": "a"}, null]', None, "row 2 is no JSON object"),
         ("a.jsonl", "[" * 100_000, None, "not valid JSON"),
         ("a.jsonl", "", None, "empty"),
@@ -88,6 +91,27 @@ def test_commas_quotes_and_line_breaks_stay_text(tmp_path, name, text, items):
 def test_unusable_files_name_the_cause(tmp_path, name, text, column, message):
     with pytest.raises(PrunusError, match=message):
         read_samples("text", DataSource(write(tmp_path / name, text), column))
+
+
+def test_a_total_is_no_image_and_accents_match_in_either_form(tmp_path):
+    folders.write_images(tmp_path)
+    (tmp_path / "1.png").rename(tmp_path / "caf\xe9.png")
+    write(tmp_path / "labels.csv", "file,label\n0.png,1\ncafe\u0301.png,1\nTotal,2\n")
+    with pytest.warns(UserWarning, match="last row .* a total"):
+        items = read_samples("image", DataSource(str(tmp_path))).items
+    assert [read_image(item).getpixel((0, 0)) for item in items] == [(255, 0, 0), (0, 0, 255)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": " USER", "content": "a"}, {"role": "Assistant:", "content": "b"}]},
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+    ],
+)
+def test_roles_get_the_names_that_templates_know(tmp_path, row):
+    (chat,) = read_samples("text", DataSource(write(tmp_path / "a.jsonl", json.dumps(row)))).items
+    assert chat == [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
 def test_parquet_with_text_and_embedded_images(tmp_path):
@@ -151,6 +175,17 @@ def test_conversations_go_through_the_chat_template(tmp_path):
     folders.tokenizer(chat_template=folders.CHAT_TEMPLATE).save_pretrained(model)
     (batch,) = batches_of(model, path)
     assert batch.call.kwargs["input_ids"].tolist() == [[3, 5, 2, 16, 2]]
+
+
+def test_a_chat_model_answers_bare_requests_itself(tmp_path):
+    model = folders.transformer_folder(tmp_path / "model", "LlamaForCausalLM")
+    folders.tokenizer(chat_template=folders.CHAT_TEMPLATE).save_pretrained(model)
+    # The second is longer than the model's positions.
+    chats = [[{"role": "user", "content": text}] for text in ("a film", "too long " * 40)]
+    path = write(tmp_path / "a.jsonl", "\n".join(json.dumps({"messages": x}) for x in chats))
+    first, again = (batches_of(model, path)[0].call.kwargs["input_ids"] for _ in range(2))
+    assert first[0, :3].tolist() == [3, 5, 2] and torch.equal(first, again)
+    assert set(first.flatten().tolist()) - {2, 3, 5, 10, 12}  # words that no request has
 
 
 def test_a_language_model_without_data_writes_the_same_text_each_time(tmp_path):

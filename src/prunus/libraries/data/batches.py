@@ -73,7 +73,7 @@ def prepare(
 ) -> list[LabelledBatch]:
     medium, tools = media(opened, example), opened.preprocessing
     if medium == "text":
-        samples = as_texts(opened, samples)
+        samples = as_texts(opened, _with_answers(opened, samples, options))
     if medium == "text" and hf.is_causal(opened.model):
         return _windows(opened, samples, options)
     filled = [i for i, item in enumerate(samples.items) if medium != "text" or _length(item)]
@@ -100,6 +100,25 @@ def prepare(
             inputs = hf.with_own_answers(opened.model, inputs)
         batches.append(LabelledBatch(inputs, labels and [labels[index] for index in part]))
     return batches
+
+
+def _with_answers(opened: Opened, samples: Samples, options: DataSource) -> Samples:
+    """A chat model is pruned for what it writes, so bare requests get its own answers."""
+    tokenizer = opened.preprocessing.tokenizer
+    is_chat_model = hf.is_causal(opened.model) and getattr(tokenizer, "chat_template", None)
+    if not is_chat_model or opened.on_meta or not all(map(_is_request, samples.items)):
+        return samples
+    length = hf.max_tokens(opened.model, options.length) // 2
+    requests = spread(samples.items, 2 * (options.samples or WINDOWS))  # two fill a window
+    chats = []
+    for start in range(0, len(requests), SAMPLING_BATCH):
+        part = requests[start : start + SAMPLING_BATCH]
+        chats += hf.answered(opened.model, tokenizer, part, length)
+    return replace(samples, items=chats, labels=None)
+
+
+def _is_request(item: Any) -> bool:
+    return isinstance(item, list) and bool(item) and item[-1]["role"] == "user"
 
 
 def as_texts(opened: Opened, samples: Samples) -> Samples:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import unicodedata
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -84,9 +85,14 @@ def standard_images(images: list[Any], channels: int, height: int, width: int) -
 
 
 def _file(source: Path | bytes) -> Path | io.BytesIO:
-    if isinstance(source, Path) and not source.is_file():
-        raise PrunusError(f"The data lists {source}, which does not exist. Correct or remove it.")
-    return io.BytesIO(source) if isinstance(source, bytes) else source
+    if not isinstance(source, Path):
+        return io.BytesIO(source)
+    # macOS stores an accent as a character of its own, so a table and a folder may disagree.
+    others = (Path(unicodedata.normalize(form, str(source))) for form in ("NFC", "NFD"))
+    for path in source, *others:
+        if path.is_file():
+            return path
+    raise PrunusError(f"The data lists {source}, which does not exist. Correct or remove it.")
 
 
 def _unreadable(source: Path | bytes, what: str, error: Exception) -> PrunusError:

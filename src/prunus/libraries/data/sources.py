@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ SUFFIXES = {
 }
 FILE_COLUMNS = ("file", "file_name", "filename", "path")
 COLUMNS = {
-    "text": ("text", "sentence", "content", "document", "review", "messages"),
+    "text": ("text", "sentence", "content", "document", "review", "messages", "conversations"),
     "image": ("image", "img", *FILE_COLUMNS),
     "audio": ("audio", *FILE_COLUMNS),
 }
@@ -36,6 +37,7 @@ PAIR_COLUMNS = (
     "anchor,positive",
 )
 LABEL_COLUMNS = ("label", "labels", "class_index", "class", "target")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 DELIMITED = (".csv", ".tsv")
 TABLES = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet")
 INDEX_FILES = ("labels.csv", "metadata.csv", "metadata.jsonl")
@@ -167,8 +169,8 @@ def as_item(value: Any, folder: Path, medium: Medium) -> Any:
     if medium == "text" and is_pair(value):
         return tuple(text.strip() for text in value)
     if medium == "text" and isinstance(value, list):
-        is_chat = all(isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value)
-        return value if is_chat else None
+        turns = [_as_turn(turn) for turn in value]
+        return turns if all(turns) else None
     if medium == "text":
         return value.strip() if isinstance(value, str) else None
     if isinstance(value, dict):  # how the datasets library stores a file
@@ -176,6 +178,16 @@ def as_item(value: Any, folder: Path, medium: Medium) -> Any:
     if isinstance(value, str):
         return folder / value.strip().replace("\\", "/")
     return value if isinstance(value, bytes) else None
+
+
+def _as_turn(turn: Any) -> dict[str, Any] | None:
+    """Templates write out a role as it is spelt, or drop its turn, and raise no error."""
+    if isinstance(turn, dict) and {"from", "value"} <= set(turn):
+        turn = {"role": turn["from"], "content": turn["value"]}
+    if not isinstance(turn, dict) or "content" not in turn or not isinstance(turn.get("role"), str):
+        return None
+    role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
+    return turn | {"role": SHAREGPT_ROLES.get(role, role)} if role else None
 
 
 def _from_folder(folder: Path, medium: Medium, options: DataSource) -> Samples:

@@ -11,6 +11,7 @@ import glob
 import io
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ HEADER_LINES = 30
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # in a single column, a comma is part of the text
 VALUE = re.compile(r"[^\s\ufeff]")
+TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 HUB_ID = re.compile(r"(?P<id>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 
 
@@ -106,7 +108,16 @@ def read_delimited(path: Path, expected: Sequence[str]) -> Table:
     rows = [dict(zip(header, cells, strict=False)) for _, cells in records[1:] if cells != ["```"]]
     # A header comes again where exports were joined.
     rows = [row for row in rows if any(key != cell.strip() for key, cell in row.items())]
+    if len(header) > 1 and len(rows) > 1 and _is_total(rows[-1]):
+        warnings.warn(f"Skipped the last row of {path}, which is a total.", stacklevel=2)
+        rows.pop()
     return Table(str(path), [name for name in header if name], rows)
+
+
+def _is_total(row: dict[str, str]) -> bool:
+    """A spreadsheet's last row: that word, and beside it only numbers."""
+    words = [cell.strip() for cell in row.values() if any(map(str.isalpha, cell))]
+    return len(words) == 1 and bool(TOTAL.fullmatch(words[0]))
 
 
 def _find_header(text: str, default: str, expected: set[str]) -> tuple[str, int]:
