@@ -119,3 +119,26 @@ def test_a_lora_of_peft_follows_cuts_and_dropped_layers(name):
 def test_what_is_no_lora_of_this_model(lora, message):
     with pytest.raises(PrunusError, match=message):
         prunus.convert_lora(torch.nn.Sequential(torch.nn.Linear(2, 2)), lora)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_pipeline_without_prompts_or_subfolders_takes_images(tmp_path, channels):
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [16], "norm_num_groups": 4, "layers_per_block": 1}
+    unet = diffusers.UNet2DModel(12, channels, channels, **blocks, **sizes)
+    dense = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    for part in dense.components.values():
+        part.save_pretrained(tmp_path / "flat")
+    dense.save_config(tmp_path / "flat")
+    pipe = prunus.load(tmp_path / "flat")
+    photos = folders.write_images(tmp_path / "photos", ["red", "blue"] * 4)
+    pipe.scheduler.set_timesteps(2)  # as a call of the pipeline leaves it
+    _, _, (batch,) = understand(pipe, None, photos)
+    assert batch.kwargs["sample"].shape == (8, channels, 12, 12)
+    assert len(batch.kwargs["timestep"].unique()) > 4
+    report = prunus.prune(pipe, ratio=0.5, data=photos)
+    assert report.params_after < report.params_before
+    prunus.save(pipe, tmp_path / "small")
+    torch.testing.assert_close(batch(prunus.load(tmp_path / "small").unet), batch(pipe.unet))

@@ -89,17 +89,17 @@ class Diffusers(Configured):
         return Inputs(**inputs) if all(name in inputs for name in needed) else None
 
     def preprocessing(self, model: Any) -> Preprocessing:
+        if pipelines.is_pipeline(model) and pipelines.draws_unprompted(model):
+            height, width = _sides(model.unet.config)
+            pixels = partial(_pixels, model.unet.config, height, width)
+            return Preprocessing(images=lambda images: pipelines.noised(model, pixels(images)))
         if pipelines.is_pipeline(model):
             return Preprocessing(prompts=partial(pipelines.denoiser_calls, model))
         if not hasattr(model, "encode") or _has_3d_convolutions(model):
             return Preprocessing()
         side = min(_sides(model.config)[0], 256)
-        processor = require("diffusers.image_processor").VaeImageProcessor(do_convert_rgb=True)
-        return Preprocessing(
-            images=lambda images: Inputs(
-                sample=processor.preprocess(images, side, side, resize_mode="crop")
-            )
-        )
+        pixels = partial(_pixels, model.config, side, side)
+        return Preprocessing(images=lambda images: Inputs(sample=pixels(images)))
 
     def write_plain(self, model: Any, folder: Path) -> bool:
         model.save_pretrained(folder)
@@ -123,6 +123,8 @@ class Diffusers(Configured):
             name
             for name, (library, cls) in pipelines.components(location).items()
             if library in libraries and libraries[library].exported(cls)
+            # The earliest pipelines keep their one model at the root, where diffusers finds it.
+            if location.child(name).has("config.json") or not location.has("config.json")
         ]
 
     def assemble(self, location: Location, parts: dict[str, nn.Module]) -> Any:
@@ -133,6 +135,14 @@ class Diffusers(Configured):
         return any(
             package == each.name and each.is_stock(component) for each in (self, TRANSFORMERS)
         )
+
+
+def _pixels(config: Any, height: int, width: int, images: list[Any]) -> Any:
+    is_grey = config.get("in_channels") == 1
+    processor = require("diffusers.image_processor").VaeImageProcessor(
+        vae_scale_factor=1, do_convert_rgb=not is_grey, do_convert_grayscale=is_grey
+    )
+    return processor.preprocess(images, height, width, resize_mode="crop")
 
 
 def _has_3d_convolutions(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
@@ -30,6 +30,22 @@ def is_pipeline(item: Any) -> bool:
 def denoiser(pipeline: Any) -> nn.Module | None:
     found = (getattr(pipeline, name, None) for name in DENOISERS)
     return next((each for each in found if isinstance(each, nn.Module)), None)
+
+
+def draws_unprompted(pipeline: Any) -> bool:
+    """Whether it is only a denoiser of pixels and its scheduler, and so takes no conditions."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    return set(pipeline.components) == {"unet", "scheduler"} and hasattr(scheduler, "add_noise")
+
+
+def noised(pipeline: Any, pixels: Tensor) -> Inputs:
+    """The denoiser's arguments for these pictures, each at a timestep of its own."""
+    generator = torch.Generator().manual_seed(int(pixels.abs().sum() * 1000))
+    scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)  # with all steps
+    places = torch.randint(len(scheduler.timesteps), pixels.shape[:1], generator=generator)
+    steps = scheduler.timesteps[places]
+    noisy = scheduler.add_noise(pixels, torch.randn(pixels.shape, generator=generator), steps)
+    return Inputs(sample=noisy, timestep=steps)
 
 
 def denoiser_calls(pipeline: Any, prompts: list[str]) -> list[Inputs]:
