@@ -1,16 +1,16 @@
-"""Make a chat model 25% smaller, and talk to it through stock transformers.
+"""Make a chat model smaller, and talk to it through stock transformers and llama.cpp.
 
-    python examples/chat.py HuggingFaceTB/SmolLM2-135M-Instruct small-chat
+    python examples/chat.py HuggingFaceTB/SmolLM2-135M-Instruct small --llama-cpp path/to/llama.cpp
 
-Needs the transformers extra. The model is calibrated on its own answers to a few requests. If you
-have real conversations, use those: the pruned model stays best at what it was shown. A model as
-small as this one stays fluent but loses facts, so check its answers or fine-tune it.
+Needs the transformers extra. --llama-cpp names the source of llama.cpp, whose programs must be on
+the PATH. The model is calibrated on its own answers to a few requests. If you have real
+conversations, use those: the pruned model stays best at what it was shown. A model as small as
+this one stays fluent but loses facts, so check its answers or fine-tune it.
 """
 
 import argparse
-import itertools
+import subprocess
 
-import torch
 import transformers
 
 import prunus
@@ -22,38 +22,47 @@ REQUESTS = [
     "Why do people care about {}?",
 ]
 TOPICS = ["rain", "Python", "Italy", "bread", "money", "chess", "whales", "sleep", "jazz", "trains"]
+QUESTIONS = ["What is the capital of France?", "How do I make a cup of tea?"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a Hub id or folder")
 parser.add_argument("out", help="a new folder")
-parser.add_argument("--tokens", type=int, default=128, help="the length of an answer")
+parser.add_argument("--keep", type=float, default=0.85, help="the share of parameters to keep")
+parser.add_argument("--llama-cpp", help="the folder with convert_hf_to_gguf.py")
 arguments = parser.parse_args()
 
-torch.manual_seed(0)
-model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
 
-chats = [
-    [{"role": "user", "content": request.format(topic)}]
-    for topic, request in itertools.product(TOPICS, REQUESTS)
-]
-prompts = tokenizer.apply_chat_template(
-    chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-)
-length = {"min_new_tokens": arguments.tokens, "max_new_tokens": arguments.tokens}
-ids = model.generate(**prompts, do_sample=True, **length)
-mask = torch.nn.functional.pad(prompts.attention_mask, (0, arguments.tokens), value=1)
-batches = [
-    {"input_ids": i, "attention_mask": m} for i, m in zip(ids.split(4), mask.split(4), strict=True)
-]
+def chat(text):
+    return [{"role": "user", "content": text}]
 
-# uniform=True keeps to widths that the config can state, so the folder loads without prunus.
+
+model = prunus.load(arguments.model).float()
+requests = [chat(request.format(topic)) for topic in TOPICS for request in REQUESTS]
+
+# The target keeps to widths that the config can state, so the folder loads without prunus.
 # Every layer would then lose the same number of heads, which costs facts, so only MLPs are cut.
-report = prunus.prune(model, ids[:1], keep_params=0.75, kinds="hidden", data=batches, uniform=True)
+options = {"keep_params": arguments.keep, "kinds": "hidden", "target": "llama.cpp"}
+print(prunus.prune(model, data=requests, **options))
 prunus.save(model, arguments.out)
-print(report)
 
-chat = transformers.pipeline("text-generation", arguments.out)
-for question in ("What is the capital of France?", "How do I make a cup of tea?"):
-    reply = chat([{"role": "user", "content": question}], do_sample=False, max_new_tokens=48)
-    print(f"> {question}\n{reply[0]['generated_text'][-1]['content']}")
+stock = transformers.pipeline("text-generation", arguments.out)
+for question in QUESTIONS:
+    reply = stock(chat(question), do_sample=False, max_new_tokens=48)
+    print(f"> {question}\ntransformers: {reply[0]['generated_text'][-1]['content']}")
+
+if arguments.llama_cpp:
+    floats, integers = f"{arguments.out}.gguf", f"{arguments.out}-q8.gguf"
+    prunus.export(model, floats, converter=arguments.llama_cpp)
+    subprocess.run(["llama-quantize", floats, integers, "Q8_0"], check=True, capture_output=True)
+    command = [
+        "llama-completion",
+        "-m",
+        integers,
+        "--jinja",
+        "--single-turn",
+        "--no-display-prompt",
+    ]
+    for question in QUESTIONS:
+        asking = [*command, "--temp", "0", "-n", "48", "-p", question]
+        reply = subprocess.run(asking, check=True, capture_output=True, text=True)
+        print(f"> {question}\nllama.cpp: {reply.stdout.strip()}")

@@ -37,12 +37,35 @@ def test_chat(run, capsys):
     dense = folders.transformer("LlamaForCausalLM", **sizes)
     dense.save_pretrained("dense")
     folders.tokenizer(chat_template=folders.CHAT_TEMPLATE).save_pretrained("dense")
-    done = run("chat.py dense small --tokens 8")
-    stock, ids = done["chat"].model, done["ids"][:1]
+    done = run("chat.py dense small --keep 0.75")
+    stock, ids = done["stock"].model, torch.arange(3, 11)[None]
     assert type(stock) is transformers.LlamaForCausalLM
-    assert 0.7 < count_parameters(stock) / count_parameters(dense) <= 0.75
+    assert 0.65 < count_parameters(stock) / count_parameters(dense) <= 0.75
     torch.testing.assert_close(stock(ids).logits, done["model"](ids).logits)
     assert "> How do I make a cup of tea?" in capsys.readouterr().out
+
+
+def test_one_language(run):
+    dense = folders.sentence_model(Path("bert"))
+    dense.save("dense")
+    Path("texts.txt").write_text("a good film\na film\ngood\nthe film is good\n" * 8)
+    done = run("one_language.py dense texts.txt small")
+    assert "dull" not in done["small"].tokenizer.get_vocab()
+    assert count_parameters(done["small"]) < 0.9 * count_parameters(dense)
+    assert np.allclose(done["small"].encode("a film"), done["model"].encode("a film"), atol=1e-6)
+
+
+def test_dense_lora(run):
+    from PIL import Image
+
+    dense = folders.text_to_image()
+    dense.save_pretrained("all")
+    folders.write_lora(dense, "ink.safetensors", 2, ["to_q", "to_v", "proj_in"])
+    Path("prompts.txt").write_text("a\na a\n")
+    done = run("dense_lora.py all ink.safetensors prompts.txt small --ratio 0.5 --steps 2")
+    assert count_parameters(done["small"].unet) < count_parameters(dense.unet)
+    before, after = (np.asarray(Image.open(f"{name}.png"), int) for name in ("pruned", "adapted"))
+    assert abs(before - after).max() > 1
 
 
 def test_classifier(run):
