@@ -207,14 +207,11 @@ def test_passes_and_statistics_do_not_grow_with_depth(goal, monkeypatch):
     assert measure(3) == measure(12)
 
 
-def test_the_memory_cap_thins_the_batches_and_then_the_statistics():
+def test_the_memory_cap_thins_the_batches():
     dense, data = mlp(6, 64, 3), batches(256, 6, count=10)
     _, report = pruned(dense, data, ratio=0.5, max_memory=64 * 64 * 20 + 4 * 256 * 64 * 4 + 20_000)
     # Each paused batch holds at least its hidden activations, and at most twice that.
     assert re.match("There was room for [234] of the 9 batches", report.notes[0])
-    model, report = pruned(dense, data, ratio=0.5, max_memory=1 << 16)
-    assert any("only their bias" in note for note in report.notes)
-    assert torch.equal(model[2].weight, dense[2].weight[:, report.plan.keep["0"]])
 
 
 @pytest.mark.parametrize(

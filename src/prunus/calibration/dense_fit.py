@@ -7,7 +7,7 @@ the dense and the cut model run side by side, and each consumer is fitted to the
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Lockstep, Update, gather, sample
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics
 from prunus.calibration.watching import View
 
 STAGE = "Refitting the cut model"
@@ -33,13 +32,13 @@ def fit_to_dense(
     layers = {
         name: layer
         for name, layer in calibration.consumers.of(structure.by_name[n] for n in keep).items()
-        if layer.groups == 1 and not layer.weight_dims.stack and layer.width <= calibration.widest
+        if layer.groups == 1 and not layer.weight_dims.stack
         if name not in rescaled or not any(structure.by_name[n].kind == "head_dim" for n in keep)
     }
     batches = calibration.fitting(share=0.5)
     with (
-        Lockstep.of(dense, batches, layers, ranks) as teacher,
-        Lockstep.of(calibration.model, batches, layers, ranks) as student,
+        Lockstep.of(dense, batches, layers, ranks, calibration.widest) as teacher,
+        Lockstep.of(calibration.model, batches, layers, ranks, calibration.widest) as student,
     ):
         # Past a point where the two take different paths, nothing can be compared.
         while (ours := student.next()) and (theirs := teacher.next()) and ours.name == theirs.name:
@@ -69,15 +68,18 @@ def _fit(
     narrow = layer.narrowed(width)
     weight = student.matrix(narrow, ours, 0)
     target = teacher.matrix(layer, theirs, 0)[rows]
-    statistics = Statistics(width + len(weight), weight)
-    for mine, other in zip(student.threads, teacher.threads, strict=True):
-        if mine.is_at(ours) and other.is_at(theirs):
+
+    def with_errors() -> Iterator[tuple[Tensor, None]]:
+        for mine, other in zip(student.threads, teacher.threads, strict=True):
+            if not (mine.is_at(ours) and other.is_at(theirs)):
+                continue
             (x, shape), (y, their_shape) = mine.inputs(0), other.inputs(0)
             for index in sample(mine, shape, len(student.threads)) if shape == their_shape else ():
                 inputs = upcast(gather(x, shape, index))
                 errors = upcast(gather(y, shape, index)) @ target.T - inputs @ weight.T
-                statistics.add(torch.cat([inputs, errors], dim=1))
-    student.finish(statistics, layer)
+                yield torch.cat([inputs, errors], dim=1), None
+
+    statistics = student.statistics(narrow, with_errors, weight, targets=len(weight))
     change, shift = solver.regress(statistics, width, layer.intercept is not None)
     if layer.intercept and statistics.count:
         name, sign = layer.intercept

@@ -8,6 +8,7 @@ exist at a time, and the model itself is never changed.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from prunus.calibration.sensitivity import Sensitivity
 from prunus.calibration.statistics import Statistics
 from prunus.calibration.threads import BatchThread, ThreadFields, note_masks
 from prunus.calibration.watching import View, WeightOverlay, opened
+from prunus.calibration.wide import Rows
 
 CHUNK = 1 << 23  # elements of the rows that are gathered at a time
 # Neighbouring patches of an image say much the same, so a convolution sees a sample of them.
@@ -60,49 +62,67 @@ def lockstep(
     *,
     full: bool = True,
     sensitivity: Sensitivity | None = None,
-    widest: float = math.inf,
+    widest: int = sys.maxsize,
     ranks: Ranks = ALONE,
     stage: str = "Calibrating",
     progress: Progress = silent,
 ) -> dict[str, Tensor]:
     """Visit ``layers`` in order, and return the new values of the model's tensors by name.
 
-    The statistics hold only their diagonal with ``full=False``, or for more than ``widest`` inputs.
+    The statistics hold only their diagonal with ``full=False``, and no block over ``widest``.
     A layer that runs several times is visited at its first call, and one that the data never
     reaches is not visited. Tokens count by their ``sensitivity``. The batches that it holds out
     stay out of the statistics.
     """
     known = sensitivity or Sensitivity()
-    with Lockstep.of(model, batches, layers, ranks) as paused:
+    with Lockstep.of(model, batches, layers, ranks, widest) as paused:
         while view := paused.next():
             layer = layers[view.name]
             progress(stage, paused.order[view.name], len(layers))
-            here = [thread for thread in paused.threads if thread.is_at(view)]
-            spare = [thread for thread in here if (thread.batch.number, view) in known.gradients]
-            used = [thread for thread in here if not (known.holds_out and thread in spare)]
             for part in range(len(layer.parts(view.of(paused.weights.current(view.name))))):
-                weight = paused.matrix(layer, view, part)
-                statistics = Statistics(layer.width, weight, full and layer.width <= widest)
-                for thread in used:
-                    sizes = known.sizes(thread.batch.number, view.name)
-                    _measure(thread, part, len(paused.threads), sizes, statistics)
-                paused.finish(statistics, layer)
-                at = Visit(layer, view, part, weight, statistics, spare)
-                if statistics.count and (update := visit(at)):
-                    paused.store(layer, view, part, update)
+                _visit_part(paused, view, part, visit, full, known)
             paused.release(view)
     if layers:
         progress(stage, len(layers), len(layers))
     return paused.weights.values
 
 
+def _visit_part(
+    paused: Lockstep, view: View, part: int, visit: Visitor, full: bool, known: Sensitivity
+) -> None:
+    layer = paused.layers[view.name]
+    here = [thread for thread in paused.threads if thread.is_at(view)]
+    spare = [thread for thread in here if (thread.batch.number, view) in known.gradients]
+    used = [thread for thread in here if not (known.holds_out and thread in spare)]
+    weight = paused.matrix(layer, view, part)
+
+    def rows() -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Without padding."""
+        for thread in used:
+            x, shape = thread.inputs(part)
+            sizes = known.sizes(thread.batch.number, view.name)
+            for index in sample(thread, shape, len(paused.threads)):
+                # Not by the squared gradient: a few tokens would be all that is fitted.
+                yield gather(x, shape, index), token_weights(sizes, shape, index)
+
+    statistics = paused.statistics(layer, rows, weight, full=full)
+    at = Visit(layer, view, part, weight, statistics, spare)
+    if statistics.count and (update := visit(at)):
+        paused.store(layer, view, part, update)
+
+
 class Lockstep:
     """All the batches' calls of one model."""
 
     def __init__(
-        self, model: nn.Module, weights: WeightOverlay, layers: Mapping[str, Layer], ranks: Ranks
+        self,
+        model: nn.Module,
+        weights: WeightOverlay,
+        layers: Mapping[str, Layer],
+        ranks: Ranks,
+        widest: int,
     ) -> None:
-        self.weights, self.layers, self.ranks = weights, layers, ranks
+        self.weights, self.layers, self.ranks, self.widest = weights, layers, ranks, widest
         self.order = {name: index for index, name in enumerate(layers)}
         self.threads: list[BatchThread] = []
         self.done: set[View] = set()
@@ -115,6 +135,7 @@ class Lockstep:
         batches: Sequence[Batch],
         layers: Mapping[str, Layer],
         ranks: Ranks,
+        widest: int,
         kind: type[BatchThread] = BatchThread,
     ) -> Iterator[Lockstep]:
         guard = Watcher()
@@ -123,7 +144,7 @@ class Lockstep:
             reporting_padding(model, note_masks),
             ExitStack() as stack,
         ):
-            paused = Lockstep(model, weights, layers, ranks)
+            paused = Lockstep(model, weights, layers, ranks, widest)
             for batch in batches if layers else ():
                 thread = kind(model, batch, weights, layers, paused.done, guard)
                 paused.threads.append(thread)
@@ -156,9 +177,14 @@ class Lockstep:
             with self._fields.of(thread, search=thread is threads[0]):
                 thread.advance()
 
-    def finish(self, statistics: Statistics, layer: Layer) -> None:
-        statistics.merge(self.ranks)
-        statistics.require_finite(layer.name)
+    def statistics(
+        self, layer: Layer, rows: Rows, like: Tensor, targets: int = 0, full: bool = True
+    ) -> Statistics:
+        """Each row holds the layer's inputs, and then this many ``targets``."""
+        widest = self.widest if layer.width > self.widest else None
+        found = Statistics.of(rows, layer.width + targets, like, self.ranks, full, widest)
+        found.require_finite(layer.name)
+        return found
 
     def matrix(self, layer: Layer, view: View, part: int) -> Tensor:
         weight = view.of(self.weights.current(view.name))
@@ -170,16 +196,6 @@ class Lockstep:
         if update.shift is not None and layer.intercept:
             name, sign = layer.intercept
             self.weights.writable(name).chunk(layer.groups)[part].add_(update.shift, alpha=sign)
-
-
-def _measure(
-    thread: BatchThread, part: int, threads: int, sizes: Tensor | None, into: Statistics
-) -> None:
-    """Add the inputs of one part of a layer, without padding. ``sizes`` are of their gradients."""
-    x, shape = thread.inputs(part)
-    for index in sample(thread, shape, threads):
-        # Not by the squared gradient, as in the loss: a few tokens would be all that is fitted.
-        into.add(gather(x, shape, index), token_weights(sizes, shape, index))
 
 
 def token_weights(sizes: Tensor | None, shape: tuple[int, ...], index: Tensor) -> Tensor | None:

@@ -23,14 +23,13 @@ GRADIENT_SHARE = 0.25  # of what the solver leaves, while gradients are kept
 
 
 def widest_solvable(max_memory: int) -> int:
-    """A layer with more inputs keeps only the diagonal of its statistics."""
+    """A layer with more inputs is solved in blocks."""
     return math.isqrt(int(max_memory * SOLVER_SHARE) // SOLVER_BYTES)
 
 
 def beside_solver(layers: Iterable[Layer], max_memory: int) -> int:
     """The bytes that the widest layer's solver leaves."""
-    limit = widest_solvable(max_memory)
-    widest = max((layer.width for layer in layers if layer.width <= limit), default=0)
+    widest = min(max((layer.width for layer in layers), default=0), widest_solvable(max_memory))
     return max_memory - SOLVER_BYTES * widest**2
 
 

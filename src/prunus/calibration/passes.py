@@ -127,7 +127,7 @@ class Calibration:
         if full and (wide := [name for name, each in layers.items() if each.width > self.widest]):
             self.note(
                 f"To stay under max_memory, layers with more than {self.widest} inputs, such as "
-                f"{wide[0]}, had only their bias corrected."
+                f"{wide[0]}, were solved in blocks, which takes longer."
             )
         return lockstep(
             self.model,

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from prunus.calibration.statistics import Statistics
+from prunus.calibration.wide import Moments, WideMoments, among, diagonal_of, is_diagonal
 
 DAMPING = 0.01  # of the mean diagonal
 SHRINKAGE = 2  # tuned on calibration text and photos, where 1.5 to 4 do about as well
 ROUNDS = 24  # the whole inverse is updated about this many times for all the units
+ITERATIONS = 8  # of conjugate gradients, for a layer that is solved in blocks
 
 
-def damping(moments: Tensor) -> float:
+def damping(moments: Moments) -> float:
     """What is added to the diagonal, so that dead and duplicated inputs leave it invertible."""
-    diagonal = moments.diagonal() if moments.dim() == 2 else moments
-    return DAMPING * float(diagonal.mean()) or 1.0
+    return DAMPING * float(diagonal_of(moments).mean()) or 1.0
 
 
 def cholesky(moments: Tensor, ridge: float) -> Tensor:
@@ -31,22 +34,62 @@ def cholesky(moments: Tensor, ridge: float) -> Tensor:
         ridge *= 10
 
 
-def refit(moments: Tensor, weight: Tensor, kept: Tensor, rows: float = math.inf) -> Tensor:
+def solve(moments: Moments, right: Tensor, ridge: float, swelling: Tensor | float = 0) -> Tensor:
+    """With the diagonal raised by the share ``swelling``, and then by ``ridge``."""
+
+    def factor(block: Tensor) -> Tensor:
+        block.diagonal().mul_(1 + swelling)
+        return cholesky(block, ridge)
+
+    if isinstance(moments, Tensor):
+        return torch.cholesky_solve(right, factor(moments.clone() if swelling else moments))
+    factors = [(span, factor(moments.among(span).dense())) for span in moments.spans(together=True)]
+
+    def by_blocks(matrix: Tensor) -> Tensor:
+        return torch.cat([torch.cholesky_solve(matrix[span], each) for span, each in factors])
+
+    if len(factors) == 1:
+        return by_blocks(right)
+    added = (moments.diagonal() * swelling + ridge)[:, None]
+    return _conjugate_gradients(lambda x: moments @ x + added * x, by_blocks, right)
+
+
+def _conjugate_gradients(
+    times: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], right: Tensor
+) -> Tensor:
+    """Each column is a problem of its own."""
+    found, residual = torch.zeros_like(right), right.clone()
+    direction, earlier = torch.zeros_like(right), right.new_ones(right.shape[1])
+    for _ in range(ITERATIONS):
+        guess = precondition(residual)
+        size = (guess * residual).sum(0)
+        direction = guess.addcmul_(direction, (size / earlier).nan_to_num(0, 0, 0))
+        image, earlier = times(direction), size
+        step = (size / (direction * image).sum(0)).nan_to_num(0, 0, 0)
+        found.addcmul_(direction, step)
+        residual.addcmul_(image, step, value=-1)
+    return found
+
+
+def refit(moments: Moments, weight: Tensor, kept: Tensor, rows: float = math.inf) -> Tensor:
     """The weight that is zero outside the mask ``kept`` and changes the output least.
 
     What the kept inputs cannot explain is noise, which a fit to few ``rows`` would follow. So the
     change shrinks with the share of that noise and with the inputs for each row.
     """
     result = weight * kept
-    if moments.dim() == 1 or not kept.any():
+    if is_diagonal(moments) or not kept.any():
         return result
-    own, removed, ridge = moments[kept], weight[:, ~kept], damping(moments)
-    own, lost = own[:, kept], own[:, ~kept] @ removed.T
-    change = torch.cholesky_solve(lost, cholesky(own, ridge))
-    if rows < math.inf and (total := (removed @ moments[~kept][:, ~kept] * removed).sum()) > 0:
+    removed, ridge = weight[:, ~kept].T, damping(moments)
+    if isinstance(moments, Tensor):
+        effect = moments[:, ~kept] @ removed
+    else:
+        effect = moments @ (weight - result).T
+    own, lost = among(moments, kept), effect[kept]
+    change = solve(own, lost, ridge)
+    if rows < math.inf and (total := (effect[~kept] * removed).sum()) > 0:
         noise = (1 - (change * lost).sum() / total).clamp(0, 1)
-        own.diagonal().mul_(1 + SHRINKAGE * noise * min(len(own) / rows, 1))
-        change = torch.cholesky_solve(lost, cholesky(own, ridge))
+        change = solve(own, lost, ridge, SHRINKAGE * noise * min(len(own) / rows, 1))
     result[:, kept] += change.T
     return result
 
@@ -59,17 +102,35 @@ def regress(
     ``share`` of the mean diagonal pulls the weight towards zero.
     """
     moments = statistics.moments(centred=has_intercept)
-    own = moments[:width, :width]
-    factor = cholesky(own, damping(own) * (share / DAMPING))
-    weight = torch.cholesky_solve(moments[:width, width:], factor).T
+    if isinstance(moments, Tensor):
+        across = moments[:width, width:]
+    else:
+        later = statistics.mean.new_zeros(len(moments), len(moments) - width)
+        later[width:].diagonal().fill_(1)
+        across = (moments @ later)[:width]
+    own = among(moments, slice(width))
+    weight = solve(own, across, damping(own) * (share / DAMPING)).T
     return weight, statistics.mean[width:] - weight @ statistics.mean[:width]
 
 
-def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:
+@dataclass(frozen=True)
+class WideInverse:
+    """Taken block by block, once it is known which columns compete."""
+
+    moments: WideMoments
+    kept: Tensor | None
+
+
+def inverse(moments: Moments, kept: Tensor | None = None) -> Tensor | WideInverse:
     """Of the damped moments. Columns outside ``kept`` stand alone, so that nothing uses them."""
-    ridge, diagonal = damping(moments), moments.diagonal() if moments.dim() == 2 else moments
+    if isinstance(moments, WideMoments):
+        return WideInverse(moments, kept)
+    return _inverse(moments, kept, damping(moments))
+
+
+def _inverse(moments: Tensor, kept: Tensor | None, ridge: float) -> Tensor:
     # The damping puts a price on every column. One that never varies must still go first.
-    discount = torch.where(diagonal > ridge * 1e-8, 1.0, 1e6)
+    discount = torch.where(diagonal_of(moments) > ridge * 1e-8, 1.0, 1e6)
     if moments.dim() == 1:
         return discount / (moments + ridge)
     if kept is not None and not kept.all():
@@ -80,7 +141,7 @@ def inverse(moments: Tensor, kept: Tensor | None = None) -> Tensor:
 
 
 def eliminate(
-    inverse: Tensor,
+    inverse: Tensor | WideInverse,
     weight: Tensor,
     columns: Tensor,
     sections: int = 1,
@@ -96,9 +157,11 @@ def eliminate(
     """
     columns = columns.to(weight.device)
     extra = weight.new_zeros(len(columns)) if elsewhere is None else elsewhere.to(weight)
+    if isinstance(inverse, WideInverse):
+        return _in_blocks(inverse, weight, columns, sections, extra)
     if inverse.dim() == 1:
         own = (weight.square().sum(0) / inverse)[columns].sum(1)
-        return own.double().cpu() + extra.double().cpu()
+        return own.cpu().double() + extra.cpu().double()
     units = torch.arange(len(columns), device=weight.device).view(sections, -1)
     scores = torch.full((len(columns),), torch.inf, dtype=torch.float64, device="cpu")
     floor = torch.zeros(sections, dtype=torch.float64, device="cpu")
@@ -117,6 +180,21 @@ def eliminate(
         if units.shape[1] > keep:
             inverse, weight, renumbered = _without(inverse, weight, gone)
             columns = renumbered[columns]
+    return scores
+
+
+def _in_blocks(
+    inverse: WideInverse, weight: Tensor, columns: Tensor, sections: int, extra: Tensor
+) -> Tensor:
+    """All units are scored. Only those of its own block can make up for one."""
+    moments, scores = inverse.moments, torch.empty(len(columns), dtype=torch.float64, device="cpu")
+    units = torch.arange(len(columns), device=weight.device).view(sections, -1)
+    count = len(moments.among(columns.flatten()).spans())
+    for block in (each.flatten() for each in units.chunk(count, dim=1)):
+        at, renumbered = columns[block].unique(return_inverse=True)
+        kept = None if inverse.kept is None else inverse.kept[at]
+        own = _inverse(moments.among(at).dense(), kept, damping(moments))
+        scores[block.cpu()] = eliminate(own, weight[:, at], renumbered, sections, 0, extra[block])
     return scores
 
 

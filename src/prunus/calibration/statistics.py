@@ -8,6 +8,7 @@ from torch import Tensor
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import Ranks
+from prunus.calibration.wide import Moments, Rows, WideMoments
 
 BLOCK = 512
 
@@ -23,6 +24,20 @@ class Statistics:
         self.mean = like.new_zeros(width)
         # Only the blocks on and below the diagonal are filled.
         self.scatter = like.new_zeros((width, width) if full else width)
+        self._wide: tuple[Rows, int, Ranks] | None = None
+
+    @staticmethod
+    def of(
+        rows: Rows, width: int, like: Tensor, ranks: Ranks, full: bool, widest: int | None
+    ) -> Statistics:
+        """Of all the ranks' rows. With ``widest``, no larger block is ever held."""
+        found = Statistics(width, like, full and widest is None)
+        for chunk, weights in rows():
+            found.add(chunk, weights)
+        found.merge(ranks)
+        if full and widest is not None:
+            found._wide = (rows, widest, ranks)
+        return found
 
     def add(self, rows: Tensor, weights: Tensor | None = None) -> None:
         """``weights`` say how much each of these rows counts. Their mean is 1."""
@@ -58,8 +73,13 @@ class Statistics:
                 deviations[:, start:stop].T, deviations[:, :stop]
             )
 
-    def moments(self, centred: bool = False) -> Tensor:
+    def moments(self, centred: bool = False) -> Moments:
         """The mean of ``x xᵀ``, or the covariance."""
+        if self._wide:
+            rows, widest, ranks = self._wide
+            columns = torch.arange(len(self.mean), device=self.mean.device)
+            centre, squares = self.mean * centred, self.squares(centred)
+            return WideMoments(rows, self.count, columns, centre, squares, widest, ranks)
         if not self.full:
             return self.squares(centred)
         result = self.scatter.tril().add_(self.scatter.tril(-1).T).div_(max(self.count, 1))

@@ -7,7 +7,7 @@ the branch's last layer, which is then fitted by ridge regression to make up for
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +21,6 @@ from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Lockstep, Update, gather, sample, token_weights
 from prunus.calibration.passes import Calibration
-from prunus.calibration.statistics import Statistics
 from prunus.calibration.survivors import Survivors
 from prunus.calibration.threads import BatchThread
 from prunus.calibration.watching import LayerWatcher, Use, View, WeightOverlay
@@ -52,10 +51,10 @@ def fit_stream(
     by_layer = {junction.layer: junction for junction in junctions}
     ours = {junction.layer: known[junction.layer] for junction in junctions}
     theirs = {junction.target: known[junction.target] for junction in junctions}
-    batches = calibration.fitting(share=0.4)
+    batches, widest = calibration.fitting(share=0.4), calibration.widest
     with (
-        Lockstep.of(dense, batches, theirs, ranks, _JunctionThread) as teacher,
-        Lockstep.of(calibration.model, batches, ours, ranks, _JunctionThread) as student,
+        Lockstep.of(dense, batches, theirs, ranks, widest, _JunctionThread) as teacher,
+        Lockstep.of(calibration.model, batches, ours, ranks, widest, _JunctionThread) as student,
     ):
         while view := student.next():
             calibration.progress(STAGE, student.order[view.name], len(ours))
@@ -173,13 +172,15 @@ def _fit(
     layer = student.layers[view.name]
     layer = layer.narrowed(math.prod(view.shape[dim] for dim in layer.weight_dims.features))
     weight = student.matrix(layer, view, 0)
-    statistics = Statistics(layer.width + len(weight), weight)
-    for thread, target in pairs:
-        assert thread.tail
-        thread.at = thread.tail.use._replace(layer=layer)
-        sizes = calibration.sensitivity.sizes(thread.batch.number, view.name)
-        _measure(thread, surviving(target.total()), len(student.threads), sizes, statistics)
-    student.finish(statistics, layer)
+
+    def rows() -> Iterator[tuple[Tensor, Tensor | None]]:
+        for thread, target in pairs:
+            assert thread.tail
+            thread.at = thread.tail.use._replace(layer=layer)
+            sizes = calibration.sensitivity.sizes(thread.batch.number, view.name)
+            yield from _rows(thread, surviving(target.total()), len(student.threads), sizes)
+
+    statistics = student.statistics(layer, rows, weight, targets=len(weight))
     if not statistics.count:
         return
     damping = min(max(DAMPING * layer.width / statistics.count, solver.DAMPING), MOST_DAMPING)
@@ -189,10 +190,10 @@ def _fit(
         thread.is_stale = True
 
 
-def _measure(
-    thread: _JunctionThread, wanted: Tensor, threads: int, sizes: Tensor | None, into: Statistics
-) -> None:
-    """Add rows of the layer's inputs, each followed by what the layer should add to its output."""
+def _rows(
+    thread: _JunctionThread, wanted: Tensor, threads: int, sizes: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Rows of the layer's inputs, each followed by what the layer should add to its output."""
     tail = thread.tail
     assert tail
     total, layer = tail.total(), tail.use.layer
@@ -212,7 +213,7 @@ def _measure(
         weights = (
             None if layer.window else _relative(energy[index], token_weights(sizes, shape, index))
         )
-        into.add(rows, weights)
+        yield rows, weights
 
 
 def _relative(energy: Tensor, weights: Tensor | None) -> Tensor:

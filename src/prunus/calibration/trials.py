@@ -16,6 +16,7 @@ from prunus.base.comparing import upcast
 from prunus.calibration import solver
 from prunus.calibration.lockstep import CHUNK, Visit, gather
 from prunus.calibration.passes import Calibration
+from prunus.calibration.wide import Moments, WideMoments
 
 SHARES = (0.25, 0.6)  # of the units
 POWERS = 2 ** torch.linspace(-1, 1, 21, dtype=torch.float64, device="cpu")
@@ -23,13 +24,13 @@ DRAWS = 32  # with this many samples and probes, half of what adds up within a s
 
 
 def corrected(
-    calibration: Calibration, at: Visit, moments: Tensor, columns: Tensor, scores: Tensor
+    calibration: Calibration, at: Visit, moments: Moments, columns: Tensor, scores: Tensor
 ) -> Tensor | None:
     """The multiple of a power of the scores that adds up to the measured damage of each trial.
 
     The units come in the order of their removal.
     """
-    if not at.layer.is_single:
+    if not at.layer.is_single or isinstance(moments, WideMoments):
         return None
     counts, changes = [math.ceil(share * (len(scores) - 1)) for share in SHARES], []
     for count in counts if at.held_out else ():

@@ -124,7 +124,7 @@ class Repair:
         layer = self.calibration.consumers.layers.get(name or "")
         if layer is None or layer.problem or not layer.is_single or is_transposed(layer.node):
             return None
-        return layer.name if layer.width <= self.calibration.widest else None
+        return layer.name
 
 
 def _size(value: Value) -> int:

@@ -17,6 +17,7 @@ from prunus.calibration.passes import Calibration
 from prunus.calibration.saliency import saliency
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
+from prunus.calibration.wide import among
 from prunus.cuts.width.importance import Importance
 from prunus.masks.choosing import mask_weights
 from prunus.masks.patterns import n_of_m
@@ -165,7 +166,7 @@ class _LayerByLayer:
             keep = _part(at, self.given[weight]).reshape(values.shape)[:, order]
         if self.corrects:
             moments = at.statistics.moments()
-            moments = moments[order][:, order] if layer.taps > 1 else moments
+            moments = among(moments, order) if layer.taps > 1 else moments
             new, keep = sparsegpt(
                 values[:, order], moments, request.pattern, request.sparsity, keep
             )

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from prunus.calibration.columns import PANEL, settle_columns
+from prunus.calibration.wide import Moments
 from prunus.masks.patterns import Pattern, lowest, n_of_m
 
 
 def sparsegpt(
-    weight: Tensor, moments: Tensor, pattern: Pattern, sparsity: float, given: Tensor | None = None
+    weight: Tensor, moments: Moments, pattern: Pattern, sparsity: float, given: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The corrected weight and its mask, which is chosen on the way unless it is ``given``."""
     rows, width = weight.shape

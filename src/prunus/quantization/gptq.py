@@ -17,6 +17,7 @@ from prunus.calibration.columns import settle_columns
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
+from prunus.calibration.wide import Moments, among, is_diagonal
 from prunus.quantization.damage import rounding_noise
 from prunus.quantization.views import filled_like
 
@@ -62,18 +63,18 @@ def round_with_data(calibration: Calibration, schemes: Mapping[str, Scheme]) -> 
     )
 
 
-def _share_left(at: Visit, error: Tensor, moments: Tensor, scheme: Scheme) -> float:
+def _share_left(at: Visit, error: Tensor, moments: Moments, scheme: Scheme) -> float:
     """With the damping, since the data has not shown every direction."""
-    weighted = error @ moments if moments.dim() == 2 else error * moments
+    weighted = error * moments if is_diagonal(moments) else (moments @ error.T).T
     left = ((weighted + solver.damping(moments) * error) * error).sum(1)
     energy = scheme.grouped(at.statistics.squares()[None]).sum(-1)
     plain = (rounding_noise(at.weight, scheme) * energy).sum(1)
     return float((left / plain).nan_to_num(0).clamp(0, 1).mean())
 
 
-def gptq(weight: Tensor, moments: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def gptq(weight: Tensor, moments: Moments, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The integers and the scales. Zeros stay zeros, so that masks hold."""
-    if moments.dim() == 1:
+    if is_diagonal(moments):
         return round_matrix(weight, scheme)
     energy = moments.diagonal() + solver.damping(moments)
     scales = choose_scales(weight, scheme, energy / energy.mean())
@@ -86,7 +87,7 @@ def gptq(weight: Tensor, moments: Tensor, scheme: Scheme) -> tuple[Tensor, Tenso
     def round_column(j: int, columns: Tensor, pivots: Tensor) -> Tensor:
         return nearest(columns[j], steps[j], scheme).mul_(steps[j]).mul_(kept[j])
 
-    settled = settle_columns(weight[:, order], moments[order][:, order], round_column)
+    settled = settle_columns(weight[:, order], among(moments, order), round_column)
     return nearest(settled, steps.T, scheme)[:, order.argsort()], scales
 
 
