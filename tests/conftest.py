@@ -6,7 +6,7 @@ import pytest
 
 from prunus.base.extras import EXTRA_OF, EXTRAS
 
-OPTIONAL = {*EXTRAS, *EXTRA_OF, "onnx", "onnxruntime", "peft", "tokenizers", "torchao"}
+OPTIONAL = {*EXTRAS, *EXTRA_OF, "onnx", "onnxruntime", "peft", "scipy", "tokenizers", "torchao"}
 
 
 def pytest_addoption(parser):

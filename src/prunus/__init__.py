@@ -12,6 +12,7 @@ from prunus.api.quantize import quantize
 from prunus.api.register_library import Library, Preprocessing, register_library
 from prunus.api.shrink import shrink
 from prunus.api.sparsify import sparsify
+from prunus.api.streaming import streaming
 from prunus.api.trade_off import trade_off
 from prunus.api.trim_vocabulary import trim_vocabulary
 from prunus.base.errors import PrunusError
@@ -58,6 +59,7 @@ __all__ = [
     "save_masks",
     "shrink",
     "sparsify",
+    "streaming",
     "to_semi_structured",
     "trade_off",
     "trim_vocabulary",

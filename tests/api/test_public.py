@@ -58,6 +58,7 @@ SIGNATURES = {
             "bits=None, "
             f"round_to=None, uniform=False, max_memory=8 << 30, {SELECT}, {CALIBRATE}"
         ),
+        "streaming": "folder, device='cpu'",
         "sparsify": (
             "model, example=None, *, sparsity=None, pattern='unstructured', config=None, "
             f"{SELECT}, {CALIBRATE}, {RANK}"
@@ -168,11 +169,12 @@ COMMANDS = {
         "--target --vocabulary --min-agreement --effort=normal "
         "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
         "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report "
-        "--bits --group-size"
+        "--bits --group-size --stream"
     ),
     "quantize": (
         f"model {LOADING} {DATA} --out --bits=8 --group-size --activations=auto --only --ignore "
-        "--move-outliers/--no-move-outliers=True --no-calibration --max-memory=8 --report"
+        "--move-outliers/--no-move-outliers=True --no-calibration --max-memory=8 --report "
+        "--stream"
     ),
     "sparsify": f"model {LOADING} {DATA} {CHOOSING} --sparsity --pattern=unstructured --config",
     "shrink": f"model {LOADING} --out --masks --exact/--inexact=True --round-to=1 --report",

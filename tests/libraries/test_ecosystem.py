@@ -64,11 +64,6 @@ def test_gradient_checkpointing_and_a_device_map(tmp_path):
     report = prunus.prune(model.train(), case.kwargs, ratio=0.5)
     model(**case.kwargs, labels=case.kwargs["input_ids"]).loss.backward()
     assert sum(p.grad.numel() for p in model.parameters()) == report.params_after
-    offloaded = type(model).from_pretrained(
-        tmp_path, device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path / "disk"
-    )
-    with pytest.raises(prunus.PrunusError, match="offloaded"):
-        prunus.prune(offloaded, case.kwargs, ratio=0.5)
 
 
 def test_channels_last_stays():

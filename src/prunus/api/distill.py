@@ -94,7 +94,7 @@ def distill(
         )
 
     # The data may be endless, so the session does not read it.
-    with open_session(model, example, progress=progress) as session:
+    with open_session(model, example, progress=progress, trains=True) as session:
         _require_sound(session.model, data, steps, lr)
         run = DistillationRun(session.model, loss_for, data, masks, accelerator)
         before = run.loss

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as Norm
@@ -79,6 +80,16 @@ def storage_id(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
         return id(tensor)
     return int(tensor.untyped_storage()._cdata)
+
+
+def memory_of(storage: UntypedStorage) -> memoryview:
+    """The bytes of a storage on the CPU. Going through numpy would fix its size for good."""
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+
+
+def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
+    """Every tensor on either storage then reads the other's memory."""
+    _find(storage, "_swap_data_ptr_")(other)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from prunus.base import attributes
 from prunus.base.attributes import RECORD
+from prunus.base.out_of_memory import note_if_out_of_memory
+from prunus.base.precision import full_precision
 from prunus.base.private import (
     BatchNorm,
     DispatchMode,
@@ -43,7 +45,11 @@ class Watcher(DispatchMode):
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in written(func, args, kwargs):
             self._back_up(storage_id(tensor))
-        return self.operate(func, args, kwargs)
+        try:
+            return self.operate(func, args, kwargs)
+        except RuntimeError as error:
+            note_if_out_of_memory(error)
+            raise
 
     def protect(self, snapshot: Snapshot) -> None:
         for tensor in (*snapshot.tensors.values(), *snapshot.unnamed):
@@ -90,6 +96,7 @@ def borrowed(model: nn.Module, watcher: Watcher, training: bool = False) -> Iter
         stack.callback(watcher.undo_writes)
         watcher.protect(snapshot)
         stack.enter_context(_fixed_randomness(snapshot))
+        stack.enter_context(full_precision())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with _Unwatched(watcher):  # an overridden train() may merge weights in place

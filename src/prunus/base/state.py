@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base import attributes
+from prunus.base.parking import Kept
 from prunus.base.private import registered_tensors, set_version, storage_id, version
 from prunus.base.quantized import Quantized, stored_bytes
 
@@ -49,6 +50,7 @@ def point_at(tensor: Tensor, values: Tensor) -> None:
     Assigning ``.data`` would break the next backward pass while an old loss is alive.
     """
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        Kept.park(tensor)
         if (tensor.dtype, tensor.device) == (values.dtype, values.device):
             tensor.set_(values)  # type: ignore[call-overload]
         else:
@@ -93,6 +95,8 @@ class Snapshot:
             if type(module) is not cls:
                 module.__class__ = cls
         for state in self._states:
+            state.make_room()
+        for state in self._states:
             state.restore()
         for generator, saved in self._generators:
             generator.set_state(saved)
@@ -100,7 +104,7 @@ class Snapshot:
 
 class _TensorState(NamedTuple):
     tensor: Tensor
-    alias: Tensor
+    kept: Kept
     grad: Tensor | None
     requires_grad: bool
     version: int
@@ -108,10 +112,15 @@ class _TensorState(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> _TensorState:
         grad = tensor.grad if tensor.is_leaf else None
-        return _TensorState(tensor, tensor.detach(), grad, tensor.requires_grad, version(tensor))
+        return _TensorState(tensor, Kept.of(tensor), grad, tensor.requires_grad, version(tensor))
+
+    def make_room(self) -> None:
+        """The device may be full, so the new values go before any old ones return."""
+        if self.kept.is_parked:
+            point_at(self.tensor, self.tensor.new_empty(0))
 
     def restore(self) -> None:
-        tensor, alias = self.tensor, self.alias
+        tensor, alias = self.tensor, self.kept.get()
         moved = storage_id(tensor) != storage_id(alias) or tensor.shape != alias.shape
         if moved and tensor.layout == torch.strided and not isinstance(tensor, Quantized):
             point_at(tensor, alias)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -47,6 +49,12 @@ def require_supported(model: nn.Module, quantized: bool = False) -> None:
                 raise PrunusError(f"{join(name, key)} {problem}")
 
 
+def offloading_hooks(module: nn.Module) -> list[Any]:
+    """Those of accelerate that keep the module's weights elsewhere until it runs."""
+    hook = vars(module).get("_hf_hook")
+    return [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
+
+
 _QUANTISED = "holds packed quantised weights. Prune the floating-point model, then quantise it."
 
 
@@ -59,8 +67,7 @@ def _module_problem(module: nn.Module) -> str | None:
         "_packed_params" in vars(module) or "_packed_params" in module._modules
     ):
         return _QUANTISED
-    hook = getattr(module, "_hf_hook", None)
-    if any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])):
+    if offloading_hooks(module):
         return (
             "is offloaded by its device_map, so its weights are not in memory. "
             "Load the model with a device_map that fits, such as 'cpu'."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +49,34 @@ def compare(
         for name in names[start:] + names[:start]:
             samples[name].append(time_once(calls[name], clock))
     return {name: _summarise(times, first) for name, times in samples.items()}
+
+
+def clock_on(devices: Iterable[torch.device]) -> Callable[[], float]:
+    """A clock that waits for these devices.
+
+    One thread on the CPU is timed without its waits for a core, where the system counts finely.
+    """
+    others = {device for device in devices if device.type not in ("cpu", "meta")}
+    if not others and torch.get_num_threads() == 1 and _tick(time.process_time) < 1e-4:
+        return time.process_time
+
+    def clock() -> float:
+        for device in others:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    return clock
+
+
+def _tick(clock: Callable[[], float]) -> float:
+    """The least of a few, since a fine clock can jump too."""
+    ticks = []
+    for _ in range(3):
+        start = clock()
+        while (now := clock()) == start:
+            pass
+        ticks.append(now - start)
+    return min(ticks)
 
 
 def time_once(call: Callable[[], object], clock: Callable[[], float]) -> float:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from prunus.base.comparing import upcast
+from prunus.base.out_of_memory import note_if_out_of_memory
 from prunus.base.running import Watcher
 from prunus.calibration.baseline import Baseline, run
 from prunus.calibration.data import Batch
@@ -111,8 +111,10 @@ class _Parts:
                 distance = baseline.distance(output)
             self.distances.append(float(distance.detach()))
             # Without gradients the estimates stand, and only their scale is measured.
-            with suppress(RuntimeError):
+            try:
                 torch.autograd.grad(distance, [self.anchor])
+            except RuntimeError as error:
+                note_if_out_of_memory(error)
 
     def _on_layer(self, weights: WeightOverlay, use: Use, run: Callable[[], Tensor]) -> Tensor:
         weights.values = {}

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_calls, is_collection
+from prunus.base.inputs import Call, Inputs, as_call, as_calls, is_collection
 from prunus.base.nested import is_function, map_tensors, tensors_in
+from prunus.base.running import dry_run
 
 MAX_BATCHES, MAX_LOADED_BYTES = 512, 2 << 30
 
@@ -54,8 +55,13 @@ def require_batches(data: object) -> None:
         )
 
 
-def read_batches(data: Iterable[Any], example: Call | None) -> list[Batch]:
-    """Only the first batches, so that a whole training set or an endless stream works too."""
+def read_batches(
+    data: Iterable[Any], example: Call | None, model: nn.Module | None = None
+) -> list[Batch]:
+    """Only the first batches, so that a whole training set or an endless stream works too.
+
+    Without an example, they go to the device of ``model``.
+    """
     require_batches(data)
     raw, loaded = [], 0
     for item in itertools.islice(data, MAX_BATCHES):
@@ -64,7 +70,10 @@ def read_batches(data: Iterable[Any], example: Call | None) -> list[Batch]:
         if loaded > MAX_LOADED_BYTES and not isinstance(data, Sequence):
             break
     pairs = enumerate(zip(as_calls(raw, example), raw, strict=True))
-    batches = [Batch(_placed(call, example), item, number) for number, (call, item) in pairs]
+    like = example
+    if example is None and model is not None and raw:
+        like = beside(model, as_call(raw[0]))
+    batches = [Batch(_placed(call, like), item, number) for number, (call, item) in pairs]
     if all(_is_empty(batch.call) for batch in batches):
         raise PrunusError("The data is empty. Pass at least one batch, or leave data out.")
     batches = [batch for batch in batches if not _is_empty(batch.call)]
@@ -106,13 +115,32 @@ def _is_empty(call: Call) -> bool:
 
 
 def _placed(call: Call, example: Call | None) -> Call:
-    """A loader's batches are on the CPU. Each moves to the example's device as it runs."""
-    devices = {tensor.device for tensor in _tensors(example)}
-    if len(devices) != 1 or all(tensor.device in devices for tensor in _tensors(call)):
+    """A loader's batches are on the CPU. Each moves to the example's devices as it runs."""
+    own, devices = ([tensor.device for tensor in _tensors(each)] for each in (call, example))
+    if len(set(devices)) == 1:
+        devices = devices[:1] * len(own)
+    if len(devices) != len(own) or devices == own:
         return call
-    assert isinstance(call, Inputs)
-    device = devices.pop()
-    return lambda model: call.map(lambda tensor: tensor.to(device))(model)
+
+    def placed(model: nn.Module) -> Any:
+        assert isinstance(call, Inputs)
+        wanted = dict(zip(map(id, _tensors(call)), devices, strict=True))
+        return call.map(lambda tensor: tensor.to(wanted.get(id(tensor))))(model)
+
+    return placed
+
+
+def beside(model: nn.Module, example: Call) -> Call:
+    """An example on the CPU moves to the model's device, unless the model takes it as it is."""
+    device = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
+    tensors = _tensors(example)
+    if device.type in ("cpu", "meta") or not tensors or not all(each.is_cpu for each in tensors):
+        return example
+    assert isinstance(example, Inputs)
+    with suppress(RuntimeError), dry_run(model):
+        example(model)
+        return example
+    return example.map(lambda tensor: tensor.to(device))
 
 
 def spread(batches: list[Batch], count: int) -> list[Batch]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
+from prunus.base.stream.journal import Journal, Task
 from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Lockstep, Update, gather, sample
@@ -35,7 +36,7 @@ def fit_to_dense(
         if layer.groups == 1 and not layer.weight_dims.stack
         if name not in rescaled or not any(structure.by_name[n].kind == "head_dim" for n in keep)
     }
-    batches = calibration.fitting(share=0.5)
+    batches, journal = calibration.fitting(share=0.5), Journal(Task([STAGE, keep]))
     with (
         Lockstep.of(dense, batches, layers, ranks, calibration.widest) as teacher,
         Lockstep.of(calibration.model, batches, layers, ranks, calibration.widest) as student,
@@ -44,7 +45,7 @@ def fit_to_dense(
         while (ours := student.next()) and (theirs := teacher.next()) and ours.name == theirs.name:
             calibration.progress(STAGE, list(layers).index(ours.name), len(layers))
             if layers[ours.name].uses == 1 or not _is_routed(calibration):
-                _fit(layers[ours.name], student, ours, teacher, theirs, kept)
+                _fit(layers[ours.name], student, ours, teacher, theirs, kept, journal)
             student.release(ours)
             teacher.release(theirs)
     calibration.progress(STAGE, len(layers), len(layers))
@@ -63,6 +64,7 @@ def _fit(
     teacher: Lockstep,
     theirs: View,
     kept: Mapping[tuple[str, int], Tensor],
+    journal: Journal,
 ) -> None:
     rows, width = _surviving(layer, theirs, teacher.weights.current(layer.name), kept)
     narrow = layer.narrowed(width)
@@ -79,9 +81,14 @@ def _fit(
                 errors = upcast(gather(y, shape, index)) @ target.T - inputs @ weight.T
                 yield torch.cat([inputs, errors], dim=1), None
 
-    statistics = student.statistics(narrow, with_errors, weight, targets=len(weight))
-    change, shift = solver.regress(statistics, width, layer.intercept is not None)
-    if layer.intercept and statistics.count:
+    def regress() -> tuple[Tensor, Tensor, int]:
+        statistics = student.statistics(narrow, with_errors, weight, targets=len(weight))
+        return *solver.regress(statistics, width, layer.intercept is not None), statistics.count
+
+    change, shift, count = journal.step(
+        lambda: (student.state(ours), teacher.state(theirs)), regress
+    )
+    if layer.intercept and count:
         name, sign = layer.intercept
         shift += sign * (teacher.weights.current(name)[rows] - student.weights.current(name))
     student.store(narrow, ours, 0, Update(weight + change, shift))

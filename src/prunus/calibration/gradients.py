@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
+from prunus.base.nested import map_tensors, tensors_in
+from prunus.base.out_of_memory import note_if_out_of_memory
 from prunus.base.running import Watcher
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.distances import Logits, compared
@@ -94,6 +96,7 @@ def _differentiate(value: Tensor, inputs: list[Tensor], again: bool) -> Sequence
     try:
         return torch.autograd.grad(value, inputs, retain_graph=again, allow_unused=True)
     except RuntimeError as error:
+        note_if_out_of_memory(error)
         raise NoGradient(f"The model cannot be differentiated: {error}") from error
 
 
@@ -108,7 +111,7 @@ def _finite(tensor: Tensor) -> Tensor:
 
 def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
     try:
-        value = loss(output, batch.raw)
+        value = _with_labels_at_hand(loss, output, batch.raw)
     except Exception as error:
         raise PrunusError(
             f"loss(output, batch) failed on batch {batch.number}: {type(error).__name__}: {error}"
@@ -118,6 +121,17 @@ def _loss(loss: Loss, output: Any, batch: Batch) -> Tensor:
             "loss(output, batch) must return one number, as a tensor with a gradient."
         )
     return value
+
+
+def _with_labels_at_hand(loss: Loss, output: Any, raw: Any) -> Tensor:
+    """A loader's labels are on the CPU. They move to the output if the loss refuses them there."""
+    try:
+        return loss(output, raw)
+    except RuntimeError:
+        device = next((tensor.device for tensor in outputs_of(output)), None)
+        if all(device in (None, tensor.device) for tensor in tensors_in(raw)):
+            raise
+        return loss(output, map_tensors(raw, lambda tensor: tensor.to(device)))
 
 
 def _projection(
@@ -136,7 +150,7 @@ def _projection(
         real = real_positions(masks, tuple(tensor.shape[:2])) if tensor.dim() > 2 else None
         if real is not None:
             probe *= real.view(*tensor.shape[:2], *[1] * (tensor.dim() - 2)).to(probe.device)
-        total = total + torch.dot(tensor.flatten().to(probe.dtype), probe.flatten())
+        total = total + torch.dot(tensor.flatten().to(probe.dtype), probe.flatten()).cpu()
     return total
 
 

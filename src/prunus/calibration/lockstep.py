@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 from prunus.base.comparing import upcast
 from prunus.base.ranks import ALONE, Ranks
 from prunus.base.running import Watcher
+from prunus.base.stream.journal import Journal, Task
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Sensitivity
@@ -45,8 +48,7 @@ class Visit:
     held_out: Sequence[BatchThread] = ()  # the batches whose gradients at this layer were kept
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     weight: Tensor
     shift: Tensor | None = None  # to add to the output; needs ``layer.intercept``
 
@@ -66,30 +68,41 @@ def lockstep(
     ranks: Ranks = ALONE,
     stage: str = "Calibrating",
     progress: Progress = silent,
+    task: Task | None = None,
 ) -> dict[str, Tensor]:
     """Visit ``layers`` in order, and return the new values of the model's tensors by name.
 
     The statistics hold only their diagonal with ``full=False``, and no block over ``widest``.
     A layer that runs several times is visited at its first call, and one that the data never
     reaches is not visited. Tokens count by their ``sensitivity``. The batches that it holds out
-    stay out of the statistics.
+    stay out of the statistics. With a ``task``, a streamed run can resume at any layer.
     """
-    known = sensitivity or Sensitivity()
+    known, journal = sensitivity or Sensitivity(), Journal(task)
     with Lockstep.of(model, batches, layers, ranks, widest) as paused:
         while view := paused.next():
             layer = layers[view.name]
             progress(stage, paused.order[view.name], len(layers))
             for part in range(len(layer.parts(view.of(paused.weights.current(view.name))))):
-                _visit_part(paused, view, part, visit, full, known)
+                inputs = partial(_all_that_counts, paused, view, part, full, known)
+                work = partial(_visit_part, paused, view, part, visit, full, known)
+                paused.store(layer, view, part, journal.step(inputs, work))
             paused.release(view)
     if layers:
         progress(stage, len(layers), len(layers))
     return paused.weights.values
 
 
+def _all_that_counts(
+    paused: Lockstep, view: View, part: int, full: bool, known: Sensitivity
+) -> object:
+    keys = [(thread.batch.number, view) for thread in paused.threads]
+    gradients = [known.gradients.get(key) for key in keys], known.positions.get(view.name)
+    return paused.state(view), part, full, known.outputs.get((view, part)), gradients
+
+
 def _visit_part(
     paused: Lockstep, view: View, part: int, visit: Visitor, full: bool, known: Sensitivity
-) -> None:
+) -> Update | None:
     layer = paused.layers[view.name]
     here = [thread for thread in paused.threads if thread.is_at(view)]
     spare = [thread for thread in here if (thread.batch.number, view) in known.gradients]
@@ -107,8 +120,9 @@ def _visit_part(
 
     statistics = paused.statistics(layer, rows, weight, full=full)
     at = Visit(layer, view, part, weight, statistics, spare)
-    if statistics.count and (update := visit(at)):
-        paused.store(layer, view, part, update)
+    update = visit(at) if statistics.count else None
+    dtype = paused.weights.tensors[view.name].dtype
+    return update and Update(update.weight.to(dtype), update.shift)
 
 
 class Lockstep:
@@ -190,12 +204,22 @@ class Lockstep:
         weight = view.of(self.weights.current(view.name))
         return upcast(layer.parts(weight)[part]).reshape(-1, layer.width)
 
-    def store(self, layer: Layer, view: View, part: int, update: Update) -> None:
+    def state(self, view: View) -> object:
+        """The layer, and what the batches bring to it."""
+        here = [(each, each.at) for each in self.threads if each.at and each.is_at(view)]
+        given = [(each.batch.number, at.activation, at.ends, each.masks) for each, at in here]
+        weight = view.of(self.weights.current(view.name))
+        return view, weight, given, len(self.threads), self.widest
+
+    def store(self, layer: Layer, view: View, part: int, update: Update | None) -> None:
+        if update is None:
+            return
+        weight, shift = update  # a plain pair, if it comes from the journal
         target = layer.parts(view.of(self.weights.writable(view.name)))[part]
-        target.copy_(update.weight.reshape(target.shape))
-        if update.shift is not None and layer.intercept:
+        target.copy_(weight.reshape(target.shape))
+        if shift is not None and layer.intercept:
             name, sign = layer.intercept
-            self.weights.writable(name).chunk(layer.groups)[part].add_(update.shift, alpha=sign)
+            self.weights.writable(name).chunk(layer.groups)[part].add_(shift, alpha=sign)
 
 
 def token_weights(sizes: Tensor | None, shape: tuple[int, ...], index: Tensor) -> Tensor | None:

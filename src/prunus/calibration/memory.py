@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from prunus.base.memory import LiveBytes
@@ -20,6 +21,16 @@ MAX_MEMORY = 8 << 30
 SOLVER_BYTES = 5 * 4  # for each entry of the statistics: they, their factor, inverse and so on
 SOLVER_SHARE = 0.75
 GRADIENT_SHARE = 0.25  # of what the solver leaves, while gradients are kept
+# Each paused batch has a thread. On a GPU that holds a workspace for its matrix products.
+THREAD_BYTES, DEVICE_THREAD_BYTES = 1 << 20, 32 << 20
+THREAD_SHARE, FEWEST_THREADS = 0.25, 16
+MAX_THREADS = 8192  # with those of each one's own pool
+
+
+def most_threads(model: nn.Module, max_memory: int) -> int:
+    on_cpu = all(tensor.is_cpu for tensor in model.parameters())
+    fit = int(max_memory * THREAD_SHARE) // (THREAD_BYTES if on_cpu else DEVICE_THREAD_BYTES)
+    return min(max(fit, FEWEST_THREADS), MAX_THREADS // torch.get_num_threads())
 
 
 def widest_solvable(max_memory: int) -> int:

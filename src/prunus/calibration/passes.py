@@ -8,13 +8,15 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import ALONE, Ranks
+from prunus.base.stream.journal import Task, remembered
+from prunus.base.stream.state import current_stream
+from prunus.calibration.baseline import run
 from prunus.calibration.consumers import Consumers
 from prunus.calibration.data import Batch, Progress, silent, spread
 from prunus.calibration.distances import Logits, logits_of
@@ -26,15 +28,18 @@ from prunus.calibration.memory import (
     MAX_MEMORY,
     batches_that_fit,
     beside_solver,
+    most_threads,
     widest_solvable,
 )
 from prunus.calibration.sensitivity import GradientRecorder, Sensitivity
 from prunus.calibration.splitting import tensors_of
 from prunus.coupling.findings import Findings
 from prunus.tracing.tape import Origin
+from prunus.tracing.variants import outputs_of
 
-MAX_THREADS = 8192  # each paused batch has a pool of its own
 ROWS_PER_COLUMN, FEWEST_BATCHES = 3, 4  # to compare layers
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -74,8 +79,10 @@ class Calibration:
         """How many batches can be paused at once."""
         if len(self.batches) < 2:
             return 2
-        fit = batches_that_fit(self.model, self.batches, self.spare_bytes)
-        return min(fit, MAX_THREADS // torch.get_num_threads())
+        threads = most_threads(self.model, self.max_memory)
+        if current_stream():  # their activations go to disk
+            return threads
+        return min(threads, batches_that_fit(self.model, self.batches, self.spare_bytes))
 
     def fitting(self, share: float = 1) -> list[Batch]:
         """As many of the batches as fit in this share of the memory."""
@@ -121,6 +128,7 @@ class Calibration:
         layers: Mapping[str, Layer],
         visit: Visitor,
         full: bool = True,
+        task: Task | None = None,
     ) -> dict[str, Tensor]:
         if not layers:
             return {}
@@ -140,6 +148,7 @@ class Calibration:
             ranks=self.ranks,
             stage=stage,
             progress=self.progress,
+            task=task,
         )
 
     def gradients(self, names: Iterable[str], visit: Callable[[str, Tensor], None]) -> None:
@@ -154,13 +163,28 @@ class Calibration:
         every = sorted((number, rank) for rank, own in numbers for number in own if keep)
         kept = frozenset(n for n, rank in every[3::4] or every[-1:] if rank == self.ranks.rank)
         recorder = GradientRecorder(kept, int(self.spare_bytes * GRADIENT_SHARE))
-        try:
+
+        def measure() -> dict[str, Any]:
             self._backpropagate(batches, layers=layers, recorder=recorder)
+            return vars(recorder.found)
+
+        try:
+            found = Sensitivity(
+                **self._remembered([*layers, kept, recorder.room], batches, measure)
+            )
         except NoGradient as error:
             self.note(f"Layers were compared by their relative errors. {error}")
             return Sensitivity()
-        outputs = self.ranks.add_up(recorder.found.outputs)
-        return replace(recorder.found, outputs=outputs, holds_out=bool(every[3::4]))
+        outputs = self.ranks.add_up(found.outputs)
+        return replace(found, outputs=outputs, holds_out=bool(every[3::4]))
+
+    def _remembered(self, options: object, batches: list[Batch], work: Callable[[], T]) -> T:
+        """A pass over the whole model. A user's function cannot be told from another one."""
+        given = [(batch.number, tensors_of(batch)) for batch in batches]
+        if not current_stream() or self.loss or not all(tensors for _, tensors in given):
+            return work()
+        answer = outputs_of(run(self.model, batches[0]).output)  # shows the model's settings
+        return remembered([options, given, answer, dict(self.model.named_parameters())], work)
 
     def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
         """If any rank has no gradient, all raise."""

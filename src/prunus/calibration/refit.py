@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prunus.base.arguments import some
+from prunus.base.stream.journal import Task
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
@@ -30,10 +31,10 @@ def refit(
     """
     consumers, by_name = calibration.consumers, calibration.findings.structure.by_name
     pruned = [by_name[name] for name in {**keep, **undecided}]
-    layers, visited = consumers.of(pruned), set()
+    layers, visited = consumers.of(pruned), dict[str, bool]()
 
     def visit(at: Visit) -> Update:
-        visited.add(at.layer.name)
+        visited[at.layer.name] = True
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
         kept = torch.ones(at.layer.width, dtype=torch.bool, device=moments.device)
         # What is decided goes first, then the coarse units, so that fine ones can make up for them.
@@ -53,7 +54,8 @@ def refit(
         weight = solver.refit(moments, at.weight, kept, at.statistics.count)
         return Update(weight, (at.weight - weight) @ at.statistics.mean)
 
-    values = calibration.lockstep("Calibrating", layers, visit, full)
+    task = Task(["refit", undecided], [keep, visited])
+    values = calibration.lockstep("Calibrating", layers, visit, full, task)
     missed = {name.removesuffix(".weight"): "the data did not reach it" for name in layers}
     for name in visited:
         del missed[name.removesuffix(".weight")]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.state import named_tensors
+from prunus.base.stream.journal import Task
 from prunus.calibration import solver
 from prunus.calibration.lockstep import Visit
 from prunus.calibration.passes import Calibration
@@ -36,11 +37,13 @@ def layer_errors(
     Also returns the factor by which trials usually found more damage than was estimated.
     """
     consumers, scores, tried = calibration.consumers, _zeros(groups), _zeros(groups)
-    layers, factors = consumers.of(groups), list[float]()
+    layers, factors = consumers.of(groups), dict[int, float]()
 
     def usual() -> float:
         """What could not be tried is taken to be as far off as the rest."""
-        return statistics.median([factor for factor in factors if 0 < factor < math.inf] or [1.0])
+        return statistics.median(
+            [each for each in factors.values() if 0 < each < math.inf] or [1.0]
+        )
 
     def visit(at: Visit) -> None:
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
@@ -53,17 +56,17 @@ def layer_errors(
             own, order = (total - before).clamp(min=0), total.argsort(stable=True)
             better = corrected(calibration, at, moments, columns[order], own[order])
             if better is None:
-                scores[group.name] += own
+                scores[group.name] = scores[group.name] + own
             else:
-                tried[group.name][order] += better
-                factors.append(float(better.median() / own.median()))
+                tried[group.name] = tried[group.name].index_add(0, order, better)
+                factors[len(factors)] = float(better.median() / own.median())
 
     if layers:
         # Local groups choose their units during the refit, so these scores only set their counts.
         if all(map(consumers.is_local, groups)):
             calibration = calibration.on(calibration.enough(layers))
         calibration.sensitivity.update(calibration.sense(layers, keep=True))
-        calibration.lockstep("Ranking", layers, visit, full)
+        calibration.lockstep("Ranking", layers, visit, full, Task("rank", [scores, tried, factors]))
         calibration.sensitivity.gradients.clear()
     return {name: usual() * found + tried[name] for name, found in scores.items()}, usual()
 

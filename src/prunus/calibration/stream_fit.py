@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.nested import leaves, map_leaves
+from prunus.base.out_of_memory import note_if_out_of_memory
+from prunus.base.stream.journal import Journal, Task, fingerprint
 from prunus.calibration import solver
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Lockstep, Update, gather, sample, token_weights
@@ -52,6 +54,7 @@ def fit_stream(
     ours = {junction.layer: known[junction.layer] for junction in junctions}
     theirs = {junction.target: known[junction.target] for junction in junctions}
     batches, widest = calibration.fitting(share=0.4), calibration.widest
+    journal = Journal(Task(STAGE))
     with (
         Lockstep.of(dense, batches, theirs, ranks, widest, _JunctionThread) as teacher,
         Lockstep.of(calibration.model, batches, ours, ranks, widest, _JunctionThread) as student,
@@ -62,7 +65,8 @@ def fit_stream(
             target = teacher.reach(junction.target)
             if target:
                 pairs = _pairs(student, view, teacher, target)
-                _fit(calibration, student, view, pairs, partial(survivors.of, junction.stream))
+                surviving = partial(survivors.of, junction.stream)
+                _fit(calibration, student, view, pairs, surviving, journal)
             student.release(view)
     calibration.progress(STAGE, len(ours), len(ours))
     return ranks.broadcast(student.weights.values)
@@ -168,6 +172,7 @@ def _fit(
     view: View,
     pairs: list[tuple[_JunctionThread, _Tail]],
     surviving: Callable[[Tensor], Tensor],
+    journal: Journal,
 ) -> None:
     layer = student.layers[view.name]
     layer = layer.narrowed(math.prod(view.shape[dim] for dim in layer.weight_dims.features))
@@ -180,14 +185,27 @@ def _fit(
             sizes = calibration.sensitivity.sizes(thread.batch.number, view.name)
             yield from _rows(thread, surviving(target.total()), len(student.threads), sizes)
 
-    statistics = student.statistics(layer, rows, weight, targets=len(weight))
-    if not statistics.count:
-        return
-    damping = min(max(DAMPING * layer.width / statistics.count, solver.DAMPING), MOST_DAMPING)
-    change, shift = solver.regress(statistics, layer.width, layer.intercept is not None, damping)
-    student.store(layer, view, 0, Update(weight + change, shift))
-    for thread, _ in pairs:
-        thread.is_stale = True
+    def fitted() -> Update | None:
+        statistics = student.statistics(layer, rows, weight, targets=len(weight))
+        if not statistics.count:
+            return None
+        damping = min(max(DAMPING * layer.width / statistics.count, solver.DAMPING), MOST_DAMPING)
+        has_intercept = layer.intercept is not None
+        change, shift = solver.regress(statistics, layer.width, has_intercept, damping)
+        return Update(weight + change, shift)
+
+    def inputs() -> object:
+        sums = ((mine.tail.total(), surviving(other.total())) for mine, other in pairs if mine.tail)
+        return (
+            student.state(view),
+            [*map(fingerprint, sums)],
+            calibration.sensitivity.positions.get(view.name),
+        )
+
+    if update := journal.step(inputs, fitted):
+        student.store(layer, view, 0, update)
+        for thread, _ in pairs:
+            thread.is_stale = True
 
 
 def _rows(
@@ -240,7 +258,8 @@ def _traced_back(tail: _Tail, changes: list[Tensor]) -> list[Tensor] | None:
             upcast(torch.autograd.grad(operand, output, each.to(operand), retain_graph=True)[0])
             for each in (signs, *changes)
         )
-    except RuntimeError:  # an operator without a gradient
+    except RuntimeError as error:  # an operator without a gradient
+        note_if_out_of_memory(error)
         return None
     channels = [dim % gain.dim() for dim in tail.use.layer.output_dims.features]
     positions = [dim for dim in range(gain.dim()) if dim not in channels]

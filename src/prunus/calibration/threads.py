@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from prunus.base.running import Watcher
 from prunus.base.state import contents_of, refill
+from prunus.base.stream.paging import pager
+from prunus.base.stream.state import current_stream
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import LayerWatcher, Use, View, WeightOverlay
@@ -180,12 +182,14 @@ def _is_same(holder: Any, contents: list[Any]) -> bool:
 def _thread_settings() -> Callable[[], ExitStack]:
     """What torch keeps for each thread, to be set up again in another."""
     device, threads = torch.get_default_device(), torch.get_num_threads()
+    streamed = current_stream()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
     kinds = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
     autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
 
     def enter() -> ExitStack:
         stack = ExitStack()
+        stack.enter_context(pager(streamed))
         torch.set_num_threads(threads)
         if stream is not None:
             torch.cuda.set_stream(stream)

@@ -22,9 +22,13 @@ from torch.func import functional_call
 
 from prunus.base.comparing import upcast
 from prunus.base.inputs import Inputs
+from prunus.base.nested import tensors_in
+from prunus.base.out_of_memory import note_if_out_of_memory
+from prunus.base.parking import parked
 from prunus.base.ranks import Ranks
 from prunus.base.running import Watcher
 from prunus.base.state import join, point_at
+from prunus.base.stream.journal import Journal, Task
 from prunus.calibration.data import Batch, reporting_padding
 from prunus.calibration.distances import relative_error
 from prunus.calibration.gradients import NoGradient
@@ -77,6 +81,7 @@ def tune(
     """New values for the tensors of ``calibration.model``. ``held_out`` judges each stage."""
     model, ranks, values = calibration.model, calibration.ranks, dict[str, Tensor]()
     pace, problems = _Pace(RATES[0]), list[str]()
+    journal = Journal(Task(STAGE, [vars(pace)]))
     everything = [*batches, *held_out]
     with (
         _paused(dense, everything, [stage.target.name for stage in stages], after=True) as teacher,
@@ -89,18 +94,27 @@ def tune(
             learnt = [lesson for lesson in lessons[: len(batches)] if lesson]
             unseen = [lesson for lesson in lessons[len(batches) :] if lesson]
             try:
-                found = _Pupil(model, stage, ranks).improve(learnt, unseen, pace)
+                found = _improved(_Pupil(model, stage, ranks), learnt, unseen, pace, journal)
             except NoGradient as error:
                 found = {}
                 problems.append(str(error))
             del lessons, learnt, unseen
             for name, value in found.items():  # undone as the model is handed back
                 point_at(model.get_parameter(name), value)
-            values |= found
+            values |= {name: parked(value) for name, value in found.items()}
     calibration.progress(STAGE, len(stages), len(stages))
     if problems:
         calibration.note(f"{len(problems)} of {len(stages)} blocks were not tuned. {problems[0]}")
     return ranks.broadcast(values)
+
+
+def _improved(
+    pupil: _Pupil, learnt: list[_Lesson], unseen: list[_Lesson], pace: _Pace, journal: Journal
+) -> dict[str, Tensor]:
+    def inputs() -> object:
+        return pupil.old, len(learnt), [tensors_in(lesson) for lesson in (*learnt, *unseen)]
+
+    return journal.step(inputs, lambda: pupil.improve(learnt, unseen, pace))
 
 
 class _StageThread(PausingThread):
@@ -238,6 +252,7 @@ class _Pupil:
         try:
             result.append(work())
         except Exception as error:
+            note_if_out_of_memory(error)
             problem = f"{next(iter(self.modules))} cannot be trained by itself: {error}"
         for each in filter(None, self.ranks.gather(problem)):
             raise NoGradient(each)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from prunus.base.attention import MultiheadAttention
 from prunus.base.nested import leaves, map_leaves
+from prunus.base.parking import parked
 from prunus.base.private import view_base
 from prunus.base.running import Watcher, borrowed
 from prunus.calibration.layers import Layer
 
 _PRODUCTS = ("linear", "matmul", "mm", "mv", "einsum", "tensordot", "conv")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "detach")
+LATEST = 2  # new values that stay on the device: the weight and bias that are about to run
 
 
 def is_product(function: str) -> bool:
@@ -62,14 +65,21 @@ class WeightOverlay:
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
         self.values: dict[str, Tensor] = {}
+        self._on_device: deque[str] = deque()
 
     def current(self, name: str) -> Tensor:
-        return self.values.get(name, self.tensors[name]).detach()
+        return self.values.get(name, self.tensors[name]).detach().to(self.tensors[name].device)
 
     def writable(self, name: str) -> Tensor:
         if name not in self.values:
             old = self.tensors[name].detach()
             self.values[name] = old.new_empty_strided(old.shape, old.stride()).copy_(old)
+        self.values[name] = self.current(name)
+        if name not in self._on_device:
+            self._on_device.append(name)
+        if len(self._on_device) > LATEST:
+            earlier = self._on_device.popleft()
+            self.values[earlier] = parked(self.values[earlier])
         return self.values[name]
 
 
@@ -137,7 +147,11 @@ class LayerWatcher(TorchFunctionMode):
 @contextmanager
 def opened(model: nn.Module, watcher: Watcher) -> Iterator[WeightOverlay]:
     """Borrow the model in eval mode, with attention's projections as calls of their own."""
-    with torch.inference_mode(False), borrowed(model, watcher) as snapshot:
+    with torch.inference_mode(False), borrowed(model, watcher) as snapshot, ExitStack() as stack:
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            # cuDNN differentiates a recurrent layer only in training mode.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         for module in model.modules():
             if type(module) is nn.MultiheadAttention:
                 module.__class__ = MultiheadAttention

@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from prunus.base.errors import PrunusError
+from prunus.base.stream.state import current_stream
 from prunus.base.writing import scratch_in
 
 
@@ -42,19 +43,27 @@ def staged(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
     path = require_free(folder)
     in_place = path.exists()
     try:
-        with scratch_in(path if in_place else path.parent) as staging:
+        with scratch_in(_staging_place(path if in_place else path.parent)) as staging:
             yield staging
             _flush(staging)
             if not in_place:
                 staging.rename(path)  # fails if something was put there meanwhile
                 return
-            if list(path.iterdir()) != [staging]:
+            if set(path.iterdir()) - {staging}:
                 require_free(folder)
             _move_files(staging, path, last)
     except (OSError, SafetensorError) as error:
         raise PrunusError(
             f"Could not write {folder}: {error}. Nothing was saved. Check the space and access."
         ) from error
+
+
+def _staging_place(near: Path) -> Path:
+    """A streamed run clears its own folder when it resumes, so a killed save leaves nothing."""
+    stream = current_stream()
+    if stream and near.exists() and near.stat().st_dev == stream.scratch.stat().st_dev:
+        return stream.scratch
+    return near
 
 
 def _move_files(source: Path, target: Path, last: str) -> None:

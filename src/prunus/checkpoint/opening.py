@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.stream.paging import paging
 from prunus.checkpoint.loading import fetch, load_saved
 from prunus.checkpoint.manifest import MANIFEST, Manifest
 from prunus.libraries import opening
@@ -28,6 +29,7 @@ from prunus.surgery import Surgery
 FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
 
 
+@paging()
 def load(folder: str | os.PathLike[str], model: Any = None) -> Any:
     """Load what ``prunus.save`` wrote, or a dense model. Nothing is unpickled, imported or run.
 
@@ -54,6 +56,7 @@ def load(folder: str | os.PathLike[str], model: Any = None) -> Any:
     return _assemble(library, location, {}) if library else _open_part(location)
 
 
+@paging()
 def open_model(
     name: str,
     *,

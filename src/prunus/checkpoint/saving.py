@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 import warnings
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.quantized import quantized_parts
 from prunus.base.state import named_tensors
+from prunus.base.stream.paging import paging
 from prunus.base.support import require_supported, unwrap
 from prunus.base.writing import scratch_in
 from prunus.checkpoint import tensors
@@ -23,6 +25,7 @@ from prunus.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from prunus.checkpoint.quantized import take_apart
 from prunus.libraries.base import Library, Recipe
 from prunus.libraries.empty import transient_tensors
+from prunus.libraries.offloaded import gathered
 from prunus.libraries.registry import library_of, network_of
 from prunus.libraries.stock.quantized import write_quantized
 from prunus.libraries.stock.recipes import recipes
@@ -43,7 +46,12 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     holder = unwrap(model) if isinstance(model, nn.Module) else model
     library = library_of(holder)
     parts = library.parts(holder)
-    with staged(folder, last=library.index_file if parts else MANIFEST) as staging:
+    last = library.index_file if parts else MANIFEST
+    with (
+        gathered(*(parts.values() or [network_of(holder)])),
+        paging(),
+        staged(folder, last) as staging,
+    ):
         for name, part in parts.items():
             (staging / name).mkdir(exist_ok=True)
             _write_model(part, staging / name)
@@ -52,6 +60,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         else:
             _write_model(unwrap(network_of(holder)), staging)
             _write_companions(holder, library, staging)
+        gc.collect()  # the model that was read back maps the files, which Windows then cannot move
 
 
 def _write_model(model: nn.Module, folder: Path) -> None:

@@ -81,9 +81,10 @@ def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
     start = time.perf_counter()
     got = call()
     duration = time.perf_counter() - start
+    results = ([x.cpu().double() for x in tensors_in(each)] for each in (got, wanted))
     errors = [
-        float((ours.double() - want.double()).abs().max() / want.double().abs().max().clamp(1e-30))
-        for ours, want in zip(tensors_in(got), tensors_in(wanted), strict=True)
+        float((ours - want).abs().max() / want.abs().max().clamp(1e-30))
+        for ours, want in zip(*results, strict=True)
         if want.numel()
     ]
     return {"first_call_s": duration, "error": max(errors, default=0.0)}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs
+from prunus.base.stream.state import current_stream
 from prunus.cli.options import DataOptions, ModelOptions
 from prunus.cli.output import OnProgress, note
 from prunus.libraries.data.batches import read_data, sampled_text
@@ -36,6 +37,8 @@ def calibration(
         return [batch.call for batch in read_data(opened, example, options)]
     if not is_causal(opened.model):
         return None
+    if current_stream():  # each token would read the whole model
+        raise PrunusError("--stream needs --data, or else --no-calibration.")
     note("No --data was given, so the model writes its own calibration text.")
     return [batch.call for batch in sampled_text(opened, options, progress)]
 

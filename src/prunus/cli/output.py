@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -42,6 +43,14 @@ def _tell(label: str, style: str, message: str) -> None:
     Console(stderr=True).print(Text.assemble((f"{label}: ", style), message), soft_wrap=True)
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+_NOTES = _Notes()
+
+
 @contextmanager
 def tidy() -> Iterator[None]:
     """Show warnings as one line, and keep the libraries' own chatter out of the way."""
@@ -51,6 +60,9 @@ def tidy() -> Iterator[None]:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    logger = logging.getLogger("prunus")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_NOTES)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
@@ -60,8 +72,11 @@ def tidy() -> Iterator[None]:
 
 
 @contextmanager
-def working() -> Iterator[OnProgress]:
-    """Yield a callable that draws one bar per stage. Meanwhile, ``print`` cannot spoil a result."""
+def working(logs: bool = False) -> Iterator[OnProgress]:
+    """Yield a callable that draws one bar per stage. Meanwhile, ``print`` cannot spoil a result.
+
+    With ``logs``, a long run that has no terminal writes a line for each step instead.
+    """
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -76,6 +91,8 @@ def working() -> Iterator[OnProgress]:
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage)
         bars.update(tasks[stage], completed=done, total=total)
+        if logs and not console.is_terminal:
+            print(f"{time.strftime('%X')} {stage}: {done} of {total}", file=sys.stderr)
 
     with redirect_stdout(sys.stderr), bars:
         yield advance

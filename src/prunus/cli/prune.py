@@ -20,6 +20,7 @@ from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
 from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
 from prunus.cli.results import show_saved
+from prunus.cli.streaming import Stream, streamed
 from prunus.cli.vocabulary import Vocabulary, trim
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE
 from prunus.cuts.session import open_session
@@ -78,6 +79,7 @@ def prune(
     distill_lr: Annotated[float, Option(min=1e-9, help="The peak learning rate for that.")] = 1e-4,
     bits: ThenBits = None,
     group_size: GroupSize = None,
+    stream: Stream = False,
     loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,
@@ -117,7 +119,9 @@ def prune(
     checkpoint.require_free(out)
     if no_calibration and data.path is not None:
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
-    with output.working() as progress:
+    if stream and (distill_steps or speedup):
+        raise PrunusError("--distill-steps and --speedup need the model in memory, not --stream.")
+    with output.working(logs=stream) as progress, streamed(stream, out, loading) as loading:
         opened, example = open_with_example(model, loading, progress)
         runtime_for(target, opened.model, round_to)
         trimmed = None

@@ -14,6 +14,7 @@ from prunus.base.support import require_supported
 from prunus.cli import budgets, options, output
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
 from prunus.cli.results import show_saved
+from prunus.cli.streaming import Stream, streamed
 from prunus.display import export_path
 from prunus.quantization.choosing import Bits
 
@@ -60,6 +61,7 @@ def quantize(
         bool, Option("--no-calibration", help="Use no data, not even text that the model writes.")
     ] = False,
     max_memory: budgets.MaxMemory = 8,
+    stream: Stream = False,
     loading: options.ModelOptions,
     report_file: options.Report = None,
     as_json: options.Json = False,
@@ -70,7 +72,7 @@ def quantize(
     checkpoint.require_free(out)
     if no_calibration and data.path is not None:
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
-    with output.working() as progress:
+    with output.working(logs=stream) as progress, streamed(stream, out, loading) as loading:
         opened, example = open_with_example(model, loading, progress)
         require_supported(opened.model)  # before the model writes text for minutes
         batches = None if no_calibration else calibration(opened, example, data, progress)

@@ -10,14 +10,15 @@ from typing import Literal, get_args
 from torch import Tensor, nn
 
 from prunus.base.arguments import choice
-from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
+from prunus.base.parking import parked
 from prunus.calibration.passes import Calibration
 from prunus.calibration.quality import Quality
 from prunus.calibration.splitting import Splitter
 from prunus.calibration.stages import find_stages
 from prunus.calibration.stream_fit import Junction, fit_stream
 from prunus.calibration.survivors import Survivors
+from prunus.calibration.teacher import dense_copy
 from prunus.calibration.tuning import MOST_STEPS, tune
 from prunus.coupling.matrices import is_transposed
 from prunus.cuts.analysis import Analysis
@@ -46,7 +47,7 @@ class Repair:
     @staticmethod
     def before_cut(session: Session, analysis: Analysis, calibration: Calibration) -> Repair | None:
         try:
-            dense = shared_copy(session.model)
+            dense = dense_copy(session.model, analysis.findings.tape.runs[0])
         except PrunusError as error:
             calibration.note(f"The cut model was not fitted to the dense one: {error}")
             return None
@@ -74,7 +75,7 @@ class Repair:
         if not values:
             return quality
         surgery = self.session.surgery
-        earlier = {name: surgery.tensor(name).detach() for name in values}
+        earlier = {name: parked(surgery.tensor(name).detach()) for name in values}
         surgery.apply(SetValue(*item) for item in values.items())
         found = self._quality()
         if found is None or quality is None or found.is_no_worse_than(quality):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,10 +13,14 @@ from torch import nn
 from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, as_call, listed
+from prunus.base.out_of_memory import reporting_out_of_memory, require_memory
 from prunus.base.ranks import Distributed, Ranks
+from prunus.base.stream.paging import paging
+from prunus.base.stream.state import current_stream
 from prunus.base.support import as_served, require_supported, unwrap
-from prunus.calibration.data import Batch, Progress, read_batches, silent
+from prunus.calibration.data import Batch, Progress, beside, read_batches, silent
 from prunus.calibration.distances import logits_of
+from prunus.calibration.forecast import announce
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
@@ -24,7 +29,8 @@ from prunus.calibration.splitting import Splitter
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.uniform.runtimes import Runtime
-from prunus.libraries.given import understand
+from prunus.libraries.given import opened_as_given, understand
+from prunus.libraries.offloaded import gathered
 from prunus.surgery import Surgery
 from prunus.surgery.blame import GroupsFailed
 from prunus.tracing.algebra.axes import Reason
@@ -57,6 +63,8 @@ class Session:
         self.progress("Analysing", 0, 1)
         analysis = Analysis(self.model, self.examples, uniform, self._broken)
         self.progress("Analysing", 1, 1)
+        if stream := current_stream():
+            announce(stream, analysis.findings, self.examples[0], self.batches, self.max_memory)
         return analysis
 
     def sparing_broken_groups(self, work: Callable[[], Report]) -> Report:
@@ -127,21 +135,32 @@ def open_session(
     progress: Progress | None = None,
     needs_example: bool = True,
     hold_out: float = 0,
+    trains: bool = False,
 ) -> Iterator[Session]:
     """If the block raises, on any rank, the model is put back as it was.
 
     Where no example is needed and none is given, the first batch serves as one. About the
-    share ``hold_out`` of the data stays out of ``batches``, to measure quality on.
+    share ``hold_out`` of the data stays out of ``batches``, to measure quality on. A verb that
+    ``trains`` needs all weights in memory.
     """
     _check_data_options(max_memory, loss, data)
-    model, example, data = understand(model, example, data, needs_example)
-    require_supported(unwrap(model))
-    examples = [as_call(example)] if needs_example or example is not None else []
     ranks = Ranks.of(distributed)
-    with Surgery(model) as surgery, ranks.together():
+    with ExitStack() as stack:
+        if not trains:
+            stack.enter_context(gathered(opened_as_given(model).model))
+        stack.enter_context(paging())
+        model, example, data = understand(model, example, data, needs_example)
+        require_supported(unwrap(model))
+        if current_stream() and (trains or ranks.size > 1):
+            raise PrunusError("Streaming works in one process, and does not train. Leave it out.")
+        surgery = stack.enter_context(Surgery(model))
+        stack.enter_context(ranks.together())
+        stack.enter_context(reporting_out_of_memory())
+        has_example = needs_example or example is not None
+        examples = [beside(surgery.model, as_call(example))] if has_example else []
         batches = held_out = None
         if data is not None:
-            everyones = read_batches(data, examples[0] if examples else None)
+            everyones = read_batches(data, examples[0] if examples else None, surgery.model)
             examples = examples or [everyones[0].call]
             if hold_out:
                 # The labels that a loss reads may be of a kind that cannot be split.
@@ -150,11 +169,16 @@ def open_session(
                 held_out = ranks.share(data, held) if any(ranks.gather(bool(held))) else None
             batches = ranks.share(data, everyones)
         if examples:
-            examples += map(as_call, listed(more_examples))
-        served, progress = as_served(model), progress or silent
+            examples += (beside(surgery.model, as_call(each)) for each in listed(more_examples))
+        served, progress = as_served(model), partial(_step, progress or silent)
         yield Session(
             served, surgery, ranks, examples, batches, loss, int(max_memory), progress, held_out
         )
+
+
+def _step(progress: Progress, stage: str, done: int, total: int) -> None:
+    require_memory()
+    progress(stage, done, total)
 
 
 def _check_data_options(max_memory: int, loss: Any, data: Any) -> None:

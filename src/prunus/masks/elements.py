@@ -11,6 +11,7 @@ from torch import Tensor
 from prunus.base.arguments import some
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
+from prunus.base.parking import parked
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
@@ -70,9 +71,9 @@ def _without_data(
 
     # Only weights that share a ranking need their scores in memory together.
     alone = [w for w in weights if requests[w].pool is None and requests[w].together is None]
-    masks = mask_weights(requests, {w: score(w) for w in weights if w not in alone})
+    masks = mask_weights(requests, {w: score(w).cpu() for w in weights if w not in alone})
     for weight in alone:
-        masks |= mask_weights(requests, {weight: score(weight)})
+        masks[weight] = parked(mask_weights(requests, {weight: score(weight)})[weight])
     return masks
 
 
@@ -82,11 +83,12 @@ def _from_gradients(
     by_name, scores = {weight.name: weight for weight in requests}, dict[str, Tensor]()
 
     def visit(name: str, gradient: Tensor) -> None:
-        scores[name] = saliency(method, by_name[name].tensor, gradient) + scores.get(name, 0)
+        found = saliency(method, by_name[name].tensor, gradient)
+        scores[name] = found.cpu() + scores.get(name, 0)
 
     calibration.gradients(by_name, visit)
     totals = calibration.ranks.add_up(scores)
-    return {w: totals[name].to(w.tensor.device) for name, w in by_name.items() if name in totals}
+    return {w: totals[name] for name, w in by_name.items() if name in totals}
 
 
 def _from_scores(
@@ -163,7 +165,7 @@ class _LayerByLayer:
         order = torch.arange(layer.width, device=values.device).view(-1, layer.taps).T.flatten()
         keep = None
         if weight in self.given:
-            keep = _part(at, self.given[weight]).reshape(values.shape)[:, order]
+            keep = _part(at, self.given[weight]).reshape(values.shape).to(values.device)[:, order]
         if self.corrects:
             moments = at.statistics.moments()
             moments = among(moments, order) if layer.taps > 1 else moments
@@ -192,9 +194,9 @@ def _wanda(at: Visit) -> Tensor:
 
 
 def _like(weight: Weight, fill: bool | float) -> Tensor:
-    """With the weight's strides, so that a view of the weight applies to it."""
+    """On the host. With the weight's strides, so that a view of the weight applies to it."""
     tensor, dtype = weight.tensor, torch.bool if isinstance(fill, bool) else torch.float32
-    return tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=dtype).fill_(fill)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu").fill_(fill)
 
 
 def _part(at: Visit, whole: Tensor) -> Tensor:

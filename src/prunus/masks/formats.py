@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,37 @@ MaskSource = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]
 
 
 def as_nni(masks: Mapping[Weight, Tensor]) -> Masks:
-    """In each weight's dtype. A tied weight is listed under all of its owners."""
+    """In each weight's dtype, on its device. A tied weight is listed under all of its owners."""
     result: Masks = {}
     for weight, mask in masks.items():
-        values = mask.to(weight.tensor.dtype)
+        like = weight.tensor
+        values = mask.to(like) if like.is_cpu else cache(partial(mask.to, like.device, like.dtype))
         for module, key in weight.owners:
-            result.setdefault(module, {})[key] = values
+            result.setdefault(module, {} if like.is_cpu else _OnDemand())[key] = values
     return result
+
+
+class _OnDemand(dict[str, Any]):
+    """Masks are as large as their weights, so each goes to the device when it is first read."""
+
+    def __getitem__(self, key: str) -> Tensor:
+        found = super().__getitem__(key)
+        return found() if callable(found) else found
+
+    def __iter__(self) -> Iterator[str]:  # makes ``dict`` and ``**`` go through __getitem__
+        return super().__iter__()
+
+    def __reduce__(self) -> Any:
+        return dict, (self.copy(),)
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def copy(self) -> dict[str, Tensor]:
+        return {key: self[key] for key in self}
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+    pop, popitem = MutableMapping.pop, MutableMapping.popitem  # type: ignore[assignment]
 
 
 def save_masks(masks: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]) -> None:

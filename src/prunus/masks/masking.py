@@ -89,13 +89,14 @@ class Masking:
     def _apply(self, masks: Mapping[Weight, Tensor], values: dict[str, Tensor]) -> None:
         values = self.ranks.broadcast(values)
         self.surgery.apply(SetValue(name, values.pop(name)) for name in list(values))
-        agreed = self.ranks.broadcast({w.name: m.to(w.tensor.device) for w, m in masks.items()})
+        agreed = self.ranks.broadcast({weight.name: mask.cpu() for weight, mask in masks.items()})
         for weight in masks:
             mask = agreed[weight.name]
             if weight in self.masks:
                 mask = mask & self.masks[weight]
             self.masks[weight] = mask
-            self.surgery.set_value(weight.name, weight.tensor.masked_fill(~mask, 0))
+            removed = ~mask.to(weight.tensor.device)
+            self.surgery.set_value(weight.name, weight.tensor.masked_fill(removed, 0))
 
 
 def resolve_importance(importance: Importance | None, has_data: bool) -> Importance:

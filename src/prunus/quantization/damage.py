@@ -95,7 +95,7 @@ class _Probe(GradientRecorder):
         self.totals: dict[tuple[str, str], Tensor] = {}
 
     def add(self, kind: str, name: str, terms: Tensor) -> None:
-        self.totals[kind, name] = terms.sum().double().cpu() + self.totals.get((kind, name), 0)
+        self.totals[kind, name] = terms.sum().cpu().double() + self.totals.get((kind, name), 0)
 
     def watched(self, batch: Batch) -> Batch:
         def call(model: nn.Module) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from prunus.base.quantized import QuantizedParts, Scheme
 from prunus.base.rounding import choose_scales, nearest, round_matrix
 from prunus.base.state import named_tensors
+from prunus.base.stream.journal import Task
 from prunus.calibration import solver
 from prunus.calibration.columns import settle_columns
 from prunus.calibration.layers import Layer
@@ -37,8 +37,8 @@ def round_with_data(calibration: Calibration, schemes: Mapping[str, Scheme]) -> 
     tensors, ranks = named_tensors(calibration.model), calibration.ranks
     layers = calibration.consumers.layers
     layers = {name: each for name, each in layers.items() if name in schemes and _gains(each)}
-    rounded: dict[str, _Rows] = defaultdict(list)
-    shares: dict[str, list[float]] = defaultdict(list)
+    rounded: dict[str, _Rows] = {}
+    shares: dict[str, list[float]] = {}
 
     def visit(at: Visit) -> Update | None:
         name, scheme = at.layer.name, schemes[at.layer.name]
@@ -47,12 +47,13 @@ def round_with_data(calibration: Calibration, schemes: Mapping[str, Scheme]) -> 
             return None
         moments = at.statistics.moments(centred=at.layer.intercept is not None)
         integers, scales = gptq(at.weight, moments, scheme)
-        rounded[name].append((rows, integers.to(torch.int8), scales))
+        rounded[name] = [*rounded.get(name, ()), (rows, integers.to(torch.int8), scales)]
         weight = (scheme.grouped(integers) * scales[..., None]).flatten(1)[:, : at.layer.width]
-        shares[name].append(_share_left(at, at.weight - weight, moments, scheme))
+        share = _share_left(at, at.weight - weight, moments, scheme)
+        shares[name] = [*shares.get(name, ()), share]
         return Update(weight, (at.weight - weight) @ at.statistics.mean)
 
-    values = calibration.lockstep("Rounding", layers, visit)
+    values = calibration.lockstep("Rounding", layers, visit, task=Task(schemes, [rounded, shares]))
     parts = {name: _joined(tensors[name], schemes[name], rows) for name, rows in rounded.items()}
     intercepts = {name: found[0] for name in parts if (found := layers[name].intercept)}
     # Rank 0's, in case the ranks' hardware rounds differently.

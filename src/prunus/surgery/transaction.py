@@ -6,6 +6,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from prunus.base import attributes
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
+from prunus.base.out_of_memory import release_frames
 from prunus.base.private import rebuild_buckets
 from prunus.base.quantized import quantized_parts
 from prunus.base.running import drop_caches
@@ -53,7 +55,7 @@ class Surgery:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         with self._modes:
             done = False
@@ -61,6 +63,8 @@ class Surgery:
                 if kind is None:
                     self._finish()
                     done = True
+                elif error is not None:
+                    release_frames(error)
             finally:
                 if not done:
                     self._snapshot.restore()
@@ -83,7 +87,9 @@ class Surgery:
                         self._restructure(edit)
             except (LookupError, ValueError, AttributeError, TypeError) as error:
                 raise PrunusError(f"This was made for another model: {error}") from error
-            self.edits.append(edit)
+            # Without its value, which would be a second copy of the weight.
+            is_value = isinstance(edit, SetValue)
+            self.edits.append(replace(edit, value=torch.empty(0)) if is_value else edit)
 
     def set_value(self, name: str, value: Tensor) -> None:
         self.apply([SetValue(name, value)])

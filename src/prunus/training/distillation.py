@@ -65,7 +65,9 @@ class Distillation:
         self._temperature, self._hidden = temperature, hidden_weight
         self._example = as_call(example)
         self._layers = self._read_layers(layers) if hidden_weight else []
-        self._matcher = Matcher(self._student, self._teacher, self._example)
+        self._matcher = Matcher(
+            self._student, self._teacher, _for_model(self._example, self._teacher)
+        )
 
     def __call__(self, batch: Any) -> tuple[Tensor, Any]:
         """The loss, and the pruned model's output.
@@ -189,6 +191,12 @@ def modes(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in before:
             module.training = training
+
+
+def _for_model(call: Call, model: nn.Module) -> Call:
+    if not isinstance(call, Inputs):
+        return call
+    return call.map(lambda tensor: tensor.to(next(model.parameters()).device))
 
 
 def _suited(weight: Tensor, tensor: Tensor) -> Tensor:

@@ -237,7 +237,9 @@ class GradualPruner:
                     "A sharded model cannot be analysed. Call prunus.analyze(model, example) "
                     "before sharding, and pass its result in place of the example."
                 )
-            with open_session(self._model, example, self._options.more_examples) as session:
+            with open_session(
+                self._model, example, self._options.more_examples, trains=True
+            ) as session:
                 example = session.analyze()
         require_same_model(self._model, example.structure)
         analysis: Analysis = example

@@ -18,8 +18,9 @@ import torch
 from torch import nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.nested import map_tensors
+from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.ranks import Ranks
+from prunus.base.stream.journal import fingerprint, remembered
 from prunus.calibration.baseline import Baseline, running
 from prunus.calibration.data import Batch, Progress, spread
 from prunus.calibration.distances import Logits
@@ -65,6 +66,9 @@ class Ranking:
 
         batches = _for_trials(batches)
         self._trials = [_DropTrial(blocks, batch, logits) for batch in batches]
+        self._dense = fingerprint(
+            [(tensors_in(trial.results), trial.baseline.values) for trial in self._trials]
+        )
         if len(candidates) > FIRST_TRIALS:
             found = ranks.gather(estimate_harm(blocks, candidates, batches, logits))
             self.harm = {name: sum(each[name] for each in found) for name in candidates}
@@ -124,7 +128,9 @@ class Ranking:
         self.progress(STAGE, self._done, FIRST_TRIALS + LATER_TRIALS)
         self._done += 1
         stubs = [stub for name in names for stub in self.candidates[name]]
-        own = [trial.distance(stubs) for trial in self._trials]
+        own = remembered(
+            [self._dense, names, stubs], lambda: [t.distance(stubs) for t in self._trials]
+        )
         found = [distance for each in self.ranks.gather(own) for distance in each]
         return sum(found) / len(found)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from prunus.base import attributes
+from prunus.base import attributes, nested
 from prunus.base.attributes import Attribute
 from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
+from prunus.base.private import OpOverload
+from prunus.base.running import Watcher, written
 from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts
 from prunus.cuts.uniform.fields import leaves
@@ -30,7 +33,7 @@ def write_config(surgery: Surgery, widths: Widths, counts: Counts, checks: Seque
         surgery.apply(_stale_numbers(widths, rebuilt, part))
         for check, want in zip(checks, wanted, strict=True):
             with standing_in(model, prefix, rebuilt) as whole:
-                _require_close(outputs(whole, check.call), want)
+                _require_close(outputs(whole, check.call, watcher=_AcrossDevices()), want)
             _require_close(outputs(model, check.call), want)
     except Exception as error:
         raise PrunusError(
@@ -82,6 +85,17 @@ def _rebuild(widths: Widths, model: nn.Module) -> nn.Module:
     return rebuilt
 
 
+class _AcrossDevices(Watcher):
+    """A rebuilt model lacks the hooks that hand activations from one device to the next."""
+
+    def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [x for x in nested.leaves((args, kwargs), Tensor) if x.dim() or not x.is_cpu]
+        if len({tensor.device for tensor in tensors}) > 1:
+            device = max(written(func, args, kwargs) or tensors, key=Tensor.numel).device
+            args, kwargs = nested.map_leaves((args, kwargs), Tensor, lambda x: x.to(device))
+        return func(*args, **kwargs)
+
+
 def _require_close(got: list[Tensor], want: list[Tensor]) -> None:
-    if difference(got, want) > rounding(want, least=1e-5):
+    if difference([x.cpu() for x in got], [x.cpu() for x in want]) > rounding(want, least=1e-5):
         raise ValueError("its outputs differ")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prunus.base.private import schema
-from prunus.base.timing import time_once
+from prunus.base.timing import clock_on, time_once
 from prunus.calibration.data import Progress
 from prunus.coupling.counts import Array
 from prunus.coupling.findings import Findings
@@ -24,9 +23,7 @@ SECONDS = 60.0  # for the widths; the layers that remain are taken to scale with
 
 
 def clock_for(findings: Findings) -> Callable[[], float]:
-    """One thread on the CPU is timed without the moments in which it waits for a core."""
-    is_cpu = all(value.device.type == "cpu" for value in findings.tape.weights.values())
-    return time.process_time if is_cpu and torch.get_num_threads() == 1 else time.perf_counter
+    return clock_on(value.device for value in findings.tape.weights.values())
 
 
 def measure_latency(findings: Findings, ladders: Sequence[Ladder], progress: Progress) -> Cost:

@@ -10,13 +10,13 @@ from typing import Literal
 from torch import Tensor
 
 from prunus.base.arguments import choice
-from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.calibration.batchnorm import reestimate
 from prunus.calibration.checking import try_cut
 from prunus.calibration.dense_fit import fit_to_dense
 from prunus.calibration.refit import refit
 from prunus.calibration.scores import Scores
+from prunus.calibration.teacher import dense_copy
 from prunus.coupling.magnitude import best_units
 from prunus.coupling.structure import Counts, Group
 from prunus.cuts.analysis import Analysis
@@ -131,7 +131,7 @@ class PruningStep:
         dense = None
         if calibration and is_inexact:
             try:
-                dense = shared_copy(model)
+                dense = dense_copy(model, self.analysis.findings.tape.runs[0])
             except PrunusError as error:
                 calibration.note(f"The cut model was not fitted to the dense one: {error}")
         report = plan.apply_in(surgery, values)

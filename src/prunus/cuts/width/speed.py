@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from prunus.base import timing
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
+from prunus.base.stream.state import current_stream
 from prunus.calibration.data import Progress
 from prunus.coupling.counts import Array
 from prunus.coupling.findings import Findings
@@ -31,6 +32,8 @@ ROUNDS, SECONDS = 7, 1.0
 
 def measure_speedup(dense: nn.Module, pruned: nn.Module, findings: Findings) -> Speedup:
     """Runs both models for real, so they should be copies."""
+    if current_stream():
+        raise PrunusError("A model that is streamed cannot be timed. Use keep_macs.")
     call, clock = findings.tape.runs[0].call, clock_for(findings)
     calls = {"dense": lambda: call(dense), "pruned": lambda: call(pruned)}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
