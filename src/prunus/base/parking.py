@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import psutil
 import torch
@@ -31,6 +32,10 @@ def parked(tensor: Tensor) -> Tensor:
 
 class Kept:
     """A tensor's present storage, to go back to. All who keep the same one share this."""
+
+    # Known once it is parked: the storage on the device, and where the tensor lay in it.
+    _storage: weakref.ref[torch.UntypedStorage]
+    _layout: tuple[Any, ...]
 
     def __init__(self, tensor: Tensor) -> None:
         self._values, self._device = tensor.detach(), tensor.device

@@ -65,14 +65,13 @@ def _fetch(model: nn.Module) -> None:
                     stored[id(tensor)] = hook.weights_map[name].to(tensor.dtype)
     fetched: dict[int, Tensor] = {}
     for module in model.modules():
-        for key, tensor in registered_tensors(module).items():
-            if tensor is not None and id(tensor) not in fetched:
-                values = stored.get(id(tensor), tensor).detach().cpu()
-                is_parameter = isinstance(tensor, nn.Parameter)
-                new = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
-                fetched[id(tensor)] = new
-            if tensor is not None:
-                setattr(module, key, fetched[id(tensor)])
+        for key, old in registered_tensors(module).items():
+            if old is None:
+                continue
+            values = stored.get(id(old), old).detach().cpu()
+            if isinstance(old, nn.Parameter):
+                values = nn.Parameter(values, old.requires_grad)
+            setattr(module, key, fetched.setdefault(id(old), values))
     # Each run of an offloaded model breaks its ties, but transformers remembers them.
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, source in getattr(model, "all_tied_weights_keys", {}).items():

@@ -25,7 +25,7 @@ MaskSource = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]
 
 def as_nni(masks: Mapping[Weight, Tensor]) -> Masks:
     """In each weight's dtype, on its device. A tied weight is listed under all of its owners."""
-    result: Masks = {}
+    result: dict[str, dict[str, Any]] = {}
     for weight, mask in masks.items():
         like = weight.tensor
         values = mask.to(like) if like.is_cpu else cache(partial(mask.to, like.device, like.dtype))
@@ -37,7 +37,7 @@ def as_nni(masks: Mapping[Weight, Tensor]) -> Masks:
 class _OnDemand(dict[str, Any]):
     """Masks are as large as their weights, so each goes to the device when it is first read."""
 
-    def __getitem__(self, key: str) -> Tensor:
+    def __getitem__(self, key: str) -> Any:
         found = super().__getitem__(key)
         return found() if callable(found) else found
 
@@ -54,7 +54,7 @@ class _OnDemand(dict[str, Any]):
         return {key: self[key] for key in self}
 
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
-    pop, popitem = MutableMapping.pop, MutableMapping.popitem  # type: ignore[assignment]
+    pop, popitem = MutableMapping.pop, MutableMapping.popitem
 
 
 def save_masks(masks: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]) -> None:

@@ -6,7 +6,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -87,9 +86,10 @@ class Surgery:
                         self._restructure(edit)
             except (LookupError, ValueError, AttributeError, TypeError) as error:
                 raise PrunusError(f"This was made for another model: {error}") from error
-            # Without its value, which would be a second copy of the weight.
-            is_value = isinstance(edit, SetValue)
-            self.edits.append(replace(edit, value=torch.empty(0)) if is_value else edit)
+            if isinstance(edit, SetValue):  # whose value would be a second copy of the weight
+                self.edits.append(SetValue(edit.tensor, torch.empty(0)))
+            else:
+                self.edits.append(edit)
 
     def set_value(self, name: str, value: Tensor) -> None:
         self.apply([SetValue(name, value)])

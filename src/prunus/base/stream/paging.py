@@ -71,7 +71,8 @@ def page_out(stream: Stream, storage: UntypedStorage) -> None:
     with writing_to(stream):
         # Written and not copied into the mapping, where a full disk would kill the process.
         path.write_bytes(memory_of(storage))
-        swap_memory(storage, UntypedStorage.from_file(str(path), True, storage.nbytes()))
+        mapped: Any = UntypedStorage.from_file(str(path), True, storage.nbytes())
+        swap_memory(storage, mapped)
     stream.mapped.add(storage)
     with suppress(OSError):  # the space returns when the storage dies. Windows waits for the end.
         path.unlink()
