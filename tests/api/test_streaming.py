@@ -19,7 +19,9 @@ from calibration_support import batches, mlp, same_state
 from torch import nn
 
 import prunus
+from prunus.base.out_of_memory import note_if_out_of_memory, reporting_out_of_memory
 from prunus.base.stream import paging
+from prunus.base.stream.journal import remembered
 from prunus.base.stream.state import current_stream
 from prunus.calibration.statistics import Statistics
 
@@ -116,6 +118,21 @@ def test_steps_of_another_run_are_not_taken(change, tmp_path):
     with prunus.streaming(tmp_path):
         prunus.prune(model, DATA[0], **options)
     assert_same(model, wanted)
+
+
+def test_a_step_that_ran_out_of_memory_is_not_recorded(tmp_path):
+    def spoilt():
+        note_if_out_of_memory(torch.OutOfMemoryError("full"))
+        return "spoilt"
+
+    with (
+        pytest.raises(torch.OutOfMemoryError),
+        prunus.streaming(tmp_path),
+        reporting_out_of_memory(),
+    ):
+        remembered("step", spoilt)
+    with prunus.streaming(tmp_path):
+        assert remembered("step", lambda: "sound") == "sound"
 
 
 def test_a_full_disk_is_reported_and_changes_nothing(tmp_path, monkeypatch):
@@ -235,7 +252,7 @@ def test_the_command_is_killed_at_random_points_and_ends_with_the_same_files(tmp
     )
     killed = str(-signal.SIGKILL)
     assert done.stdout.splitlines()[-1].split() == ["0", killed, killed, killed, "0"], done.stderr
-    assert "steps of an earlier run" in done.stderr
+    assert "finished steps" in done.stderr
     assert files("streamed") == files("whole")
     assert files("dense") == source
     assert {each.name for each in tmp_path.iterdir()} == {"dense", "text.txt", "whole", "streamed"}

@@ -126,15 +126,16 @@ def test_uniform_on_two_devices():
     assert str(model.model.layers[1].mlp.up_proj.weight.device) == OTHER
 
 
-def test_an_offloaded_model_is_offloaded_again(tmp_path):
+@pytest.mark.parametrize("main", [DEVICE, 0])
+def test_an_offloaded_model_is_offloaded_again(main, tmp_path):
     dense, data = llama(tie_word_embeddings=True), list(torch.randint(64, (4, 2, 8)))
-    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm"], DEVICE)
-    places |= {"lm_head": DEVICE, "model.layers.0": "cpu", "model.layers.1": "disk"}
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm"], main)
+    places |= {"lm_head": main, "model.layers.0": "cpu", "model.layers.1": "disk"}
     model = accelerate.dispatch_model(
         copy.deepcopy(dense), places, offload_dir=tmp_path, skip_keys="past_key_values"
     )
-    for each in dense, model:
-        prunus.prune(each, data[0], ratio=0.5, kinds="hidden", uniform=True, data=data)
+    for each, example in (dense, data[0]), (model, data[0].to(DEVICE)):
+        prunus.prune(each, example, ratio=0.5, kinds="hidden", uniform=True, data=data)
     assert model.model.layers[1].mlp.up_proj.weight.is_meta
     assert model.lm_head.weight is model.model.embed_tokens.weight
     torch.testing.assert_close(model(data[0].to(DEVICE)).logits.cpu(), dense(data[0]).logits)
@@ -217,6 +218,23 @@ def test_a_rollback_brings_back_parked_weights_and_shared_storage():
         prunus.prune(model, x, ratio=0.5, data=[x], progress=interrupt)
     torch.testing.assert_close(on_host(model), before, rtol=0, atol=0)
     assert model.layers[0][0].weight.data_ptr() == alias.data_ptr()
+
+
+def test_an_undo_without_room_leaves_the_old_values_on_the_cpu():
+    model, x = Residual().eval().to(DEVICE), torch.randn(8, 16)
+    before = on_host(model)
+
+    def crowd(stage, done, total):
+        if model.layers[0][0].out_features < 32:
+            simulated.capacity.value = 5000
+
+    with (
+        simulated.setting(simulated.capacity, 0),
+        pytest.warns(match="back on the CPU"),
+        pytest.raises(prunus.PrunusError),
+    ):
+        prunus.prune(model, x, ratio=0.5, data=[x], progress=crowd)
+    torch.testing.assert_close(on_host(model), before, rtol=0, atol=0)
 
 
 def test_timing_waits_for_the_devices_in_use(monkeypatch):

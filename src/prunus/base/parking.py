@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -60,8 +61,10 @@ class Kept:
         return self._values.device != self._device
 
     def get(self) -> Tensor:
-        """In the very storage, if something else has kept that alive."""
-        if self.is_parked:
+        """In the very storage, if that is still alive. On the host, if the device has no room."""
+        if not self.is_parked:
+            return self._values
+        with suppress(torch.OutOfMemoryError):
             if (storage := self._storage()) is None:
                 self._values = self._values.to(self._device)
             else:

@@ -16,7 +16,7 @@ def full_precision() -> Iterator[None]:
     parts = backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn
     with ExitStack() as stack:
         for part in parts:
-            stack.callback(setattr, part, "fp32_precision", part.fp32_precision)
+            stack.callback(_restore, part, part.fp32_precision)
         # torch has two sets of switches, and raises where they disagree. The older ones cannot
         # be read once a program has used the newer.
         with suppress(RuntimeError):
@@ -28,3 +28,10 @@ def full_precision() -> Iterator[None]:
         for part in parts:
             part.fp32_precision = "ieee"
         yield
+
+
+def _restore(part: Any, precision: str) -> None:
+    """A part that followed the general setting goes on following it."""
+    part.fp32_precision = "none"
+    if part.fp32_precision != precision:
+        part.fp32_precision = precision

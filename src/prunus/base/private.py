@@ -92,6 +92,11 @@ def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
     _find(storage, "_swap_data_ptr_")(other)
 
 
+def can_share_data(tensor: Tensor, other: Tensor) -> bool:
+    """Whether ``tensor.data = other`` is allowed."""
+    return bool(_find(torch, "_has_compatible_shallow_copy_type")(tensor, other))
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -111,8 +111,11 @@ class Ranks:
         """Rank 0's tensor, sent by way of ``device``. Every rank has one of this shape."""
         if self.size == 1:
             return tensor
-        if device is None and tensor.is_cpu and dist.get_backend(self._groups[0]) == "nccl":
-            device = torch.device("cuda")
+        if device is None:  # the same on every rank, though one may have parked its tensor
+            kinds = [
+                each.split(":")[0] for each in dist.get_backend_config(self._groups[0]).split(",")
+            ]
+            device = torch.device("cpu" if "cpu" in kinds else kinds[0])
         shared = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
         for group in self._groups:
             dist.broadcast(shared.view(-1).view(torch.uint8), group=group, group_src=0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from prunus.base import attributes
 from prunus.base.parking import Kept
-from prunus.base.private import registered_tensors, set_version, storage_id, version
+from prunus.base.private import can_share_data, registered_tensors, set_version, storage_id, version
 from prunus.base.quantized import Quantized, stored_bytes
 
 _MUTABLE = (dict, set, list, deque)
@@ -53,8 +55,13 @@ def point_at(tensor: Tensor, values: Tensor) -> None:
         Kept.park(tensor)
         if (tensor.dtype, tensor.device) == (values.dtype, values.device):
             tensor.set_(values)  # type: ignore[call-overload]
-        else:
+        elif can_share_data(tensor, values):
             tensor.data = values
+        else:  # a backend from outside torch
+            is_parameter = isinstance(tensor, nn.Parameter)
+            other = nn.Parameter(values, tensor.requires_grad) if is_parameter else values.detach()
+            vars(other).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, other)
 
 
 class Snapshot:
@@ -85,6 +92,13 @@ class Snapshot:
         except KeyboardInterrupt:  # half restored is the one state that must not be left
             self._restore()
             raise
+        stranded = [state for state in self._states if state.kept.is_parked]
+        if stranded:
+            warnings.warn(
+                f"The device is full, so {len(stranded)} of the model's tensors are back on the "
+                "CPU, with their old values. Free some memory, and move the model to the device.",
+                stacklevel=2,
+            )
 
     def _restore(self) -> None:
         for container in filter(None, self._empty):
@@ -116,8 +130,9 @@ class _TensorState(NamedTuple):
 
     def make_room(self) -> None:
         """The device may be full, so the new values go before any old ones return."""
-        if self.kept.is_parked:
-            point_at(self.tensor, self.tensor.new_empty(0))
+        if self.kept.is_parked and not self.tensor.is_cpu:
+            with suppress(torch.OutOfMemoryError):
+                point_at(self.tensor, self.tensor.new_empty(0))
 
     def restore(self) -> None:
         tensor, alias = self.tensor, self.kept.get()
@@ -128,7 +143,7 @@ class _TensorState(NamedTuple):
         if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
             tensor.requires_grad = self.requires_grad
         if tensor.is_leaf and tensor.grad is not self.grad:
-            tensor.grad = self.grad
+            tensor.grad = None if self.grad is None else self.grad.to(tensor.device)
 
 
 def contents_of(container: Iterable[Any]) -> list[Any]:

@@ -131,10 +131,10 @@ def _placed(call: Call, example: Call | None) -> Call:
 
 
 def beside(model: nn.Module, example: Call) -> Call:
-    """An example on the CPU moves to the model's device, unless the model takes it as it is."""
+    """An example on one other device moves to the model's, unless the model takes it there."""
     device = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
-    tensors = _tensors(example)
-    if device.type in ("cpu", "meta") or not tensors or not all(each.is_cpu for each in tensors):
+    own = {tensor.device for tensor in _tensors(example)}
+    if len(own) != 1 or device in own or torch.device("meta") in (device, *own):
         return example
     assert isinstance(example, Inputs)
     with suppress(RuntimeError), dry_run(model):

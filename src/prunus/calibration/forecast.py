@@ -59,10 +59,7 @@ class Forecast:
 def announce(
     stream: Stream, findings: Findings, example: Call, batches: list[Batch] | None, max_memory: int
 ) -> None:
-    """Log the forecast, once, and refuse a run that has no room."""
-    if stream.is_announced:
-        return
-    stream.is_announced = True
+    """Log the forecast, and refuse a run that has no room."""
     size = sum(tensor.numel() for tensor in tensors_in(example))
     examples = sum(batch.elements / size if size else 1 for batch in batches or ())
     needs = Forecast.of(findings, examples, max_memory)
@@ -82,7 +79,7 @@ def announce(
     logger.info(
         f"Streaming takes about {_gb(needs.memory)} more memory, up to {_gb(needs.disk)} in "
         f"{stream.folder}, and at least {minutes} min."
-        + f" {len(done)} steps of an earlier run are there, and need not run again."
+        + f" {len(done)} finished steps are there, and need not run again."
         * bool(done)
     )
 

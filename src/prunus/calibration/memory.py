@@ -12,6 +12,7 @@ from torch import nn
 from prunus.base.memory import LiveBytes
 from prunus.base.private import OpOverload
 from prunus.base.running import dry_run
+from prunus.base.stream.state import current_stream
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
 from prunus.calibration.watching import is_product
@@ -29,6 +30,8 @@ MAX_THREADS = 8192  # with those of each one's own pool
 
 def most_threads(model: nn.Module, max_memory: int) -> int:
     on_cpu = all(tensor.is_cpu for tensor in model.parameters())
+    if stream := current_stream():
+        on_cpu &= stream.device.type == "cpu"
     fit = int(max_memory * THREAD_SHARE) // (THREAD_BYTES if on_cpu else DEVICE_THREAD_BYTES)
     return min(max(fit, FEWEST_THREADS), MAX_THREADS // torch.get_num_threads())
 

@@ -27,7 +27,7 @@ from prunus.base.out_of_memory import note_if_out_of_memory
 from prunus.base.parking import parked
 from prunus.base.ranks import Ranks
 from prunus.base.running import Watcher
-from prunus.base.state import join, point_at
+from prunus.base.state import join, named_tensors, point_at
 from prunus.base.stream.journal import Journal, Task
 from prunus.calibration.data import Batch, reporting_padding
 from prunus.calibration.distances import relative_error
@@ -112,7 +112,13 @@ def _improved(
     pupil: _Pupil, learnt: list[_Lesson], unseen: list[_Lesson], pace: _Pace, journal: Journal
 ) -> dict[str, Tensor]:
     def inputs() -> object:
-        return pupil.old, len(learnt), [tensors_in(lesson) for lesson in (*learnt, *unseen)]
+        tensors = [named_tensors(module) for module in pupil.modules.values()]
+        return (
+            tensors,
+            list(pupil.old),
+            len(learnt),
+            [tensors_in(lesson) for lesson in (*learnt, *unseen)],
+        )
 
     return journal.step(inputs, lambda: pupil.improve(learnt, unseen, pace))
 

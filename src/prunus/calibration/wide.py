@@ -72,6 +72,7 @@ class WideMoments:
             yield x if weights is None else x.mul_(weights.to(x).sqrt()[:, None])
 
     def _mean(self, total: Tensor) -> Tensor:
+        self.ranks.gather(None)  # raises if another rank has failed
         self.ranks.all_reduce(total)
         return total.div_(max(self.count, 1))
 

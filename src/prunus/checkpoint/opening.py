@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.stream.paging import paging
+from prunus.base.stream.state import current_stream
 from prunus.checkpoint.loading import fetch, load_saved
 from prunus.checkpoint.manifest import MANIFEST, Manifest
 from prunus.libraries import opening
@@ -27,9 +29,21 @@ from prunus.libraries.stock.guard import guard_saving
 from prunus.surgery import Surgery
 
 FACTORY_AT_FOLDER = re.compile(r"(?P<factory>.+\.py:\w+)@(?P<folder>.+)")
+IN_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
-@paging()
+@contextmanager
+def _paged() -> Iterator[None]:
+    """transformers would convert weights in threads of its own, where nothing pages them."""
+    with ExitStack() as stack:
+        if current_stream() and IN_ONE_THREAD not in os.environ:
+            os.environ[IN_ONE_THREAD] = "1"
+            stack.callback(os.environ.pop, IN_ONE_THREAD)
+        stack.enter_context(paging())
+        yield
+
+
+@_paged()
 def load(folder: str | os.PathLike[str], model: Any = None) -> Any:
     """Load what ``prunus.save`` wrote, or a dense model. Nothing is unpickled, imported or run.
 
@@ -56,7 +70,7 @@ def load(folder: str | os.PathLike[str], model: Any = None) -> Any:
     return _assemble(library, location, {}) if library else _open_part(location)
 
 
-@paging()
+@_paged()
 def open_model(
     name: str,
     *,

@@ -50,6 +50,7 @@ class Session:
     progress: Progress
     held_out: list[Batch] | None = None  # this rank's, if any rank has some. Nothing fits them.
     notes: list[str] = field(default_factory=list)
+    _is_announced: bool = False
     _reference: DenseAnswers | None = None
     _broken: dict[tuple[str, int, str], Reason] = field(default_factory=dict)
 
@@ -63,7 +64,8 @@ class Session:
         self.progress("Analysing", 0, 1)
         analysis = Analysis(self.model, self.examples, uniform, self._broken)
         self.progress("Analysing", 1, 1)
-        if stream := current_stream():
+        if (stream := current_stream()) and not self._is_announced:
+            self._is_announced = True
             announce(stream, analysis.findings, self.examples[0], self.batches, self.max_memory)
         return analysis
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,7 +24,8 @@ def gathered(*models: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for model in map(unwrap, models):
             if hooks := [hook for module in model.modules() for hook in offloading_hooks(module)]:
-                device = torch.device(hooks[0].execution_device or "cpu")
+                place = hooks[0].execution_device
+                device = torch.device("cpu" if place is None else place)
                 if not current_stream():
                     stack.enter_context(opened_stream(None, device))
                 stack.enter_context(_on_the_host(model, device))
@@ -62,7 +64,7 @@ def _fetch(model: nn.Module) -> None:
             own = module.named_parameters, module.named_buffers
             for name, tensor in (pair for each in own for pair in each("", hook.place_submodules)):
                 if tensor.is_meta and id(tensor) not in stored:
-                    stored[id(tensor)] = hook.weights_map[name].to(tensor.dtype)
+                    stored[id(tensor)] = _unplaced(hook.weights_map)[name].to(tensor.dtype)
     fetched: dict[int, Tensor] = {}
     for module in model.modules():
         for key, old in registered_tensors(module).items():
@@ -77,6 +79,16 @@ def _fetch(model: nn.Module) -> None:
     for name, source in getattr(model, "all_tied_weights_keys", {}).items():
         if {name, source} <= parameters.keys() and parameters[name].equal(parameters[source]):
             _set(model, name, parameters[source])
+
+
+def _unplaced(weights: Any) -> Any:
+    """accelerate's loader would read each file onto the main device."""
+    if not hasattr(getattr(weights, "dataset", None), "device"):
+        return weights
+    weights = copy.copy(weights)
+    weights.dataset = copy.copy(weights.dataset)
+    weights.dataset.device = None
+    return weights
 
 
 def _dispatch(model: nn.Module, hooks: dict[nn.Module, Any]) -> None:

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from prunus.base.out_of_memory import require_memory
 from prunus.base.private import memory_of
 from prunus.base.stream.paging import in_memory
 from prunus.base.stream.state import Stream, current_stream, writing_to
@@ -38,9 +39,8 @@ def remembered(depends_on: object, step: Callable[[], T]) -> T:
         found: T = _read(path)
     except (OSError, SafetensorError, ValueError, LookupError, TypeError):  # absent or damaged
         found = step()
+        require_memory()  # a step that went on without it is spoilt
         _write(stream, path, found)
-    else:
-        stream.resumed += 1
     return found
 
 

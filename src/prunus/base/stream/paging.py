@@ -8,6 +8,8 @@ them. So no verb has to know, and each computes what it would in memory.
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -22,8 +24,9 @@ from prunus.base.nested import leaves, map_leaves
 from prunus.base.private import DispatchMode, OpOverload, memory_of, schema, storage_id, swap_memory
 from prunus.base.stream.state import DiskFailed, Stream, current_stream, writing_to
 
-RESIDENT_BYTES = 128 << 20  # beside the newest few, which are about to be used
+RESIDENT_BYTES = 64 << 20  # beside the newest few, which are about to be used
 NEWEST = 6
+TRIM_BYTES = 32 << 20  # that go to disk between two calls of _trim
 SMALLEST = 64 << 10  # bytes that are worth a file
 MOST_FILES = 40_000  # Linux maps 65,530 by default
 HEAVY = frozenset(
@@ -76,6 +79,16 @@ def page_out(stream: Stream, storage: UntypedStorage) -> None:
     stream.mapped.add(storage)
     with suppress(OSError):  # the space returns when the storage dies. Windows waits for the end.
         path.unlink()
+    stream.freed += storage.nbytes()
+    if stream.freed > TRIM_BYTES:
+        stream.freed = 0
+        _trim()
+
+
+def _trim() -> None:
+    """glibc keeps freed memory that lies between small blocks, which would add up with depth."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _Pager(DispatchMode):

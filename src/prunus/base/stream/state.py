@@ -31,9 +31,8 @@ class Stream:
         default_factory=weakref.WeakValueDictionary
     )
     mapped: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
+    freed: int = 0  # bytes, since memory was last handed back to the system
     is_working: bool = False  # on one layer, whose matrices must not go to disk meanwhile
-    is_announced: bool = False
-    resumed: int = 0  # steps that an earlier run had finished
 
     @property
     def steps(self) -> Path:
