@@ -52,3 +52,8 @@ def test_training_on_other_classes_keeps_the_cuts(seen):
 
 def test_the_saved_average_follows_gradual_pruning(seen):
     assert seen["gradual"] == [seen["pruned"]] * 2
+
+
+def test_the_example_ends_with_a_small_file(seen):
+    parameters, file_bytes = seen["example"]
+    assert parameters < 0.8 * seen["dense"] and file_bytes < 0.9 * 4 * seen["dense"]

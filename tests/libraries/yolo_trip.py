@@ -1,6 +1,8 @@
 """Run by test_ultralytics.py in a scratch folder. It writes the sizes along the way as JSON."""
 
 import json
+import runpy
+import sys
 from pathlib import Path
 
 import onnx
@@ -73,4 +75,11 @@ gradual.add_callback("on_train_batch_end", lambda _: pruners[0].step())
 gradual.train(data=data(80), **TRAIN | {"epochs": 2})
 seen["gradual"] = [size(gradual.trainer.model), size(gradual)]
 gradual.export(format="onnx", imgsz=64, simplify=False)
+
+example = Path(__file__).parents[2] / "examples" / "yolo.py"
+first = YOLO("dense.pt")
+first.train(data=data(80), **TRAIN)
+sys.argv = [str(example), str(first.trainer.best), data(80), "images", "--epochs", "1"]
+done = runpy.run_path(str(example))
+seen["example"] = [size(done["model"]), Path(done["file"]).stat().st_size]
 Path("seen.json").write_text(json.dumps(seen))
