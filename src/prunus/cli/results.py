@@ -21,5 +21,6 @@ def show_saved(
         output.show(report)
         loaders = "from_pretrained or prunus.load" if plain else "prunus.load"
         output.show(f"Saved in {out}. Load it with {loaders}.")
+        output.show("To serve it, pass the loaded model to prunus.compile, or see prunus export.")
     if report_file:
         report.export(report_file, title=model)
