@@ -1,5 +1,6 @@
 """Models as users hold them, and pruned models in the tools that come next."""
 
+import collections
 import copy
 from types import SimpleNamespace
 
@@ -156,3 +157,10 @@ def test_pruned_models_pass_through(tool, name, tmp_path):
     assert identities.gap([got], [case.model(*case.args)]) < (
         0.05 if tool is through_int8 else 1e-4
     )
+
+
+def test_a_module_whose_parameters_another_library_stores_is_refused():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    model[0]._parameters = collections.UserDict(model[0]._parameters)
+    with pytest.raises(prunus.PrunusError, match="0 keeps its tensors in a UserDict"):
+        prunus.prune(model, torch.ones(1, 4), ratio=0.5)

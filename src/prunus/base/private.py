@@ -119,7 +119,12 @@ def multiply_each(tensors: list[Tensor], factors: Sequence[Tensor]) -> None:
 
 def registered_tensors(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own parameters and buffers, with those that are None or occur twice."""
-    return module._parameters | module._buffers
+    return {**module._parameters, **module._buffers}
+
+
+def foreign_store(module: nn.Module) -> str | None:
+    """The class that a library has put in the place of the module's dict of parameters."""
+    return None if isinstance(module._parameters, dict) else type(module._parameters).__name__
 
 
 def rebuild_buckets(wrapper: DistributedDataParallel) -> None:

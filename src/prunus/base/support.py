@@ -10,6 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from prunus.base.compiled import Compiled
 from prunus.base.errors import PrunusError
+from prunus.base.private import foreign_store
 from prunus.base.quantized import Quantized
 from prunus.base.state import join, own_tensors
 
@@ -67,6 +68,8 @@ def _module_problem(module: nn.Module) -> str | None:
         "_packed_params" in vars(module) or "_packed_params" in module._modules
     ):
         return _QUANTISED
+    if store := foreign_store(module):
+        return f"keeps its tensors in a {store}, which prunus cannot edit. Load the original model."
     if offloading_hooks(module):
         return (
             "is offloaded by its device_map, so its weights are not in memory. "
