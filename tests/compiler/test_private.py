@@ -69,7 +69,9 @@ def test_global_hooks_are_seen():
     assert not any(private.global_hooks())
 
 
-@pytest.mark.parametrize("name", ["is_marked", "dict_version", "is_autocasting", "_lazy_clone"])
+@pytest.mark.parametrize(
+    "name", ["is_marked", "dict_version", "is_autocasting", "_lazy_clone", "_fake_mode"]
+)
 def test_with_a_private_function_gone_the_model_runs_eagerly_and_says_which(name, monkeypatch):
     monkeypatch.setattr(private, name, private._find("_C._moved"))
     model, x = nn.Linear(2, 2).eval(), torch.ones(2)

@@ -42,6 +42,7 @@ dict_version: Callable[[dict[Any, Any]], int] = _find("_C._dynamo.guards.dict_ve
 is_autocasting: Callable[[], bool] = _find("_C._is_any_autocast_enabled")
 assume: Callable[[Any], None] = _find("_check")
 _lazy_clone = _find("_lazy_clone")
+_fake_mode = _find("_subclasses.FakeTensorMode")
 _has_kernel = _find("_C._dispatch_has_kernel")
 _OBSERVERS = (
     _find("_C._len_torch_dispatch_stack"),
@@ -141,8 +142,8 @@ def cache_folder() -> Path:
         return Path(chosen, "prunus")
     try:
         user = re.sub(r"\W", "_", getpass.getuser())
-    except (KeyError, OSError):  # a container's user may have no name
-        user = f"uid_{os.getuid()}"
+    except (ImportError, KeyError, OSError):  # a container's user may have no name
+        user = f"uid_{os.getuid()}" if hasattr(os, "getuid") else "unknown_user"
     return Path(tempfile.gettempdir(), f"torchinductor_{user}", "prunus")
 
 
@@ -192,6 +193,17 @@ def load_inductor_code(source: str) -> Run:
 
     call = PyCodeCache.load(source).call
     return lambda *operands: call(list(operands))
+
+
+def blank_maker() -> Callable[[Sequence[int], torch.dtype, torch.device], Tensor]:
+    """Makes examples for export, which take no memory on their device."""
+    mode = _fake_mode()
+
+    def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        with mode:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    return blank
 
 
 def fake_like(value: Tensor, other: Any) -> Tensor:

@@ -143,16 +143,17 @@ def capture(model: nn.Module, walk: ModelWalk, request: TraceRequest) -> Capture
 def _export(
     recorder: _GraphRecorder, weights: list[Tensor], request: TraceRequest
 ) -> torch.export.ExportedProgram:
-    auto = torch.export.Dim.AUTO
+    auto, blank = torch.export.Dim.AUTO, private.blank_maker()
     inputs, input_dims = [], []
     for kind, positions in request.signature.tensor_positions():
         shape = [request.numbers[position] for position in positions]
-        inputs.append(torch.empty(shape, dtype=kind.dtype, device=kind.device))
+        inputs.append(blank(shape, kind.dtype, kind.device))
         input_dims.append({dim: auto for dim, p in enumerate(positions) if p in request.dynamic})
     count = len(recorder.float_positions)
     packed = [torch.empty(count, dtype=torch.float64, device="cpu")] if count else []
     ints = [request.numbers[position] for position in recorder.int_positions]
-    blanks = _examples_of(weights)
+    # Export would treat the weights that are tied as one.
+    blanks = [blank(weight.shape, weight.dtype, weight.device) for weight in weights]
     dims = [None] * len(blanks), input_dims, [None] * len(packed), [auto] * len(ints)
     with warnings.catch_warnings(), calls.autocasting(request.signature.autocast):
         # Filters hold for all threads, so this one must not hide the warnings of other calls.
@@ -166,24 +167,6 @@ def _export(
         if request.signature.autocast or not _is_functional(program.graph):
             program = program.run_decompositions({})
     return program
-
-
-def _examples_of(weights: list[Tensor]) -> list[Tensor]:
-    """Export would treat tied weights as one. Unwritten memory is free only on a CPU."""
-    examples = []
-    storages: set[torch.UntypedStorage] = set()
-    for weight in weights:
-        if weight.is_cpu or not _owns_memory(weight) or weight.untyped_storage() in storages:
-            examples.append(torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
-        else:
-            examples.append(weight.detach())
-            storages.add(weight.untyped_storage())
-    return examples
-
-
-def _owns_memory(weight: Tensor) -> bool:
-    is_ordinary = is_plain(weight) and weight.is_contiguous() and not weight.is_inference()
-    return is_ordinary and weight.untyped_storage().nbytes() == weight.nbytes
 
 
 def _is_functional(graph: fx.Graph) -> bool:

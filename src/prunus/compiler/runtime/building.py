@@ -18,7 +18,7 @@ from prunus.compiler.capture import calls
 from prunus.compiler.capture.calls import TraceRequest
 from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.capture.tracing import Captured, capture
-from prunus.compiler.errors import Uncapturable, summary
+from prunus.compiler.errors import Uncapturable, lack_of_memory, summary
 from prunus.compiler.kernels import native
 from prunus.compiler.kernels.backends import Kernel
 from prunus.compiler.kernels.libraries import NativeLibrary
@@ -63,6 +63,8 @@ class ProgramBuilder:
                 except Exception as error:
                     reason = f"compiling failed with {summary(error)}"
                     cause = error
+                if lack_of_memory(cause):
+                    break  # a less general graph would need as much
         raise Uncapturable(reason, requests[0].signature) from cause
 
     def _build(self, request: TraceRequest, report: Report) -> Program:
@@ -141,6 +143,8 @@ class ProgramBuilder:
         try:
             function, source = private.inductor(graph, sizes, examples)
         except Exception as error:
+            if lack_of_memory(error):
+                raise
             warnings.warn(
                 "prunus runs the rewritten graph uncompiled, because Inductor failed with "
                 + summary(error),

@@ -16,7 +16,7 @@ from prunus.base.errors import PrunusError
 from prunus.compiler import private, progress
 from prunus.compiler.capture import adapters, calls, trees
 from prunus.compiler.capture.calls import CallSignature, TraceRequest
-from prunus.compiler.errors import Uncapturable, summary
+from prunus.compiler.errors import Uncapturable, lack_of_memory, summary
 from prunus.compiler.options import Options
 from prunus.compiler.runtime import cuda, verifying
 from prunus.compiler.runtime.building import ProgramBuilder
@@ -29,6 +29,10 @@ GRAPHS_FOR_GENERATION = 4
 """Calls that take a cache keep this many times ``max_graphs``: one request needs several."""
 MIN_WASTED_GRAPHS = 12
 """Calls run eagerly after this many graphs in a row, or ``max_graphs``, that served one each."""
+MEMORY_ADVICE = (
+    "prunus ran out of memory while compiling, which needs room for a second copy of the weights. "
+    "The model is unchanged. Free some memory and call again, or call the model itself."
+)
 
 
 def require_eval(model: nn.Module) -> None:
@@ -119,6 +123,9 @@ class Engine:
         except _NotReady as waiting:
             job = waiting.job
         except Uncapturable as refusal:
+            if error := lack_of_memory(refusal):
+                error.add_note(MEMORY_ADVICE)
+                raise error from None
             reason, signature = str(refusal), refusal.signature
         # If the arguments are at fault, the model's own error says so best.
         result = eager(*args, **kwargs)
