@@ -145,6 +145,24 @@ def test_a_sequence_of_an_inverted_block_with_a_gate(shape, wide, window, count)
     assert_near(got.permute(0, 3, 1, 2), want * want.mean((2, 3), keepdim=True))
 
 
+@thorough
+@given(
+    st.tuples(st.integers(1, 2), widths, st.integers(1, 9), st.integers(1, 9)),
+    st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 2), pairs(1, 2)),
+    threads,
+)
+def test_max_pooling(shape, window, count):
+    size, stride, padding, dilation = window
+    padding = tuple(min(margin, side // 2) for margin, side in zip(padding, size, strict=True))
+    assume(all(shape[2 + i] + 2 * padding[i] > dilation[i] * (size[i] - 1) for i in range(2)))
+    torch.set_num_threads(count)
+    x = torch.randn(shape) - 1
+    x[0, -1, 0, 0] = torch.nan
+    got = native.max_pool(x.permute(0, 2, 3, 1), [*size, *stride, *padding, *dilation])
+    want = F.max_pool2d(x, size, stride, padding, dilation).permute(0, 2, 3, 1)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_result_keeps_its_values_while_later_calls_reuse_memory():
     packed = native.pack_linear(torch.eye(64))
     results = [

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import prunus
-from prunus.base.quantized import QuantizedParts, Scheme
+from prunus.base.quantized import QuantizedParts, Scheme, round_activation
 from prunus.base.rounding import round_weight, with_span
-from prunus.compiler import private
+from prunus.compiler import graphs, private
 from prunus.compiler.kernels import backends, checking, native, tuning
 from prunus.compiler.kernels.layers import FusedLayer, Geometry
 
@@ -37,12 +37,14 @@ CPU = torch.float32, torch.device("cpu")
 thorough = settings(max_examples=150, derandomize=True, deadline=None)
 widths = st.sampled_from([1, 3, 16, 33, 64, 70, 130])
 epilogues = st.tuples(st.booleans(), st.sampled_from(native.ACTIVATIONS))
+grids = st.tuples(st.sampled_from([1e-6, 0.013, 0.25, 40.0]), st.sampled_from([-128, -5, 0, 127]))
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    if not (native.is_x86() and private.has_cpp_compiler() and native.QUANTIZED.available()):
+    can_build = native.is_x86() and private.has_cpp_compiler()
+    if not (can_build and all(library.available() for library in native.LIBRARIES)):
         pytest.skip("needs AVX2 and a C++ compiler")
     before = torch.get_num_threads()
     yield
@@ -90,6 +92,57 @@ def test_convolutions(kernels, shape, outputs, window, span, after, threads):
     geometry = Geometry((outputs, shape[1], *size), *CPU, *window[1:])
     layer = tuning.example(geometry, shape, *after[::-1])
     assert_matches_reference(with_span(round_weight(layer.weight, STATIC), span), layer)
+
+
+@thorough
+@given(st.tuples(*[st.integers(1, 5)] * 3, widths), grids, st.integers(1, 3))
+def test_rounding_images(kernels, shape, grid, threads):
+    torch.set_num_threads(threads)
+    x = tuning.noise(*shape) * 3
+    extremes = torch.tensor([torch.inf, -torch.inf, 3e38, -3e38, 1e-40, 0.125, 0.375])
+    x.view(-1)[-len(extremes) :] = extremes[: x.numel()]
+    scale, zero = grid = torch.tensor(grid)
+    got, scales = native.round_images(x, grid)
+    assert torch.equal((got - 128.0 - zero) * scale, round_activation(x, scale, zero))
+    assert torch.equal(scales, scale.expand(len(x)))
+
+
+@thorough
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)),
+    widths,
+    grids,
+    epilogues,
+    st.booleans(),
+    st.integers(1, 3),
+)
+def test_a_convolution_rounds_its_result_as_the_next_would(
+    kernels, size, outputs, next_grid, after, has_nan, threads
+):
+    torch.set_num_threads(threads)
+    x, grid, next_grid = tuning.noise(*size, 8), torch.tensor([0.02, 3]), torch.tensor(next_grid)
+    x[-1, 0, 0, 0] = torch.nan if has_nan else 0
+    parts = round_weight(tuning.noise(outputs, 8, 1, 1), STATIC)
+    packed = native.pack_quantized(parts.integers(), parts.scales(), torch.ones(outputs), 0)
+    residual = tuning.noise(*size, outputs) if after[0] else None
+    operands = *native.round_images(x, grid), grid, packed, tuning.noise(outputs), residual
+    settings = [0, native.ACTIVATIONS.index(after[1]), outputs, 1, 1, 1, 1, 0, 0, 1, 1]
+    floats, _, _ = native.convolve_quantized(*operands, None, True, settings)
+    want = native.round_images(floats, next_grid)
+    assert want[1].isnan().tolist() == [False] * (len(x) - 1) + [has_nan]
+    for keeps in True, False:
+        kept, *got = native.convolve_quantized(*operands, next_grid, keeps, settings)
+        wanted = floats if keeps else floats[:0], *want
+        torch.testing.assert_close((kept, *got), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_integers_of_a_convolution_do_not_saturate(kernels, sign):
+    geometry = Geometry((2, 900, 3, 3), *CPU, (1, 1), (1, 1), (1, 1))
+    integers = torch.tensor(STATIC.limits)[:, None].expand(2, 8100)
+    parts = QuantizedParts.of(torch.empty(geometry.weight), STATIC, integers, torch.ones(2, 1))
+    layer = FusedLayer(geometry, torch.full((1, 900, 3, 4), sign * 1e20), None)
+    assert_matches_reference(with_span(parts, (-1.0, 1.0)), layer)
 
 
 @pytest.mark.parametrize("scheme", LINEAR_SCHEMES)
@@ -188,6 +241,51 @@ def test_convolutions_with_static_activations(has_kernels, monkeypatch):
     assert (
         "prunus.convolve_quantized.default" if is_native else "aten.round.default"
     ) in operators(fast)
+
+
+def residual_network():
+    def forward(m, x):
+        x = F.max_pool2d(m.stem(x).relu(), 3, 2, 1)
+        x = (x + m.widen(m.narrow(x).relu())).relu()
+        return m.left(x) + m.right(m.depthwise(x))
+
+    layers = {"stem": nn.Conv2d(3, 40, 5), "narrow": nn.Conv2d(40, 18, 3, padding=1)}
+    layers |= {"widen": nn.Conv2d(18, 40, 1), "depthwise": nn.Conv2d(40, 40, 3, 1, 1, groups=40)}
+    return Function(forward, left=nn.Conv2d(40, 7, 1), right=nn.Conv2d(40, 7, 1), **layers)
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_integers_pass_between_convolutions(kernels, generates, request, monkeypatch):
+    monkeypatch.setattr("prunus.quantization.steps.measure_damage", lambda *_: None)
+    if generates:
+        request.getfixturevalue("inductor")
+    x = torch.randn(3, 3, 14, 13)
+    model, other = (quantized(residual_network(), x, data=[x * size]) for size in (1, 2))
+    fast = prunus.compile(model, dynamic=[0])
+    assert_near(fast, model, x, tolerance=5e-3)
+    model.load_state_dict(other.state_dict())
+    assert_near(fast, model, x[:2], tolerance=5e-3)
+    x[1, 2, 3, 4] = torch.nan
+    assert fast(x).isnan().flatten(1).any(1).tolist() == [False, True, False]
+    assert fast.compilations == 1
+    steps = fast._engine._programs[0].blueprint.listing.steps
+    layers = [graphs.arguments(s) for s in steps if s.target == native.convolve_quantized]
+    results = [(layer["next_grid"] is not None, layer["keeps_floats"]) for layer in layers]
+    assert results[:3] == [(False, True), (True, False), (True, True)]
+    assert operators(fast).count("prunus.round_images.default") == len(layers) - 2 == 3
+
+
+def test_a_residual_is_overwritten_only_by_its_last_reader(kernels, monkeypatch):
+    def forward(m, x):
+        kept = m.first(x)
+        y = m.second(x) + kept
+        return m.third(x) + y, kept.flatten(2)
+
+    monkeypatch.setattr("prunus.quantization.steps.measure_damage", lambda *_: None)
+    x = torch.randn(2, 16, 24, 24)  # results of this size come from the pool
+    layers = {name: nn.Conv2d(16, 32, 1) for name in ("first", "second", "third")}
+    model = quantized(Function(forward, **layers), x, data=[x])
+    assert_near(prunus.compile(model), model, x)
 
 
 def test_a_language_model_generates_in_four_bits():

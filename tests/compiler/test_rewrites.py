@@ -87,6 +87,8 @@ LOOK_ALIKES = {
     "product of images": lambda m, x: m.mix(m.conv(x) * m.other(x)),
     "mean of rows": lambda m, x: m.mix(m.conv(x).mean(2, True)),
     "mean of channels": lambda m, x: m.conv(x).mean((1, 2), True),
+    "max pool": lambda m, x: m.mix(F.max_pool2d(m.conv(x), 3, 2, 1)) + F.max_pool2d(m.other(x), 2),
+    "max pool that rounds up": lambda m, x: F.max_pool2d(m.conv(x), 3, 2, ceil_mode=True),
     "coarser pool": lambda m, x: m.mix(pool(m.conv(x), 2)),
     "scale along the width": lambda m, x: m.conv(x) * m.vector,
     "scale that adds a dimension": lambda m, x: m.linear(x) * m.vector.view(1, 1, 1, 1, 6),

@@ -164,7 +164,10 @@ def _activations(reads: list[Read]) -> Activations:
 
 
 def _is_plain_convolution(node: Node, weight: Value) -> bool:
-    return node.name.startswith("conv") and not is_transposed(node) and _swaps(weight) == 0
+    """One in groups sums few products, so rounding its input would cost more than it saves."""
+    found = linear_map(node) if node.name.startswith("conv") else None
+    is_dense = found is not None and found.groups == 1
+    return is_dense and not is_transposed(node) and _swaps(weight) == 0
 
 
 def _summed_dim(node: Node, weight: Value) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +18,8 @@ from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 aten = torch.ops.aten
 
 PLANES = 4  # an input of so few channels is taken to be an image, which comes plane by plane
-BLOCK = 32  # how many 4-bit weights share a scale in cpp/quantized.cpp
+BLOCK = 32  # how many 4-bit weights share a scale in cpp/formats.cpp
+DOT = 4  # how many 8-bit weights one lane multiplies at a time in cpp/dots.cpp
 
 # Its relu, relu6 and hardsigmoid are left out, because they turn NaN into a number.
 _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
@@ -54,8 +56,7 @@ class Native:
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
             return emit(native.linear, *operands, activation, geometry.weight[0])
-        has_planes = geometry.weight[1] * geometry.groups <= PLANES
-        x = emit(native.interleave, layer.x) if has_planes else _pixels(emit, layer.x)
+        x = _input_pixels(emit, layer)
         residual = None if layer.residual is None else _pixels(emit, layer.residual)
         settings = _convolution_settings(layer, self.algorithm)
         result = emit(native.convolve, x, packed, bias, residual, settings)
@@ -87,13 +88,12 @@ class NativeQuantized:
         if geometry.is_linear:
             return scheme.activations != "static" and (scheme.group_size or BLOCK) % BLOCK == 0
         is_plain = len(geometry.weight) == 4 and geometry.groups == 1
-        return is_plain and geometry.dtype == torch.float32 and scheme.activations == "static"
+        return is_plain and scheme.activations == "static" and _has_native(geometry)
 
     def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         integers = self.operands.integers
         if not layer.geometry.is_linear:
-            filters = emit(aten.reshape.default, integers, list(layer.geometry.weight))
-            integers = emit(aten.flatten.using_ints, _pixels(emit, filters), 1)
+            integers = self._in_runs(emit, integers, layer.geometry)
         operands = integers, self.operands.scales, self._factors(emit, layer)
         return emit(native.pack_quantized, *operands, self.scheme.group_size or 0)
 
@@ -108,9 +108,21 @@ class NativeQuantized:
                 native.linear_quantized, *operands, *settings, self.scheme.bits, rounds_input
             )
         residual = None if layer.residual is None else _pixels(emit, layer.residual)
-        images = _pixels(emit, layer.x), packed, bias, residual, self.operands.grid
-        result = emit(native.convolve_quantized, *images, _convolution_settings(layer, "direct"))
-        return emit(aten.permute.default, result, [0, 3, 1, 2])
+        rounded = emit(native.round_images, _input_pixels(emit, layer), self.operands.grid)
+        x = emit(getitem, rounded, 0), emit(getitem, rounded, 1), self.operands.grid
+        only_floats = None, True, _convolution_settings(layer, "direct")
+        results = emit(native.convolve_quantized, *x, packed, bias, residual, *only_floats)
+        return emit(aten.permute.default, emit(getitem, results, 0), [0, 3, 1, 2])
+
+    @staticmethod
+    def _in_runs(emit: Emit, integers: Any, geometry: Geometry) -> Any:
+        """Each filter in the order of `windows_of` in cpp/quantized.cpp, with its zeros."""
+        outputs, channels, _, width = geometry.weight
+        run = channels * width if geometry.dilation[1] == 1 else channels
+        filters = _pixels(emit, emit(aten.reshape.default, integers, list(geometry.weight)))
+        runs = emit(aten.reshape.default, filters, [outputs, -1, run])
+        padded = emit(aten.constant_pad_nd.default, runs, [0, -run % DOT])
+        return emit(aten.flatten.using_ints, padded, 1)
 
     @staticmethod
     def _factors(emit: Emit, layer: FusedLayer) -> Any:
@@ -214,6 +226,11 @@ def _convolution_settings(layer: FusedLayer, algorithm: str) -> list[int]:
     channels, _, *window = geometry.weight
     codes = native.ALGORITHMS.index(algorithm), native.ACTIVATIONS.index(layer.activation)
     return [*codes, channels, *window, *geometry.stride, *geometry.padding, *geometry.dilation]
+
+
+def _input_pixels(emit: Emit, layer: FusedLayer) -> Any:
+    has_planes = layer.geometry.weight[1] * layer.geometry.groups <= PLANES
+    return emit(native.interleave, layer.x) if has_planes else _pixels(emit, layer.x)
 
 
 def _pixels(emit: Emit, image: Any) -> Any:

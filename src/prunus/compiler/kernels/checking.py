@@ -140,6 +140,13 @@ def group_norm_works(channels: int, groups: int, activation: str) -> bool:
 
 
 @functools.cache
+def pooling_works() -> bool:
+    x = noise(2, 19, 7, 6)
+    got = native.max_pool(x.permute(0, 2, 3, 1), [3, 3, 2, 2, 1, 1, 1, 1]).permute(0, 3, 1, 2)
+    return _agree(got, functional.max_pool2d(x, 3, 2, 1), "pooling", "windows of 3 by 3")
+
+
+@functools.cache
 def sequences_work() -> bool:
     """Every kind of step in one call, on an image that is large enough to run in bands."""
     wide = 131

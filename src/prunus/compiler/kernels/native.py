@@ -18,14 +18,16 @@ ACTIVATIONS = ("none", *layers.ACTIVATIONS)
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 """What linear layers, attention and norms take. Convolutions take float32."""
 
-_PANELS = "dtypes", "panels", "tiles"
+_PANELS = "dtypes", "panels", "dots", "tiles"
 CORE = NativeLibrary(
     "core", (*_PANELS, "convolution", "linear", "rows", "attention", "executor", "fingerprint")
 )
 IMAGES = NativeLibrary(
     "images", ("convolution", "depthwise", "winograd", "layers", "group_norm", "sequence")
 )
-QUANTIZED = NativeLibrary("quantized", (*_PANELS, "convolution", "quantized"))
+QUANTIZED = NativeLibrary(
+    "quantized", (*_PANELS, "convolution", "formats", "integers", "quantized")
+)
 LIBRARIES = CORE, IMAGES, QUANTIZED
 LIBRARY_OF: dict[Any, NativeLibrary] = {}
 
@@ -55,12 +57,29 @@ def _same_shape(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _convolved(x: Tensor, *operands: Any) -> Tensor:
-    sizes, settings = [], operands[-1]
+def _windowed(x: Tensor, window: list[int]) -> list[int]:
+    """The batch, height and width that are left of channels-last images."""
+    sizes = [x.shape[0]]
     for axis in range(2):
-        window, stride, padding, dilation = settings[3 + axis :: 2]
-        sizes.append((x.shape[1 + axis] + 2 * padding - dilation * (window - 1) - 1) // stride + 1)
-    return x.new_empty(x.shape[0], *sizes, settings[2])
+        size, stride, padding, dilation = window[axis::2]
+        sizes.append((x.shape[1 + axis] + 2 * padding - dilation * (size - 1) - 1) // stride + 1)
+    return sizes
+
+
+def _convolved(x: Tensor, *operands: Any) -> Tensor:
+    _, _, channels, *window = operands[-1]
+    return x.new_empty(*_windowed(x, window), channels)
+
+
+def _rounded(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(x.shape[0])
+
+
+def _convolved_and_rounded(x: Tensor, scales: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    *_, next_grid, keeps_floats, settings = operands
+    batch, *rest = _convolved(x, settings).shape
+    floats = scales.new_empty(batch if keeps_floats else 0, *rest)
+    return floats, *_rounded(scales.new_empty(0 if next_grid is None else batch, *rest))
 
 
 pack = _declare(IMAGES, "pack", "Tensor weight, int algorithm")
@@ -105,8 +124,22 @@ linear_quantized = _declare(
     f"{_LAYER}, Tensor down, Tensor up, int activation, int features, int bits, bool rounds_input",
     lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-3]),
 )
+round_images = _declare(
+    QUANTIZED, "round_images", "Tensor x, Tensor grid", _rounded, returns="(Tensor, Tensor)"
+)
 convolve_quantized = _declare(
-    QUANTIZED, "convolve_quantized", f"{_LAYER}, Tensor grid, int[] settings", _convolved
+    QUANTIZED,
+    "convolve_quantized",
+    "Tensor x, Tensor scales, Tensor grid, Tensor packed, Tensor? bias, Tensor? residual, "
+    "Tensor? next_grid, bool keeps_floats, int[] settings",
+    _convolved_and_rounded,
+    returns="(Tensor, Tensor, Tensor)",
+)
+max_pool = _declare(
+    IMAGES,
+    "max_pool",
+    "Tensor x, int[] window",
+    lambda x, window: x.new_empty(*_windowed(x, window), x.shape[3]),
 )
 average = _declare(
     IMAGES, "average", "Tensor x", lambda x: x.new_empty(x.shape[0], 1, 1, x.shape[3])

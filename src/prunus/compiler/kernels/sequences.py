@@ -17,7 +17,7 @@ _PERMUTE = torch.ops.aten.permute.default
 
 
 def join(graph: fx.Graph) -> None:
-    _cancel_permutes(graph)
+    cancel_permutes(graph)
     runs = itertools.groupby(graph.nodes, key=lambda node: node.target in native.STEPS)
     for run in [list(nodes) for is_native, nodes in runs if is_native]:
         while run:
@@ -27,7 +27,7 @@ def join(graph: fx.Graph) -> None:
             del run[start:]
 
 
-def _cancel_permutes(graph: fx.Graph) -> None:
+def cancel_permutes(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=_PERMUTE):
         inner = node.args[0]
         if inner.target == _PERMUTE:

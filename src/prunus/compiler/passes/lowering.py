@@ -14,7 +14,7 @@ from prunus.compiler import graphs
 from prunus.compiler.graphs import value
 from prunus.compiler.kernels import checking, layers, native, sequences, tuning
 from prunus.compiler.kernels.backends import Kernel, as_float_vector
-from prunus.compiler.passes import patterns, rewrite
+from prunus.compiler.passes import patterns, quantized, rewrite
 
 aten = torch.ops.aten
 
@@ -41,6 +41,8 @@ def _lower_between_layers(node: fx.Node) -> None:
         _lower_cache_growth(node)
     elif _is_average(node) and _is_native_result(node.args[0]):
         _lower_pixels(node, native.average, node.args[:1])
+    elif node.target == aten.max_pool2d.default and _is_native_result(node.args[0]):
+        _lower_max_pool(node)
     elif norm := patterns.find_norm(node):
         _lower_norm(norm)
     elif rotation := patterns.find_rotation(node):
@@ -155,7 +157,9 @@ def _lower_group_norm(node: fx.Node) -> None:
 def _is_native_result(node: Any) -> bool:
     """Small operators are left to Inductor, unless they would interrupt a run of native ones."""
     is_permuted = getattr(node, "target", None) == aten.permute.default
-    return is_permuted and node.args[0].target in native.STEPS and node.args[1] == [0, 3, 1, 2]
+    if not is_permuted or node.args[1] != [0, 3, 1, 2]:
+        return False
+    return node.args[0].target in native.STEPS or quantized.maker_of(node.args[0]) is not None
 
 
 def _is_average(node: fx.Node) -> bool:
@@ -168,11 +172,29 @@ def _is_average(node: fx.Node) -> bool:
 def _gated(node: fx.Node) -> list[Any]:
     """An image and a factor for each channel, whose product only convolutions read."""
     is_product = node.target == aten.mul.Tensor and all(map(_is_native_result, node.args))
-    if is_product and all(user.target == aten.conv2d.default for user in node.users):
+    if is_product and all(map(_is_convolution, node.users)):
         for image, factors in itertools.permutations(node.all_input_nodes, 2):
             if graphs.same_sizes(value(factors).shape, [*value(image).shape[:2], 1, 1]):
                 return [image, factors]
     return []
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    """An integer one has been lowered already, and starts by rounding the pixels."""
+    if node.target == aten.permute.default:
+        return all(user.target == native.round_images for user in node.users)
+    return bool(node.target == aten.conv2d.default)
+
+
+def _lower_max_pool(node: fx.Node) -> None:
+    x, size, stride, padding, dilation, rounds_up = graphs.arguments(node).values()
+    settings = size, stride or size, padding, dilation
+    window = [number for pair in settings for number in (*pair, *pair)[:2]]
+    is_fixed = all(isinstance(number, int) for number in window)
+    if is_fixed and not rounds_up and checking.pooling_works():
+        with graphs.emitting_before(node) as emit:
+            result = emit(native.max_pool, x.args[0], window)
+            graphs.replace(node, emit(aten.permute.default, result, [0, 3, 1, 2]))
 
 
 def _lower_pixels(node: fx.Node, target: Any, images: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from prunus.base.quantized import Scheme, quantized_parts
 from prunus.compiler import graphs
 from prunus.compiler.capture.weights import AdaptedWeight, Part
 from prunus.compiler.graphs import Emit, value
-from prunus.compiler.kernels import checking, layers
+from prunus.compiler.kernels import checking, layers, native, sequences
 from prunus.compiler.kernels.backends import NativeQuantized, QuantizedOperands
 
 aten = torch.ops.aten
@@ -79,6 +80,29 @@ def lower(graph: fx.Graph) -> None:
             result = kernel.apply(emit, layer, kernel.pack(emit, layer))
         graphs.replace_chain(layer.nodes, result)
     graph.eliminate_dead_code()
+
+
+def pass_integers(graph: fx.Graph) -> None:
+    """A convolution rounds its result for the next one, and keeps floats only if they are read."""
+    roundings = graph.find_nodes(op="call_function", target=native.round_images)
+    if roundings:
+        sequences.cancel_permutes(graph)
+    for rounding in roundings:
+        floats, grid = rounding.args
+        maker = maker_of(floats)
+        if maker is None or graphs.arguments(maker)["next_grid"] is not None:
+            continue
+        for part in list(rounding.users):
+            part.args = maker, part.args[1] + 1
+        graph.erase_node(rounding)
+        changes = {"next_grid": grid, "keeps_floats": bool(floats.users)}
+        maker.args = tuple((graphs.arguments(maker) | changes).values())
+
+
+def maker_of(pixels: Any) -> fx.Node | None:
+    """The integer convolution whose floating-point result this is."""
+    is_made = pixels.target is getitem and pixels.args[0].target == native.convolve_quantized
+    return pixels.args[0] if is_made else None
 
 
 def round_inputs(graph: fx.Graph) -> None:

@@ -93,6 +93,7 @@ class ProgramBuilder:
         if on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
         lowering.lower(graph, self.kernels, use_native=use_native)
+        quantized.pass_integers(graph)
         gains = on_gpu or (builds_cpp and costs.is_worth_fusing(graph, layer_seconds))
         generates = self.options.codegen and gains
         if generates and not on_gpu:

@@ -47,10 +47,10 @@ float softmax(float* scores, Int seen, Int width, float scale, const float* mask
     score.store(scores + at);
     top = at::vec::clamp_min(score, top);
   });
-  const float highest = reduce(top, [](float a, float b) { return std::max(a, b); });
-  const Int done = highest == -INFINITY ? 0 : whole_vectors(seen);
+  const float peak = highest(top);
+  const Int done = peak == -INFINITY ? 0 : whole_vectors(seen);
   for (Int at = 0; at < done; at += LANES) {
-    const Vec exponent = (Vec::loadu(scores + at) - Vec(highest)) * Vec(LOG2_E);
+    const Vec exponent = (Vec::loadu(scores + at) - Vec(peak)) * Vec(LOG2_E);
     const Vec weight = power_of_two(at::vec::clamp_min(exponent, Vec(-127.f)));
     weight.store(scores + at);
     sum += weight;
@@ -95,7 +95,7 @@ Tensor attend_in_blocks(const Tensor& q, const Tensor& k, const Tensor& v, const
       for (Int at = 0; at < reach; at += PANEL) {
         const float* panel = keys + at * depth;
         const Tile tile = {rows.data(), &by_feature, panel, panel + PANEL * depth,
-                           0,           scores + at, line};
+                           0,           scores + at, line,  std::min(PANEL, reach - at)};
         multiply_rows(tile, count);
       }
       for (Int row = 0; row < count; ++row) {

@@ -15,9 +15,18 @@ struct Image {
 struct Window {
   Int height, width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
 
+  static Window of(at::IntArrayRef numbers) {
+    Window window;
+    std::memcpy(&window, numbers.slice(0, 8).data(), sizeof window);
+    return window;
+  }
+
   bool is_pointwise() const { return height * width * stride_y * stride_x == 1 && !pad_y && !pad_x; }
   Int reach_y() const { return (height - 1) * dilation_y + 1; }
   Int reach_x() const { return (width - 1) * dilation_x + 1; }
+  // The output's height and width, from the input's.
+  Int steps_y(Int size) const { return (size + 2 * pad_y - reach_y()) / stride_y + 1; }
+  Int steps_x(Int size) const { return (size + 2 * pad_x - reach_x()) / stride_x + 1; }
 };
 
 struct Problem {

@@ -84,14 +84,14 @@ const float* floats_of(const std::optional<Tensor>& tensor) {
   return tensor ? tensor->const_data_ptr<float>() : nullptr;
 }
 
-template <class Combine>
-INLINE float reduce(Vec vector, const Combine& combine) {
-  float lanes[LANES];
-  vector.store(lanes);
-  UNROLL for (int half = LANES / 2; half > 0; half /= 2)
-    UNROLL for (int lane = 0; lane < half; ++lane)
-      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-  return lanes[0];
+INLINE float highest(Vec vector) {
+#ifdef CPU_CAPABILITY_AVX512
+  return _mm512_reduce_max_ps(vector);
+#else
+  __m128 top = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps(vector, 1));
+  top = _mm_max_ps(top, _mm_movehl_ps(top, top));
+  return _mm_cvtss_f32(_mm_max_ss(top, _mm_movehdup_ps(top)));
+#endif
 }
 
 INLINE float total(Vec vector) {

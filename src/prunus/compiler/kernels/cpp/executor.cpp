@@ -53,12 +53,11 @@ class Plan {
     Parser parser = {code, numbers, texts, std::vector<Int>(inputs + instructions.size(), -1)};
     for (Instruction& instruction : instructions) {
       instruction = parser.instruction();
-      parser.last_reader[inputs + parser.index] = parser.index;
       ++parser.index;
     }
     outputs = parser.operand(c10::ListType::ofTensors());
     for (size_t place = inputs; place < parser.last_reader.size(); ++place)
-      if (const Int reader = parser.last_reader[place]; reader < parser.index)
+      if (const Int reader = parser.last_reader[place]; reader >= 0 && reader < parser.index)
         instructions[reader].last_uses.push_back(place);
   }
 
@@ -68,12 +67,15 @@ class Plan {
     TORCH_CHECK(Int(sizes.size() + tensors.size()) == inputs, "the plan takes other inputs");
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    prefetch();
     std::vector<IValue> values, stack;
     values.reserve(inputs + instructions.size());
     values.insert(values.end(), sizes.begin(), sizes.end());
     values.insert(values.end(), tensors.begin(), tensors.end());
     for (const Instruction& instruction : instructions) {
       for (const Operand& operand : instruction.operands) stack.push_back(operand.get(values));
+      // Released first, so that an operator can tell which operands are its own to overwrite.
+      for (const Int place : instruction.last_uses) values[place] = IValue();
       if (instruction.target) {
         instruction.target->callBoxed(stack);
         values.push_back(stack.size() == 1 ? std::move(stack[0]) : c10::ivalue::Tuple::create(stack));
@@ -81,12 +83,19 @@ class Plan {
         values.push_back(item_of(stack[0], stack[1].toInt()));
       }
       stack.clear();
-      for (const Int place : instruction.last_uses) values[place] = IValue();
     }
     return outputs.get(values).toTensorVector();
   }
 
  private:
+  // Between calls the plan leaves the cache, and each operand would then wait for memory in turn.
+  void prefetch() const {
+    for (const Instruction& instruction : instructions) {
+      __builtin_prefetch(instruction.last_uses.data());
+      for (const Operand& operand : instruction.operands) __builtin_prefetch(&operand.constant);
+    }
+  }
+
   struct Parser {
     at::IntArrayRef code;
     at::ArrayRef<at::Scalar> numbers;

@@ -30,13 +30,10 @@ struct Layer {
       : weights(packed.const_data_ptr<float>()),
         bias(bias ? bias->const_data_ptr<float>() : nullptr),
         algorithm(Algorithm(settings[0])), activation(Activation(settings[1])),
-        channels(settings[2]) {
-    std::memcpy(&window, settings.slice(3, 8).data(), sizeof window);
-  }
+        channels(settings[2]), window(Window::of(settings.slice(3))) {}
 
   std::array<Int, 4> shape(const Image& in) const {
-    return {in.batch, (in.height + 2 * window.pad_y - window.reach_y()) / window.stride_y + 1,
-            (in.width + 2 * window.pad_x - window.reach_x()) / window.stride_x + 1, channels};
+    return {in.batch, window.steps_y(in.height), window.steps_x(in.width), channels};
   }
 
   void run(const Image& in, Int height, float* to, const float* residual = nullptr) const {

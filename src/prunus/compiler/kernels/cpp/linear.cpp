@@ -79,6 +79,15 @@ Tensor linear(const Tensor& given, const Tensor& packed, const std::optional<Ten
     return narrowed(call.result, dtype);
   }
 #endif
+#if HAS_BFLOAT16_DOTS
+  if (dtype == at::kBFloat16) {
+    const ByteRows rows = {bytes_of(x), {{0, depth * 2}}, depth * 2};
+    multiply_dots<false>(product, rows, [&](float* sums, Int row, Int count, Int index) {
+      product.out.finish(sums, PANEL, row, count, index * PANEL, product.width(index));
+    });
+    return narrowed(call.result, dtype);
+  }
+#endif
   const Tensor wide = widened(x);
   product.x = wide.const_data_ptr<float>();
   if (dtype == at::kBFloat16) {

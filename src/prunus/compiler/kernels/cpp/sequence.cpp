@@ -61,6 +61,34 @@ Tensor gate(const Tensor& given, const Tensor& by) {
   return result;
 }
 
+// The largest value of each channel in each window, or NaN if there is one.
+Tensor max_pool(const Tensor& given, at::IntArrayRef settings) {
+  const Tensor x = given.contiguous();
+  const Image in = image_of(x);
+  const Window window = Window::of(settings);
+  const Int height = window.steps_y(in.height), width = window.steps_x(in.width);
+  Tensor result = new_result({in.batch, height, width, in.channels});
+  float* all = result.mutable_data_ptr<float>();
+  each(in.batch * height, [&](Int row) {
+    const Int top = row % height * window.stride_y - window.pad_y;
+    std::vector<const float*> pixels(window.height * window.width);
+    for (Int place = 0; place < width; ++place) {
+      const Int left_edge = place * window.stride_x - window.pad_x;
+      Int count = 0;
+      for (Int y = top; y < top + window.reach_y(); y += window.dilation_y)
+        for (Int x = left_edge; x < left_edge + window.reach_x(); x += window.dilation_x)
+          if (in.has(y, x)) pixels[count++] = in.at(row / height, y, x);
+      float* to = all + (row * width + place) * in.channels;
+      by_vectors(in.channels, [&](Int at, Int left) __attribute__((always_inline)) {
+        Vec largest(-INFINITY);
+        for (Int k = 0; k < count; ++k) largest = at::vec::maximum(load(pixels[k] + at, left), largest);
+        store(largest, to + at, left);
+      });
+    }
+  });
+  return result;
+}
+
 // In the order of STEPS in native.py, which also describes the plan.
 enum Step { CONVOLVE, INTERLEAVE, AVERAGE, GATE };
 constexpr size_t OPERANDS = 4, SETTINGS = 11, STEP_LENGTH = 1 + OPERANDS + SETTINGS;
@@ -137,5 +165,6 @@ TORCH_LIBRARY_IMPL(prunus, CPU, library) {
   library.impl("interleave", interleave);
   library.impl("average", average);
   library.impl("gate", gate);
+  library.impl("max_pool", max_pool);
   library.impl("sequence", sequence);
 }
