@@ -1,9 +1,9 @@
-"""Time prunus.compile against eager PyTorch and four other ways to run a model fast.
+"""Time prunus.compile against eager PyTorch and other ways to run a model fast.
 
     pip install -e ".[benchmarks]"
     python benchmarks/compile.py --models resnet18 bert --threads 1 2 --batches 1 8
 
-Each row comes from one interleaved run. After it, every weight is changed in place and each
+Each row comes from one interleaved run. After it, every weight is changed in place and each float32
 contender's output is compared with the eager model's again. Rows are added to ``--results``, and
 those that it already holds are not run again.
 """
@@ -16,10 +16,11 @@ import os
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from compile_models import MODELS, build
-from compile_runtimes import OnnxRuntime, OpenVino
+from compile_runtimes import OnnxRuntime, OnnxRuntimeInt8, OpenVino, OpenVinoInt8
 
 import prunus
 from prunus.base.timing import compare
@@ -51,6 +52,20 @@ def pruned_and_compiled(model, inputs):
     return compiled(model, inputs)
 
 
+def quantize(model, inputs):
+    """Every layer, as the others do: which ones are sensitive says nothing with random weights."""
+    if any(isinstance(module, torch.nn.Conv2d) for module in model.modules()):
+        with mock.patch("prunus.quantization.steps.measure_damage", lambda *_: None):
+            prunus.quantize(model, inputs, bits=8, data=[inputs], move_outliers=False)
+    else:
+        prunus.quantize(model, inputs, bits=8, activations="dynamic")
+    return model
+
+
+def quantized_and_compiled(model, inputs):
+    return compiled(quantize(model, inputs), inputs)
+
+
 CONTENDERS = {
     "eager": eager,
     "torch.compile": torch_compile,
@@ -59,14 +74,17 @@ CONTENDERS = {
     "openvino": OpenVino,
     "prunus": compiled,
     "pruned": pruned_and_compiled,
+    "onnxruntime-int8": OnnxRuntimeInt8,
+    "openvino-int8": OpenVinoInt8,
+    "prunus-int8": quantized_and_compiled,
 }
 
 
 def agrees(calls, models, inputs):
     wanted = {model: model(*inputs) for model in set(models.values())}
     return {
-        name: bool((call() - (want := wanted[models[name]])).abs().max() <= 1e-3 * want.abs().max())
-        for name, call in calls.items()
+        name: bool((calls[name]() - (want := wanted[model])).abs().max() <= 1e-3 * want.abs().max())
+        for name, model in models.items()
     }
 
 
@@ -80,15 +98,16 @@ def measure(name, threads, batch, contenders, rounds, seconds):
     torch.compiler.reset()
     model, inputs = build(name, batch)
     # torch.compile's kernels ask for write access to weights, which prunus would take for edits.
-    apart = "prunus", "pruned"
+    apart = "prunus", "pruned", "prunus-int8"
     models = {key: copy.deepcopy(model) if key in apart else model for key in contenders}
     calls = {key: CONTENDERS[key](models[key], inputs) for key in contenders}
+    models = {key: each for key, each in models.items() if not key.endswith("int8")}
     right = agrees(calls, models, inputs)
     # A pause lets one runtime's worker threads stop spinning before the next runtime starts.
     paced = {}
     for key, call in calls.items():
         paced |= {key: call, f"after {key}": lambda: time.sleep(0.01)}
-    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=0, clock=clock(threads))
+    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=1, clock=clock(threads))
     load = os.getloadavg()[0]
     for weight in {weight for model in models.values() for weight in model.parameters()}:
         weight.mul_(0.9)
@@ -106,8 +125,9 @@ def measure(name, threads, batch, contenders, rounds, seconds):
 
 def table(rows):
     """Shares of eager latency, and their geometric means for each thread count and batch size."""
-    names = list(CONTENDERS)[1:]
-    lines = [f"| Threads | Batch | Model | Eager, ms | {' | '.join(names)} |", "|---" * 10 + "|"]
+    names = [name for name in list(CONTENDERS)[1:] if any(name in row["ratio"] for row in rows)]
+    lines = [f"| Threads | Batch | Model | Eager, ms | {' | '.join(names)} |"]
+    lines.append("|---" * (4 + len(names)) + "|")
     for setting in sorted({(row["threads"], row["batch"]) for row in rows}):
         found = [row for row in rows if (row["threads"], row["batch"]) == setting]
         found.sort(key=lambda row: MODELS.index(row["model"]))
@@ -122,7 +142,8 @@ def table(rows):
             lines.append(f"| {' | '.join([*map(str, setting), *labels, *cells])} |")
     for check in "right", "follows":
         passed = {n: [row[check][n] for row in rows if n in row[check]] for n in names}
-        lines.append(f"{check}: " + ", ".join(f"{n} {sum(p)}/{len(p)}" for n, p in passed.items()))
+        counts = [f"{name} {sum(each)}/{len(each)}" for name, each in passed.items() if each]
+        lines.append(f"{check}: {', '.join(counts)}")
     return "\n".join(lines)
 
 

@@ -4,14 +4,16 @@
     python benchmarks/compile_decode.py --bits 32 16 8 4 --threads 1 2
 
 llama.cpp's llama-bench and llama-quantize must be on the PATH, and the model must be a Llama.
+Build them for this processor: some packages use no vector instructions beyond SSE.
 prunus is timed through generate(), with its sampling loop; llama-bench times only the model.
-On one thread, times are processor time. Weights are rounded without data, which leaves the speed
-as it is.
+The two take turns, and on one thread times are processor time. Weights are rounded without data,
+which leaves the speed as it is.
 """
 
 import argparse
-import json
+import math
 import os
+import resource
 import subprocess
 import tempfile
 import time
@@ -21,6 +23,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import prunus
+from prunus.base.timing import time_once
 
 PROMPT, TOKENS, ROUNDS = 128, 48, 3
 GGUF_TYPES = {32: "F32", 16: "BF16", 8: "Q8_0", 4: "Q4_0"}
@@ -35,27 +38,37 @@ def load(name, bits):
     return model
 
 
-def best_time(call, threads):
-    clock = time.process_time if threads == 1 else time.perf_counter
-    times = []
-    for _ in range(ROUNDS):
-        start = clock()
-        call()
-        times.append(clock() - start)
-    return min(times)
+def generating(model, length, count):
+    ids = torch.arange(100, 100 + length)[None]
+    return lambda: model.generate(ids, min_new_tokens=count, max_new_tokens=count)
 
 
-def speeds(model, threads):
-    """Tokens a second, for the prompt and for decoding."""
+def llama_bench(path, prompt, tokens, repeats):
+    sizes = ["-p", prompt, "-n", tokens, "-r", repeats, "-t", torch.get_num_threads()]
+    command = ["llama-bench", "-m", path, "--no-warmup", *map(str, sizes)]
+    return lambda: subprocess.run(command, check=True, capture_output=True)
 
-    def generate(length, count):
-        ids = torch.arange(100, 100 + length)[None]
-        return lambda: model.generate(ids, min_new_tokens=count, max_new_tokens=count)
 
-    generate(8, 3)()
-    prompt = best_time(generate(PROMPT, 1), threads)
-    decoding = best_time(generate(2, TOKENS + 1), threads) - best_time(generate(2, 1), threads)
-    return PROMPT / prompt, TOKENS / decoding
+def clock():
+    if torch.get_num_threads() > 1:
+        return time.perf_counter()
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def speeds(model, path):
+    """Tokens a second. Each is from two runs that differ by so many tokens, at their best."""
+    cases = [
+        (PROMPT, generating(model, PROMPT, 1), lambda: None),
+        (3 * PROMPT, llama_bench(path, PROMPT, 0, 4), llama_bench(path, PROMPT, 0, 1)),
+        (TOKENS, generating(model, 2, TOKENS + 1), generating(model, 2, 1)),
+        (2 * TOKENS, llama_bench(path, 0, TOKENS, 3), llama_bench(path, 0, TOKENS, 1)),
+    ]
+    generating(model, 8, 3)()
+    best = {call: math.inf for _, *calls in cases for call in calls}
+    for call in list(best) * ROUNDS:
+        best[call] = min(best[call], time_once(call, clock))
+    return [tokens / (best[longer] - best[shorter]) for tokens, longer, shorter in cases]
 
 
 def write_gguf(model, path):
@@ -81,24 +94,6 @@ def write_gguf(model, path):
     writer.close()
 
 
-def llama_cpp_speeds(path, threads):
-    def run(prompt, tokens, repeats):
-        sizes = ["-p", prompt, "-n", tokens, "-r", repeats, "-t", threads]
-        command = ["llama-bench", "-m", path, "-o", "json", *map(str, sizes)]
-        start = sum(os.times()[2:4])
-        output = subprocess.run(command, check=True, capture_output=True).stdout
-        return sum(os.times()[2:4]) - start, max(json.loads(output)[0]["samples_ts"])
-
-    def speed(prompt, tokens):
-        seconds, own = run(prompt, tokens, ROUNDS + 1)
-        if threads > 1:
-            return own
-        loading_and_one_round, _ = run(prompt, tokens, 1)
-        return ROUNDS * (prompt + tokens) / (seconds - loading_and_one_round)
-
-    return speed(PROMPT, 0), speed(0, TOKENS)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -116,10 +111,7 @@ def main():
             fast = prunus.compile(load(options.model, bits))
             for threads in options.threads:
                 torch.set_num_threads(threads)
-                pairs = zip(
-                    speeds(fast, threads), llama_cpp_speeds(converted, threads), strict=True
-                )
-                cells = " | ".join(f"{speed:.0f}" for pair in pairs for speed in pair)
+                cells = " | ".join(f"{speed:.0f}" for speed in speeds(fast, converted))
                 print(f"| {threads} | {bits} | {cells} |", flush=True)
 
 

@@ -10,13 +10,12 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
 from collections import Counter, defaultdict
 
 import torch
+from compile_limits import fastest, limits
 from compile_models import MODELS, build
 from compile_runtimes import OnnxRuntime, OpenVino
-from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch.profiler import profile, record_function
 
 import prunus
@@ -25,40 +24,6 @@ CALLS = 7
 KINDS = dict.fromkeys(["conv", "sequence"], "conv")
 KINDS |= dict.fromkeys(["linear", "gemm", "matmul", "fullyconnected"], "products")
 KINDS |= dict.fromkeys(["attend", "attention", "softmax"], "products")
-
-# Twelve independent chains keep both multiply-add units busy.
-PEAK = """
-#include <ATen/cpu/vec/vec.h>
-using Vec = at::vec::Vectorized<float>;
-using Register = float __attribute__((vector_size(sizeof(Vec))));
-extern "C" void kernel(float* data, long steps) {
-  Register sum[12];
-  const Vec factor(data[0]), offset(data[1]);
-  for (int i = 0; i < 12; ++i) sum[i] = Vec(data[2 + i]);
-  for (long step = 0; step < steps; step += 12 * Vec::size())
-    _Pragma("GCC unroll 12") for (auto& x : sum) x = at::vec::fmadd(Vec(x), factor, offset);
-  for (auto& x : sum) Vec(x).store(data), data += Vec::size();
-}
-"""
-
-
-def fastest(call):
-    times = []
-    for _ in range(CALLS):
-        start = time.process_time()
-        call()
-        times.append(time.process_time() - start)
-    return min(times)
-
-
-def limits():
-    """Multiply-adds and bytes read from memory, in billions a second."""
-    kernel = CppPythonBindingsCodeCache.load_pybinding(["float*", "long"], PEAK, needs_vec_isa=True)
-    large = torch.ones(1 << 27)
-    return {
-        "peak_gmacs": round(2 / fastest(lambda: kernel(torch.rand(256), 2 * 10**9)), 1),
-        "memory_gbs": round(large.nbytes / 1e9 / fastest(large.sum), 1),
-    }
 
 
 def by_kind(milliseconds):
@@ -124,7 +89,7 @@ def main():
             row |= {"onnxruntime": onnx_runtime(model, inputs), "openvino": openvino(model, inputs)}
             row["prunus"] = ours(model, inputs)
         rate = row["gmacs"] / row["prunus"]["all"] * 1000
-        print(json.dumps(row | {"of_peak": round(rate / machine["peak_gmacs"], 2)}), flush=True)
+        print(json.dumps(row | {"of_peak": round(rate / machine["float32"], 2)}), flush=True)
 
 
 if __name__ == "__main__":
