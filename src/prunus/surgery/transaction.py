@@ -40,7 +40,9 @@ class Surgery:
     a deep copy, adds up over several prunings, and holds when only a part of a model is pruned.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, keeps_values: bool = False) -> None:
+        """Without ``keeps_values``, ``edits`` holds no second copy of a new value."""
+        self._keeps_values = keeps_values
         *self._wrappers, self.model = wrappers(model)
         self.edits: list[Edit] = []
         self._copied: dict[int, Any] = {}
@@ -86,7 +88,7 @@ class Surgery:
                         self._restructure(edit)
             except (LookupError, ValueError, AttributeError, TypeError) as error:
                 raise PrunusError(f"This was made for another model: {error}") from error
-            if isinstance(edit, SetValue):  # whose value would be a second copy of the weight
+            if isinstance(edit, SetValue) and not self._keeps_values:
                 self.edits.append(SetValue(edit.tensor, torch.empty(0)))
             else:
                 self.edits.append(edit)

@@ -133,7 +133,7 @@ class UnitPruning:
     def _shrink(self, structure: Structure, keep: Keep, ticket: Ticket | None = None) -> None:
         checks = list(self._checks())
         # The bare model, since a trainer may have wrapped it out of our sight.
-        with Surgery(self._model) as surgery, self._copies.cutting() as factors:
+        with Surgery(self._model, keeps_values=True) as surgery, self._copies.cutting() as factors:
             before = {name: x.detach() for name, x in named_tensors(self._model).items()}
             values = {} if ticket is None else ticket.values
             surgery.apply(SetValue(name, value) for name, value in values.items())
