@@ -326,3 +326,12 @@ def test_attention_keeps_nan():
     q, k = torch.ones(1, 1, 2, 4), torch.ones(1, 1, 3, 4)
     q[0, 0, 1, 0] = torch.nan
     assert native.attend(q, k, k, None, False, 1.0).isnan().any(-1).flatten().tolist() == [0, 1]
+
+
+def test_packed_weights_that_share_memory_outlive_their_neighbours():
+    x, weights = torch.randn(1, 512), torch.randn(40, 500, 512)
+    packed = [native.pack_linear(weight) for weight in weights]
+    kept = packed[::7]
+    packed = [native.pack_linear(-weight) for weight in weights]
+    for ours, weight in zip(kept, weights[::7], strict=True):
+        assert_near(native.linear(x, ours, None, None, 0, 500), x.double() @ weight.double().T)

@@ -167,8 +167,12 @@ def _sequenced(operands: list[Tensor], plan: list[int]) -> Tensor:
 sequence = _declare(IMAGES, "sequence", "Tensor[] operands, int[] plan", _sequenced)
 
 plan = _declare(CORE, "plan", "int[] code, Scalar[] numbers, str[] texts")
+hold = _declare(CORE, "hold", "Tensor[] weights")
 execute = _declare(
-    CORE, "execute", "Tensor plan, Scalar[] sizes, Tensor[] tensors", returns="Tensor[]"
+    CORE,
+    "execute",
+    "Tensor plan, Scalar[] sizes, Tensor[] tensors, Tensor held",
+    returns="Tensor[]",
 )
 fingerprint = _declare(CORE, "fingerprint", "Tensor[] tensors", returns="int")
 """A hash of the tensors' memory, shapes, versions and copy-on-write marks."""

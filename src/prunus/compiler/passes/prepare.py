@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 from prunus.compiler import graphs, private
 from prunus.compiler.capture.watch import Stamp, TensorWatch
 from prunus.compiler.capture.weights import AdaptedWeight
+from prunus.compiler.kernels import native
 from prunus.compiler.steps import Step, StepInput
 
 aten = torch.ops.aten
@@ -132,6 +134,15 @@ def _derived_nodes(graph: fx.Graph) -> set[fx.Node]:
     return derived
 
 
+class WeightList(list[Tensor]):
+    """The derived weights that one program takes."""
+
+    @functools.cached_property
+    def held(self) -> Tensor:
+        """The list in C++. Converting it for each token would cost as much as several layers."""
+        return native.hold(self)  # type: ignore[no-any-return]
+
+
 class WeightStore:
     """The one copy of the derived weights, which all graphs of a model share."""
 
@@ -140,9 +151,18 @@ class WeightStore:
         self.kernels: dict[object, Any] = {}
         self._derivations: dict[str, Derivation] = {}
         self._stamps: dict[str, Stamp] = {}
+        self._selections: dict[int, tuple[list[str], WeightList]] = {}
+        self._empties: dict[Hashable, Tensor] = {}
+
+    def select(self, keys: list[str]) -> WeightList:
+        """The same list for the same list of keys, until a value changes."""
+        if id(keys) not in self._selections:
+            self._selections[id(keys)] = keys, WeightList(self.values[key] for key in keys)
+        return self._selections[id(keys)][1]
 
     def keep(self, derivations: Iterable[Derivation]) -> None:
         """Hold exactly these from the next update on."""
+        self._selections.clear()
         self._derivations = {derivation.key: derivation for derivation in derivations}
         for key in self.values.keys() - self._derivations.keys():
             del self.values[key]
@@ -153,6 +173,7 @@ class WeightStore:
 
     def update(self, weights: Mapping[str, AdaptedWeight], scale: float) -> TensorWatch:
         """Redo whatever was made from a weight that has changed since."""
+        self._selections.clear()
         derivations = self._derivations.values()
         used = {name: weights[name] for each in derivations for name in each.weights}
         tensors = [tensor for weight in used.values() for tensor in weight.tensors()]
@@ -170,7 +191,11 @@ class WeightStore:
         return watch
 
     def _write(self, key: str, value: Tensor) -> None:
-        if value.is_cuda and key in self.values:
+        if not value.numel():  # the LoRAs that layers lack share one tensor, which stays cached
+            self.values[key] = self._empties.setdefault(
+                (value.shape, value.dtype, value.device), value
+            )
+        elif value.is_cuda and key in self.values:
             self.values[key].copy_(value)  # CUDA graphs hold its address
         else:
             self.values[key] = value  # calls in other threads finish with the old one

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.compiler import private, progress
@@ -18,6 +18,7 @@ from prunus.compiler.capture import adapters, calls, trees
 from prunus.compiler.capture.calls import CallSignature, TraceRequest
 from prunus.compiler.errors import Uncapturable, lack_of_memory, summary
 from prunus.compiler.options import Options
+from prunus.compiler.passes.prepare import WeightList
 from prunus.compiler.runtime import cuda, verifying
 from prunus.compiler.runtime.building import ProgramBuilder
 from prunus.compiler.runtime.cache import ProgramCache
@@ -231,7 +232,7 @@ class Engine:
             return kwargs, scale
         return kwargs | {name: rest or None}, scale
 
-    def _weights(self, program: Program, call: _Call) -> list[Tensor]:
+    def _weights(self, program: Program, call: _Call) -> WeightList:
         return self._follower.weights(program.keys, call.lora_scale)
 
     def _select(self, call: _Call) -> Program:

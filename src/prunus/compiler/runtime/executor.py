@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from prunus.compiler import graphs, private
 from prunus.compiler.kernels import native
+from prunus.compiler.passes.prepare import WeightList
 from prunus.compiler.steps import Listing, Step, StepInput
 
 # In the order of Tag in cpp/executor.cpp.
@@ -50,8 +51,10 @@ class Executor:
         self._add(listing.outputs)
         self._plan = native.plan(self._code, self._numbers, self._texts)
 
-    def __call__(self, sizes: Sequence[Any], tensors: list[Tensor]) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = native.execute(self._plan, sizes, tensors)
+    def __call__(
+        self, sizes: Sequence[Any], tensors: list[Tensor], weights: WeightList
+    ) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = native.execute(self._plan, sizes, tensors, weights.held)
         return outputs
 
     def _add_step(self, step: Step) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.capture.watch import StructureWatch, TensorWatch
-from prunus.compiler.passes.prepare import Derivation, WeightStore
+from prunus.compiler.passes.prepare import Derivation, WeightList, WeightStore
 from prunus.compiler.runtime.building import plain_tensors
 
 
@@ -63,7 +63,7 @@ class ModelFollower:
         self.store.keep(derivations)
         self._is_current = False
 
-    def weights(self, keys: list[str], scale: float) -> list[Tensor]:
+    def weights(self, keys: list[str], scale: float) -> WeightList:
         """These derived weights, up to date, with every LoRA scaled by ``scale``."""
         if not self._is_current or scale != self.scale:
             self._is_current = False
@@ -72,7 +72,7 @@ class ModelFollower:
                 self._tensor_watch = self.store.update(self.walk.weights, scale)
             self.scale = scale
             self._is_current = True
-        return list(map(self.store.values.__getitem__, keys))
+        return self.store.select(keys)
 
     def _compare(self, walk: ModelWalk) -> None:
         if walk.signature != self._signature:

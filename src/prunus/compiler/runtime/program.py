@@ -14,7 +14,7 @@ from prunus.compiler import expressions, private
 from prunus.compiler.capture import calls, trees
 from prunus.compiler.capture.calls import CallSignature
 from prunus.compiler.errors import summary
-from prunus.compiler.passes.prepare import Derivation
+from prunus.compiler.passes.prepare import Derivation, WeightList
 from prunus.compiler.runtime import cuda, executor
 from prunus.compiler.steps import Listing
 
@@ -80,7 +80,7 @@ class Program:
         else:
             self._function = fx.GraphModule(nn.Module(), listing.to_graph()).forward
 
-    def __call__(self, given: trees.Leaves, numbers: Sequence[Any], weights: list[Tensor]) -> Any:
+    def __call__(self, given: trees.Leaves, numbers: Sequence[Any], weights: WeightList) -> Any:
         """The model's result. The caller's containers are changed as the model would."""
         blueprint = self.blueprint
         inputs = given.tensors
@@ -89,7 +89,7 @@ class Program:
             inputs = [*inputs, torch.tensor(values, dtype=torch.float64, device="cpu")]
         sizes = self._sizes(numbers)
         if self._executor is not None:
-            outputs = self._executor(sizes, inputs + weights)
+            outputs = self._executor(sizes, inputs, weights)
         else:
             with calls.without_autocast():
                 outputs = self._run_in_python(sizes, list(map(_dense, inputs)), weights)

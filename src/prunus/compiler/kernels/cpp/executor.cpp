@@ -61,18 +61,18 @@ class Plan {
         instructions[reader].last_uses.push_back(place);
   }
 
-  static void free(void* self) { delete static_cast<Plan*>(self); }
-
-  std::vector<Tensor> run(at::ArrayRef<at::Scalar> sizes, at::TensorList tensors) const {
-    TORCH_CHECK(Int(sizes.size() + tensors.size()) == inputs, "the plan takes other inputs");
+  std::vector<Tensor> run(at::ArrayRef<at::Scalar> sizes, at::TensorList tensors, at::TensorList weights) const {
+    TORCH_CHECK(Int(sizes.size() + tensors.size() + weights.size()) == inputs, "the plan takes other inputs");
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    prefetch();
+    for (const Tensor& weight : weights) __builtin_prefetch(weight.unsafeGetTensorImpl());
     std::vector<IValue> values, stack;
     values.reserve(inputs + instructions.size());
     values.insert(values.end(), sizes.begin(), sizes.end());
     values.insert(values.end(), tensors.begin(), tensors.end());
+    values.insert(values.end(), weights.begin(), weights.end());
     for (const Instruction& instruction : instructions) {
+      prefetch(&instruction - instructions.data(), values);
       for (const Operand& operand : instruction.operands) stack.push_back(operand.get(values));
       // Released first, so that an operator can tell which operands are its own to overwrite.
       for (const Int place : instruction.last_uses) values[place] = IValue();
@@ -88,12 +88,26 @@ class Plan {
   }
 
  private:
-  // Between calls the plan leaves the cache, and each operand would then wait for memory in turn.
-  void prefetch() const {
-    for (const Instruction& instruction : instructions) {
-      __builtin_prefetch(instruction.last_uses.data());
-      for (const Operand& operand : instruction.operands) __builtin_prefetch(&operand.constant);
-    }
+  // Streaming weights empties the caches, and each operand would then wait for memory in turn.
+  // Each link of the way to a tensor's data is fetched a few instructions before the next.
+  void prefetch(size_t index, const std::vector<IValue>& values) const {
+    constexpr size_t STEP = 4;
+    const auto at_step = [&](size_t steps) -> const Instruction& {
+      return instructions[std::min(index + steps * STEP, instructions.size() - 1)];
+    };
+    const auto tensor_of = [&](const Operand& operand) {
+      const bool is_input = operand.place >= 0 && operand.place < inputs && values[operand.place].isTensor();
+      return is_input ? values[operand.place].unsafeToTensorImpl() : nullptr;
+    };
+    __builtin_prefetch(&at_step(4));
+    __builtin_prefetch(at_step(3).last_uses.data());
+    for (const Operand& operand : at_step(3).operands) __builtin_prefetch(&operand.constant);
+    for (const Operand& operand : at_step(2).operands)
+      if (const auto* tensor = reinterpret_cast<const char*>(tensor_of(operand)))
+        for (size_t at = 0; at < sizeof(c10::TensorImpl); at += LINE) __builtin_prefetch(tensor + at);
+    for (const Operand& operand : at_step(1).operands)
+      if (const c10::TensorImpl* tensor = tensor_of(operand))
+        __builtin_prefetch(tensor->unsafe_storage().unsafeGetStorageImpl());
   }
 
   struct Parser {
@@ -156,24 +170,40 @@ class Plan {
   Operand outputs;
 };
 
-// The plan lives as long as the empty tensor that is returned.
-Tensor plan(at::IntArrayRef code, at::ArrayRef<at::Scalar> numbers, std::vector<std::string> texts) {
-  c10::DataPtr owner(nullptr, new Plan(code, numbers, texts), Plan::free, c10::kCPU);
+template <class Content>
+void destroy(void* content) { delete static_cast<Content*>(content); }
+
+// An empty tensor, which Python can keep, and the content with it.
+template <class Content>
+Tensor owner_of(Content* content) {
+  c10::DataPtr owner(nullptr, content, destroy<Content>, c10::kCPU);
   return at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(c10::Storage::use_byte_size_t(), 0, std::move(owner)),
       c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
 }
 
-std::vector<Tensor> execute(const Tensor& owner, at::ArrayRef<at::Scalar> sizes,
-                            at::TensorList tensors) {
-  const Plan* plan = owner.storage().data_ptr().cast_context<Plan>(Plan::free);
-  TORCH_CHECK(plan, "this tensor holds no plan");
-  return plan->run(sizes, tensors);
+template <class Content>
+const Content& content_of(const Tensor& owner) {
+  const Content* content = owner.storage().data_ptr().cast_context<Content>(destroy<Content>);
+  TORCH_CHECK(content, "this tensor is neither from plan nor from hold");
+  return *content;
+}
+
+Tensor plan(at::IntArrayRef code, at::ArrayRef<at::Scalar> numbers, std::vector<std::string> texts) {
+  return owner_of(new Plan(code, numbers, texts));
+}
+
+Tensor hold(at::TensorList weights) { return owner_of(new std::vector<Tensor>(weights.vec())); }
+
+std::vector<Tensor> execute(const Tensor& plan, at::ArrayRef<at::Scalar> sizes,
+                            at::TensorList tensors, const Tensor& weights) {
+  return content_of<Plan>(plan).run(sizes, tensors, content_of<std::vector<Tensor>>(weights));
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(prunus, CompositeImplicitAutograd, library) {
   library.impl("plan", plan);
+  library.impl("hold", hold);
   library.impl("execute", execute);
 }

@@ -45,7 +45,7 @@ class Pool : public c10::Allocator {
         return found.data;
       }
     void* block = std::aligned_alloc(size < HUGE_PAGE ? 64 : HUGE_PAGE, size);
-    TORCH_CHECK(block, "there is no memory for ", size, " more bytes");
+    TORCH_CHECK_WITH(OutOfMemoryError, block, "there is no memory for ", size, " more bytes");
     ask_for_huge_pages(block, size);
     sizes[block] = size;
     return block;
@@ -78,6 +78,42 @@ class Pool : public c10::Allocator {
   size_t idle_bytes = 0;
 };
 
+// Small weights lie side by side in huge pages. A chunk is freed with the last weight in it.
+class WeightArena : public c10::Allocator {
+ public:
+  static constexpr size_t LEAST = 64 << 10, MOST = 2 * HUGE_PAGE, CHUNK = 8 * HUGE_PAGE;
+
+  static WeightArena& shared() {
+    static WeightArena* arena = new WeightArena;
+    return *arena;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    const std::lock_guard guard(mutex);
+    Chunk chunk = latest.lock();
+    if (!chunk || used + bytes > CHUNK) {
+      chunk = Chunk(static_cast<char*>(std::aligned_alloc(HUGE_PAGE, CHUNK)), std::free);
+      TORCH_CHECK_WITH(OutOfMemoryError, chunk, "there is no memory for ", CHUNK, " more bytes");
+      ask_for_huge_pages(chunk.get(), CHUNK);
+      latest = chunk;
+      used = 0;
+    }
+    char* data = chunk.get() + std::exchange(used, used + (bytes + 63) / 64 * 64);
+    return {data, new Chunk(chunk), [](void* owner) { delete static_cast<Chunk*>(owner); }, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  using Chunk = std::shared_ptr<char>;
+
+  std::mutex mutex;
+  std::weak_ptr<char> latest;
+  size_t used = 0;
+};
+
 }  // namespace prunus
 
 namespace {
@@ -91,6 +127,10 @@ Tensor new_result(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
 }
 
 Tensor new_weight(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
+  const size_t bytes = c10::multiply_integers(shape) * c10::elementSize(dtype);
+  if (bytes >= WeightArena::LEAST && bytes <= WeightArena::MOST)
+    return at::detail::empty_generic(shape, &WeightArena::shared(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, {});
   Tensor weight = at::detail::empty_cpu(shape, dtype);
   ask_for_huge_pages(weight.mutable_data_ptr(), weight.nbytes());
   return weight;

@@ -13,17 +13,21 @@ INLINE Bits load_bits(const char* from) {
   return bits;
 }
 
+// Intel's memory delivers several streams a third faster than one, and AMD's a quarter slower.
+#ifdef __SSE4A__
+constexpr int STREAMS = 1;
+#else
 constexpr int STREAMS = 4;
+#endif
 constexpr Int LINE = 64;
 constexpr Int MOST_AHEAD = 128 << 10;
 constexpr Int BLOCK_ROWS = 32 * ROWS;
 
-// Calls `visit(unit)` for each unit of a panel. Memory delivers several streams a third faster than
-// one, so they are visited as STREAMS interleaved runs, while the next panel is fetched.
+// Calls `visit(unit)` for each unit of a panel, in STREAMS interleaved runs, and fetches what follows.
 template <Int UnitBytes, class Visit>
 INLINE void stream(const char* panel, Int units, const Visit& visit) {
   const Int run = units / STREAMS;
-  const Int ahead = units * UnitBytes <= 2 * MOST_AHEAD ? units * UnitBytes : 2048;
+  const Int ahead = STREAMS == 1 ? 4096 : units * UnitBytes <= 2 * MOST_AHEAD ? units * UnitBytes : 2048;
   const auto fetch_and_visit = [&](Int unit) __attribute__((always_inline)) {
     UNROLL for (Int at = 0; at < UnitBytes; at += LINE)
       __builtin_prefetch(panel + unit * UnitBytes + ahead + at, 0, 2);

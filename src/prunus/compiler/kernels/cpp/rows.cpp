@@ -106,7 +106,7 @@ c10::Storage new_growing(const Tensor& like, Int length, Int capacity) {
   const Int batch = like.size(0), heads = like.size(1), width = like.size(3);
   const size_t bytes = batch * heads * capacity * width * like.element_size();
   void* data = std::calloc(std::max<size_t>(bytes, 1), 1);
-  TORCH_CHECK(data, "there is no memory for ", bytes, " more bytes");
+  TORCH_CHECK_WITH(OutOfMemoryError, data, "there is no memory for ", bytes, " more bytes");
   auto* memory = new Growing{data, batch, heads, capacity, width, like.scalar_type(), length};
   return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(data, memory, Growing::free, c10::kCPU)};
 }
