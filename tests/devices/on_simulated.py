@@ -173,8 +173,20 @@ def test_the_device_holds_the_weights_about_once(verb):
     simulated.peak.value = simulated.bytes_held()
     weights = simulated.peak.value - before
     PEAKS[verb](model, torch.randn(2, 64).to(DEVICE, torch.bfloat16))
-    print("PEAK", verb, (simulated.peak.value - before) / weights)
     assert simulated.peak.value - before < 1.3 * weights
+
+
+def test_compiling_two_shapes_holds_the_weights_about_twice():
+    before = simulated.bytes_held()
+    model = mlp(*[128] * 21).to(DEVICE, torch.bfloat16)
+    simulated.peak.value = simulated.bytes_held()
+    weights, x = simulated.peak.value - before, torch.randn(2, 128).to(DEVICE, torch.bfloat16)
+    fast = prunus.compile(model, codegen=False)
+    with torch.no_grad():
+        for each in x, x[:1]:
+            torch.testing.assert_close(fast(each).cpu(), model(each).cpu(), rtol=0.05, atol=0.01)
+    assert fast.compilations == 2
+    assert simulated.peak.value - before < 2.2 * weights
 
 
 def test_masks_arrive_on_the_device_however_they_are_read():

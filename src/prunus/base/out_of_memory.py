@@ -20,7 +20,7 @@ class OutOfMemory(PrunusError, torch.OutOfMemoryError):
 
 def note_if_out_of_memory(error: BaseException) -> None:
     """For a handler that goes on after ``error``, or that raises another in its place."""
-    seen, cause = _seen.get(), _cause(error)
+    seen, cause = _seen.get(), lack_of_memory(error)
     if seen is not None and cause is not None:
         seen.append(str(cause).partition("\n")[0])
 
@@ -52,7 +52,7 @@ def reporting_out_of_memory() -> Iterator[None]:
 
 def release_frames(error: BaseException) -> None:
     """A traceback holds the tensors that filled the memory."""
-    for each in _chain(error) if _cause(error) else ():
+    for each in _chain(error) if lack_of_memory(error) else ():
         traceback.clear_frames(each.__traceback__)
 
 
@@ -63,7 +63,8 @@ def _chain(error: BaseException) -> list[BaseException]:
     return found
 
 
-def _cause(error: BaseException) -> BaseException | None:
+def lack_of_memory(error: BaseException) -> BaseException | None:
+    """The failed allocation that led to this error, if one did."""
     return next(filter(_is_out_of_memory, _chain(error)), None)
 
 

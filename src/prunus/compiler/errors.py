@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable
 
-import torch
-
 
 class Uncapturable(Exception):
     """This call has to run eagerly. The message completes "runs eagerly, because"."""
@@ -17,15 +15,3 @@ class Uncapturable(Exception):
 def summary(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
-
-
-def lack_of_memory(error: BaseException | None) -> BaseException | None:
-    """The failed allocation that led to this error, if one did."""
-    while error is not None:
-        # The allocators of MPS and of the CPU have no error type of their own.
-        words = "MPS backend out of memory", "DefaultCPUAllocator:"
-        is_untyped = type(error) is RuntimeError and any(each in str(error) for each in words)
-        if is_untyped or isinstance(error, torch.OutOfMemoryError | MemoryError):
-            return error
-        error = error.__cause__
-    return None

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import torch
 from torch import fx, nn
 
+from prunus.base.out_of_memory import lack_of_memory
 from prunus.base.quantized import quantized_parts
 from prunus.compiler import expressions, graphs, private
 from prunus.compiler.capture import calls
 from prunus.compiler.capture.calls import TraceRequest
 from prunus.compiler.capture.structure import ModelWalk
 from prunus.compiler.capture.tracing import Captured, capture
-from prunus.compiler.errors import Uncapturable, lack_of_memory, summary
+from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.kernels import native
 from prunus.compiler.kernels.backends import Kernel
 from prunus.compiler.kernels.libraries import NativeLibrary

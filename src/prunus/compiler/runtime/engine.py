@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.out_of_memory import lack_of_memory
 from prunus.compiler import private, progress
 from prunus.compiler.capture import adapters, calls, trees
 from prunus.compiler.capture.calls import CallSignature, TraceRequest
-from prunus.compiler.errors import Uncapturable, lack_of_memory, summary
+from prunus.compiler.errors import Uncapturable, summary
 from prunus.compiler.options import Options
 from prunus.compiler.passes.prepare import WeightList
 from prunus.compiler.runtime import cuda, verifying
