@@ -302,3 +302,11 @@ def test_the_program_refuses_a_full_folder_without_a_traceback(code):
 def test_other_errors_get_no_advice_on_the_input(run, code, tmp_path):
     options = "--ratio", 0.5, "--kinds", "heads", "--out", tmp_path / "out"
     assert "--input" not in run("prune", f"{code}:with_example", *options, status=1)
+
+
+def test_a_bare_encoder_under_the_config_of_a_model_with_a_head(run, tmp_path):
+    folder = folders.transformer_folder(tmp_path / "dense", "BertModel", **folders.TEXT)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["BertForMaskedLM"]}))
+    run("prune", folder, "--ratio", "0.5", "--out", tmp_path / "small")
+    assert type(prunus.load(tmp_path / "small")).__name__ == "BertModel"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,14 @@ class Transformers(Configured):
             trust_remote_code=False,
             output_loading_info=True,
         )
+        if _lacks_its_head(model, set(info["missing_keys"])):
+            bare = type(model.base_model).__name__
+            warnings.warn(
+                f"{location} holds no head of the {cls.__name__} that its config names, so it is "
+                f"opened as a {bare}.",
+                stacklevel=2,
+            )
+            return self.pretrained(recipe | {"class": bare}, location, dtype)
         check_complete(model, info, location, self)
         return model
 
@@ -175,6 +184,13 @@ def _untied(model: Any) -> list[str]:
     own = dict(model.named_parameters(remove_duplicate=False))
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
     return [name for name, source in ties if name in own and own[name] is not own.get(source)]
+
+
+def _lacks_its_head(model: Any, missing: set[str]) -> bool:
+    """Some sentence encoders were saved bare, under the config of the model that they came from."""
+    inner = {id(each) for each in model.base_model.parameters()}
+    head = {name for name, each in model.named_parameters() if id(each) not in inner}
+    return bool(head) and head <= missing
 
 
 def _renamed(name: Any, config: dict[str, Any]) -> Any:
