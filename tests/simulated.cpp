@@ -23,21 +23,21 @@ using namespace at;
 constexpr auto KIND = DeviceType::PrivateUse1;
 thread_local DeviceIndex current = 0;
 
-struct Block {
-  std::vector<char> bytes;
-};
+constexpr size_t HEADER = 64;  // holds the size. Copy-on-write needs a pointer without a context.
 
 struct Memory : Allocator {
-  static void release(void* block) {
-    held -= static_cast<Block*>(block)->bytes.size();
-    delete static_cast<Block*>(block);
+  static void release(void* data) {
+    char* block = static_cast<char*>(data) - HEADER;
+    held -= *reinterpret_cast<size_t*>(block);
+    delete[] block;
   }
   DataPtr allocate(size_t size) override {
     bool fits = !capacity || held + int64_t(size) <= capacity;
     TORCH_CHECK_WITH(OutOfMemoryError, fits, "The simulated device is out of memory.");
     peak = std::max(peak, held += size);
-    auto* block = new Block{std::vector<char>(size)};
-    return {block->bytes.data(), block, release, Device(KIND, current)};
+    char* block = new char[HEADER + size];
+    *reinterpret_cast<size_t*>(block) = size;
+    return {block + HEADER, block + HEADER, release, Device(KIND, current)};
   }
   void copy_data(void* to, const void* from, size_t size) const override {
     std::memcpy(to, from, size);

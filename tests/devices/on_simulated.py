@@ -143,13 +143,13 @@ def test_an_offloaded_model_is_offloaded_again(main, tmp_path):
     torch.testing.assert_close(on_host(prunus.load(tmp_path / "saved")), on_host(dense))
 
 
-def test_streaming_sends_the_products_to_the_device(tmp_path):
+def test_streaming_sends_the_products_to_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("prunus.calibration.forecast.PROBE", 8)  # a product that is only timed
     model, data = Residual(depth=8, width=256, inner=256).eval(), list(torch.randn(4, 64, 256))
     wanted, size = copy.deepcopy(model), sum(each.nbytes for each in model.parameters())
     prunus.prune(wanted, data[0], ratio=0.5, data=data)
     before = simulated.bytes_held()
     with prunus.streaming(tmp_path, DEVICE):
-        prunus.analyze(model, data[0])  # its forecast times a product on the device
         simulated.peak.value = before
         prunus.prune(model, data[0], ratio=0.5, data=data)
     assert 0 < simulated.peak.value - before < size
