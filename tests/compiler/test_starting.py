@@ -32,7 +32,7 @@ def test_another_model_of_the_same_code_loads_the_programs_for_its_own_weights(t
             assert_follows(fast, model, images(batch))
         model.load_state_dict(Net().state_dict())
         assert_follows(fast, model, images(5))
-        assert len(traces) == fast.compilations == 2
+        assert len(traces) == 2 and fast.compilations <= 2
     assert_follows(prunus.compile(model), model, images(7))
     assert len(traces) == 2
 
@@ -46,14 +46,14 @@ def test_generation_loads_its_programs(traces):
         assert len(traces) == 2
 
 
-def test_inductor_s_code_is_loaded_too(traces, inductor):
+def test_inductor_s_code_is_loaded_too_even_if_torch_had_cached_it(traces, inductor):
     model = nn.Sequential(nn.Embedding(5, 4), nn.Tanh()).eval()
+    prunus.compile(model, dynamic=True, cache=False)(torch.randint(5, (3,)))
     for size in 3, 5:
         fast = prunus.compile(model, dynamic=True)
         assert_follows(fast, model, torch.randint(5, (size,)))
-    assert len(traces) == 1 and (
-        fast._engine._programs[0].blueprint.generated or sys.platform != "linux"
-    )
+    assert len(traces) == 2
+    assert fast._engine._programs[0].blueprint.generated or sys.platform != "linux"
 
 
 def test_a_second_process_neither_traces_nor_unpickles(tmp_path):

@@ -162,6 +162,7 @@ def inductor(graph: fx.Graph, sizes: list[Any], tensors: list[Any]) -> tuple[Run
     Inductor's code knows a dynamic size only if it is an input of its own, so the function takes
     ``sizes`` before the graph's inputs.
     """
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     generated = []
@@ -182,7 +183,8 @@ def inductor(graph: fx.Graph, sizes: list[Any], tensors: list[Any]) -> tuple[Run
         "alignment_asserts": False,
     }
     module = fx.GraphModule(nn.Module(), graph)
-    run: Any = compile_fx(module, sizes + tensors, generate, config_patches=settings)
+    with config.patch(enable_autograd_cache=False):  # a hit in that cache comes with no source
+        run: Any = compile_fx(module, sizes + tensors, generate, config_patches=settings)
     code: Any = generated[0] if len(generated) == 1 else None
     stands_alone = code is not None and not code.constants and not code.torchbind_constants
     return run, code.source_code if stands_alone else None
