@@ -66,7 +66,8 @@ def test_each_layer_gets_the_scheme_that_suits_it():
     }
     model = support.convnet()
     prunus.quantize(model, support.images(), data=batches(support.images))
-    assert schemes(model)["6.weight"] == Scheme(8, (1, 2, 3), None, "static")
+    assert schemes(model)["0.weight"] == Scheme(8, (1, 2, 3), None, "static")
+    assert schemes(model)["6.weight"] == Scheme(8, (1, 2, 3), None, "float")
     assert schemes(model)["8.weight"] == Scheme(8, (0,), None, "float")
 
 
