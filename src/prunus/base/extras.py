@@ -49,10 +49,10 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise missing(module.partition(".")[0], error.name) from error
+        raise _missing(module.partition(".")[0], error.name) from error
 
 
-def missing(package: str, absent: str | None = None) -> PrunusError:
+def _missing(package: str, absent: str | None) -> PrunusError:
     extra = EXTRA_OF.get(package, package)
     packages = list(EXTRAS[extra])
     if extra in ("vision", "ultralytics"):  # the newest torchvision would bring another torch

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from prunus.base.errors import PrunusError
-from prunus.base.extras import missing
+from prunus.base.extras import require
 from prunus.lightning.companions import is_a, outdate_checkpoints
 from prunus.training.callbacks import figures
 from prunus.training.pruner import GradualPruner
@@ -18,9 +18,7 @@ _PACKAGES = [
     importlib.import_module(name)
     for name in ("lightning.pytorch", "pytorch_lightning")
     if importlib.util.find_spec(name.partition(".")[0])
-]
-if not _PACKAGES:
-    raise missing("lightning")
+] or [require("lightning.pytorch")]
 
 if TYPE_CHECKING:
     _CALLBACKS = _ERRORS = ()
