@@ -53,6 +53,8 @@ def test_a_floor_on_the_agreement(run):
     found = run("prune MINE --min-agreement 95% --effort Quick --out small")
     assert found["quality"]["agreement"] >= 0.95 and found["macs_after"] < found["macs_before"]
     assert "such as 0.95" in run("prune MINE --min-agreement 95 --out other", status=1)
+    later = run("prune MINE --min-agreement 95% --bits 4 --group-size 64 --out other", status=1)
+    assert "would not hold" in later
 
 
 def test_dropped_blocks_are_refitted_on_request(run):

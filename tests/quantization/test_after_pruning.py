@@ -34,6 +34,17 @@ def test_a_floor_is_met_by_the_quantised_model():
     assert seen[-1] == 2
 
 
+def test_a_floor_that_no_cut_meets_gives_the_model_that_is_only_quantised():
+    def width(model):
+        seen.append(model[0].out_features)
+        return seen[-1]
+
+    model, seen = mlp(64, 512, 16), []
+    report = prunus.prune(model, vectors(), score=width, min_score=512, bits=8)
+    assert report.params_after == report.params_before
+    assert len(schemes(model)) == 2 and len(seen) <= 8
+
+
 def test_the_points_of_a_curve_are_quantised_and_can_be_applied():
     model, x = mlp(64, 128, 16), vectors()
     options = dict(data=batches(vectors), score=lambda model: output(model, x).sum())

@@ -104,6 +104,11 @@ def prune(
         goal["bits"], precision = bits, {}  # in one call, a floor is met by the quantised model
     elif goal and bits == 4 and round_to is None:
         round_to = group_size or GROUP_SIZE
+    if min_agreement is not None and (depth or precision):
+        raise PrunusError(
+            "--min-agreement would not hold after a later step. For --drop-blocks add blocks to "
+            "--kinds, and with --bits leave out --group-size and --distill-steps."
+        )
     if max_ratio:
         goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")
     needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None

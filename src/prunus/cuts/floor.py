@@ -76,13 +76,16 @@ def smallest_above(pruning: Pruning, floor: Floor) -> Report:
     tried: dict[float, float] = {}
     for done in range(TRIALS):
         progress(STAGE, done, TRIALS)
-        point = explorer.at(math.sqrt(failing * passing))
+        # Where no cut is good enough, quantising alone still makes the model smaller.
+        is_last_resort = pruning.finish is not None and best is None and done == TRIALS - 1
+        wanted = 1.0 if is_last_resort else math.sqrt(failing * passing)
+        point = explorer.at(wanted)
         share = point.macs / point.report.macs_before
         tried[share] = floor.value(point)
         if tried[share] >= floor.least:
             best, passing = point, share
         else:
-            failing = math.sqrt(failing * passing)
+            failing = wanted
         if best and passing <= NEAR * failing:
             break
     progress(STAGE, TRIALS, TRIALS)
