@@ -78,6 +78,7 @@ class TwoFaced(nn.Module):
 
 
 def test_a_file_that_differs_from_the_model_replaces_nothing(tmp_path):
+    pytest.importorskip("onnxruntime")
     (tmp_path / "a.onnx").write_text("older")
     with pytest.raises(PrunusError, match="from the model's"):
         prunus.export(TwoFaced(), tmp_path / "a.onnx", torch.randn(2))
@@ -132,6 +133,7 @@ def test_gguf_goes_through_the_converter(tmp_path, name, options, message):
     ],
 )
 def test_bad_input(tmp_path, monkeypatch, name, example, message):
+    pytest.importorskip("onnxruntime")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(PrunusError, match=message):
         prunus.export(nn.Linear(2, 2), tmp_path / name, example)
