@@ -26,7 +26,10 @@ CRITERIA = {
     "FPGM": tp.importance.FPGMImportance,
     "Taylor": tp.importance.GroupTaylorImportance,
 }
-QUERIES_KEYS_VALUES = ("q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin", "c_attn")
+QUERIES_KEYS_VALUES = (
+    *("q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin"),
+    *("query", "key", "value", "c_attn"),
+)
 GRADIENT_BATCHES, NORM_BATCHES, SECONDS = 2, 3, 10
 
 

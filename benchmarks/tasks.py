@@ -26,7 +26,7 @@ class Task:
     model: nn.Module
     calibration: list[Any]
     held_out: list[tuple[Any, Tensor]]  # batches and their labels
-    metric: str  # "perplexity" or "accuracy"
+    metric: str  # "perplexity", "accuracy" or "rank correlation"
 
     @property
     def example(self) -> Any:
@@ -58,6 +58,28 @@ class Task:
         return self.summarise(self.per_sample(model))
 
 
+class Similarity(Task):
+    """Its labels are the dense model's embeddings."""
+
+    @torch.no_grad()
+    def score(self, model: nn.Module) -> float:
+        """100 times Spearman's correlation with the dense model, over all pairs of samples."""
+        ours = torch.cat([as_call(batch)(model) for batch, _ in self.held_out])
+        dense = torch.cat([embeddings for _, embeddings in self.held_out])
+        distances = torch.stack([torch.pdist(nn.functional.normalize(x)) for x in (ours, dense)])
+        return 100 * distances.argsort().argsort().double().corrcoef()[0, 1].item()
+
+
+class MeanPooled(nn.Module):
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder, self.config = encoder, encoder.config
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
+        return (tokens * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
+
+
 def language(name: str, data: Path) -> Task:
     """Perplexity on 32 windows of 256 tokens, from all over the test text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -75,9 +97,9 @@ def language(name: str, data: Path) -> Task:
     return Task(model, batches("valid"), held_out, "perplexity")
 
 
-def sentiment(name: str, data: Path) -> Task:
-    """Accuracy on the SST-2 dev set, after calibration on 360 padded training sentences."""
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+def _sentences(name: str, data: Path) -> tuple[list[Any], list[tuple[Any, Tensor]]]:
+    """360 padded training sentences of SST-2, and its dev set with labels."""
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
 
@@ -93,9 +115,24 @@ def sentiment(name: str, data: Path) -> Task:
             found.append((batch, torch.tensor(list(map(int, labels)))))
         return found
 
+    return [batch for batch, _ in batches("train2000.tsv", 360)], batches("dev.tsv")
+
+
+def sentiment(name: str, data: Path) -> Task:
+    from transformers import AutoModelForSequenceClassification
+
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
-    calibration = [batch for batch, _ in batches("train2000.tsv", 360)]
-    return Task(model, calibration, batches("dev.tsv"), "accuracy")
+    return Task(model, *_sentences(name, data), "accuracy")
+
+
+def similarity(name: str, data: Path) -> Task:
+    from transformers import AutoModel
+
+    model = MeanPooled(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
+    calibration, labelled = _sentences(name, data)
+    with torch.no_grad():
+        held_out = [(batch, model(**batch)) for batch, _ in labelled]
+    return Similarity(model, calibration, held_out, "rank correlation")
 
 
 def _photos(model: nn.Module, data: Path, mean: Any, std: Any) -> Task:
@@ -142,6 +179,10 @@ TASKS: dict[str, tuple[Callable[[str, Path], Task], str]] = {
 }
 
 
+ENCODERS = {"minilm": (similarity, "sentence-transformers/all-MiniLM-L6-v2")}
+"""Apart from the others, since they have no score for each sample."""
+
+
 def load(name: str, data: Path | str) -> Task:
-    build, model = TASKS[name]
+    build, model = (TASKS | ENCODERS)[name]
     return build(model, Path(data))

@@ -1,0 +1,135 @@
+"""The fastest and the smallest model that each tool gives near the dense model's score.
+
+    pip install -e ".[benchmarks]"
+    python benchmarks/headline.py DATA sst2 minilm resnet50 vit
+
+``tasks.py`` describes the data. Each tool that prunes makes the same sizes, which are fixed
+beforehand, and every tool sees only the calibration data. Each model is scored as it is served.
+Times are processor time on one thread, for 8 sentences or one photo, from one interleaved run.
+"""
+
+import argparse
+import copy
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import quality_peer
+import tasks
+import torch
+from compile_runtimes import OnnxRuntimeInt8, OpenVinoInt8
+from torch import nn
+
+import prunus
+from prunus.base.inputs import as_call
+from prunus.base.state import count_bytes
+from prunus.base.timing import compare
+
+POINTS = 1, 3
+
+
+@dataclass
+class Served:
+    tool: str
+    macs: float  # as a share of the dense model's
+    bytes: int
+    model: Callable
+    score: float = 0.0
+    time: float = 0.0  # as a share of the dense model's in eager mode
+
+
+class Positional(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors):
+        return quality_peer.logits(self.model, tensors)
+
+
+def tensors_of(batch):
+    return tuple(batch.values()) if isinstance(batch, dict) else (batch,)
+
+
+def request(task):
+    batch = task.calibration[len(task.calibration) // 2]
+    return {key: each[:8] for key, each in batch.items()} if isinstance(batch, dict) else batch[:1]
+
+
+def by_prunus(task, example, sizes):
+    kinds = ["hidden", "heads", "kv_heads", "blocks"]
+    options = {"data": task.calibration, "keep_macs": [1, *sizes], "kinds": kinds, "bits": 8}
+    dense, *points = prunus.trade_off(task.model, example, **options)
+    for point in points:
+        model = copy.deepcopy(task.model)
+        point.apply(model)
+        with tempfile.TemporaryDirectory() as folder:
+            prunus.save(model, folder)
+            size = sum(file.stat().st_size for file in Path(folder).iterdir())
+        yield Served("prunus", point.macs / dense.macs, size, prunus.compile(model))
+
+
+def on_runtime(tool, runtime, model, macs, task, example):
+    data = [tensors_of(batch) for batch in task.calibration]
+    loaded = runtime(Positional(model).eval(), tensors_of(example), data=data)
+    files = loaded.path, loaded.path.with_suffix(".bin")
+    size = sum(file.stat().st_size for file in files if file.exists())
+    return Served(tool, macs, size, lambda *given, **named: loaded(*given, *named.values()))
+
+
+def by_rivals(task, example, sizes):
+    yield on_runtime("ONNX Runtime", OnnxRuntimeInt8, task.model, 1, task, example)
+    yield on_runtime("OpenVINO with NNCF", OpenVinoInt8, task.model, 1, task, example)
+    dense = prunus.analyze(task.model, example).macs
+    for size in sizes:
+        model, _ = quality_peer.best(task, example, 1 - size, int(size * dense))
+        macs = prunus.analyze(model, example).macs / dense
+        yield on_runtime("Torch-Pruning, ONNX Runtime", OnnxRuntimeInt8, model, macs, task, example)
+
+
+def measure(task, sizes):
+    """The dense model first."""
+    example = request(task)
+    models = [Served("Dense, eager", 1, count_bytes(task.model), task.model)]
+    models += [*by_rivals(task, example, sizes), *by_prunus(task, example, sizes)]
+    calls = {index: partial(as_call(example), each.model) for index, each in enumerate(models)}
+    with torch.no_grad():
+        timings = compare(calls, rounds=15, clock=time.process_time)
+    for each, timing in zip(models, timings.values(), strict=True):
+        each.time, each.score = timing.ratio, task.score(each.model)
+        print(each.tool, each.macs, each.time, each.score, file=sys.stderr, flush=True)
+    return models
+
+
+def show(name, models):
+    dense = models[0]
+    print(f"\n| {name} | MACs | Time | Bytes | Score |\n|---|---|---|---|---|")
+    for each in models:
+        shares = f"{each.macs:.2f} | {each.time:.3f} | {each.bytes / dense.bytes:.3f}"
+        print(f"| {each.tool} | {shares} | {each.score:.1f} |")
+    for points in POINTS:
+        near = [each for each in models if each.score >= dense.score - points]
+        ours = [each for each in near if each.tool == "prunus"] or [dense]
+        theirs = [each for each in near if each.tool != "prunus"]
+        speed = min(each.time for each in theirs) / min(each.time for each in ours)
+        size = min(each.bytes for each in ours) / min(each.bytes for each in theirs)
+        print(f"Within {points}: {speed:.2f} times the best rival's speed, {size:.2f} of its bytes")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("tasks", nargs="+", choices=["sst2", "minilm", "resnet50", "vit"])
+    parser.add_argument("--keep-macs", nargs="*", type=float, default=[0.85, 0.65, 0.45])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in options.tasks:
+        show(name, measure(tasks.load(name, options.data), options.keep_macs))
+
+
+if __name__ == "__main__":
+    main()
