@@ -1,6 +1,7 @@
 """Patterns, importances and the weights that they apply to."""
 
 import copy
+import warnings
 
 import model_folders
 import pytest
@@ -274,3 +275,23 @@ def test_channel_masks_are_the_units_and_the_refit_of_prune(options):
     prunus.prune(pruned, ids, ratio=0.5, effort="quick", **options)
     prunus.sparsify(model, ids, sparsity=0.5, pattern="channel", **options)
     torch.testing.assert_close(model(ids).logits, pruned(ids).logits)
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 16, 16))
+
+    def forward(self, x):
+        rows = (x[x[:, 0] < 100], x[x[:, 0] >= 100])
+        return torch.cat([nn.functional.linear(rows[e], self.weight[e]) for e in range(2)])
+
+
+@pytest.mark.parametrize("importance", ["wanda", "sparsegpt"])
+@pytest.mark.parametrize("goal", [dict(pattern="2:4"), dict(sparsity=0.5, global_ranking=True)])
+def test_an_expert_that_no_data_reaches_is_masked_by_magnitude(importance, goal):
+    model, data = Stacked(), list(torch.randn(4, 32, 16))
+    with warnings.catch_warnings(action="ignore"):
+        prunus.sparsify(model, data[0], data=data, importance=importance, **goal)
+    for expert in model.weight:
+        assert 0.4 < (expert == 0).float().mean() < 0.6

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -116,6 +118,7 @@ class _LayerByLayer:
         self.layers = {name: layer for name, layer in found.items() if name in self.weights}
         self.given: dict[Weight, Tensor] = {}
         self.masks: dict[Weight, Tensor] = {}
+        self.reached: Counter[Weight] = Counter()  # how many of its elements
 
     def run(self, notes: list[str]) -> Chosen:
         ranked = {name: layer for name, layer in self.layers.items() if not self._is_plain(layer)}
@@ -124,6 +127,9 @@ class _LayerByLayer:
         values = {}
         if self.corrects or len(ranked) < len(self.layers):
             values = self.calibration.lockstep("Masking", self.layers, self._mask, self.corrects)
+        partly = [w.name for w, count in self.reached.items() if count < w.tensor.numel()]
+        if partly:
+            notes.append(f"Ranked by magnitude: the parts of {some(partly)} that no data reaches.")
         masks = self.given | self.masks
         return masks | _from_scores(self.requests, {}, masks, notes), values
 
@@ -136,11 +142,12 @@ class _LayerByLayer:
         def visit(at: Visit) -> None:
             weight = self.weights[at.layer.name]
             if weight not in scores:
-                scores[weight] = _like(weight, 0.0)
+                scores[weight] = _like(weight, math.nan)
             scaled = weighted(at, sensitivity) if at.layer.name in pooled else at.weight
             _write(at, scores[weight], _wanda(replace(at, weight=scaled)))
 
         self.calibration.lockstep("Ranking", layers, visit, full=False)
+        scores = {weight: _completed(weight, found) for weight, found in scores.items()}
         for weight, mask in mask_weights(self.requests, scores).items():
             request = self.requests[weight]
             is_free = request.pattern.kind == "unstructured" and not request.together
@@ -184,9 +191,29 @@ class _LayerByLayer:
             keep = n_of_m(_wanda(at)[:, order], *sizes)
         keep = keep[:, order.argsort()]
         if weight not in self.masks:
-            self.masks[weight] = self.given.get(weight, _like(weight, True))
+            self.masks[weight] = self._first_mask(weight, layer)
         _write(at, self.masks[weight], keep)
+        self.reached[weight] += keep.numel()
         return Update(values * keep)
+
+    def _first_mask(self, weight: Weight, layer: Layer) -> Tensor:
+        """It stays where no data comes, as in an expert that is never chosen."""
+        if weight in self.given:
+            return self.given[weight]
+        mask = _like(weight, True)
+        if not layer.is_single:
+            mask.copy_(_without_data(self.requests, [weight], "magnitude")[weight])
+        return mask
+
+
+def _completed(weight: Weight, scores: Tensor) -> Tensor:
+    """Elements without a score take their magnitude, on the scale of the others."""
+    is_idle = scores.isnan()
+    if not is_idle.any():
+        return scores
+    magnitudes = weight.tensor.detach().abs().float().cpu()
+    scale = scores[~is_idle].sum() / magnitudes[~is_idle].sum()
+    return torch.where(is_idle, magnitudes * scale.nan_to_num(), scores)
 
 
 def _wanda(at: Visit) -> Tensor:
