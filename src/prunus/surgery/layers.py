@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +45,25 @@ def keep_entries(module: nn.Module, path: Any = None, size: Any = None, keep: An
         raise ValueError(f"{path[-1]} does not have an entry for each of {size} layers")
     attributes.write(module, tuple(path), new)
     record = vars(module).get(RECORD, {})
-    vars(module)[RECORD] = {**record, "entries": {tuple(path): old, **record.get("entries", {})}}
+    edits, dense = _renumbered(record.get("attributes", {}), tuple(path), keep, old)
+    entries = {tuple(path): dense, **record.get("entries", {})}
+    vars(module)[RECORD] = {**record, "attributes": edits, "entries": entries}
+
+
+def _renumbered(
+    edits: dict[Any, Any], path: tuple[Any, ...], keep: list[int], entries: Any
+) -> tuple[dict[Any, Any], Any]:
+    """Earlier edits under the entries' new numbers, and the entries as they were before those."""
+    found = {}
+    for key, (old, new) in edits.items():
+        if key[: len(path)] != path:
+            found[key] = old, new
+            continue
+        number, *rest = inside = key[len(path) :]
+        entries = attributes.write(copy.deepcopy(entries), inside, old)
+        if number in keep:
+            found[*path, keep.index(number), *rest] = old, new
+    return found, entries
 
 
 def original_entries(model: nn.Module) -> Iterator[tuple[Attribute, Any]]:
