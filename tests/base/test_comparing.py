@@ -32,3 +32,9 @@ def test_an_exact_shrink_in_bfloat16_notices_three_percent():
     model[0].weight.data[0] = model[0].bias.data[0] = 0
     with pytest.raises(prunus.PrunusError, match=r"differs from the masked one by 0\.03"):
         prunus.shrink(model, torch.randn(2, 4).bfloat16())
+
+
+def test_nan_and_the_two_infinities_differ():
+    values = [torch.tensor([each, 1.0]) for each in (math.nan, math.inf, -math.inf)]
+    for got in values:
+        assert [difference([got], [want]) for want in values].count(0) == 1

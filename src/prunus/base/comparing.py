@@ -19,7 +19,7 @@ HALF = (torch.float16, torch.bfloat16)
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """The largest error of any tensor, as a share of that tensor's largest wanted value.
 
-    It is infinite if shapes or integers differ, or if only one side is finite somewhere.
+    It is infinite if shapes or integers differ, or a NaN or an infinity does.
     """
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in want]:
         return math.inf
@@ -33,10 +33,15 @@ def _difference(got: Tensor, want: Tensor) -> float:
     if torch.equal(got, want):
         return 0.0
     is_inexact = want.is_floating_point() or want.is_complex()
-    if not is_inexact or not torch.equal(got.isfinite(), want.isfinite()):
+    if not is_inexact or not same_where_not_finite(got, want):
         return math.inf
     got, want = (upcast(tensor).nan_to_num(0, 0, 0) for tensor in (got, want))
     return float((got - want).abs().max() / want.abs().max().clamp(min=1e-30))
+
+
+def same_where_not_finite(got: Tensor, want: Tensor) -> bool:
+    odd = ~(got.isfinite() & want.isfinite())
+    return bool(((got == want) | (got.isnan() & want.isnan()))[odd].all())
 
 
 def rounding(tensors: Sequence[Tensor], least: float) -> float:
