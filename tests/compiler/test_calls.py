@@ -1,9 +1,11 @@
 """A compiled model is called as the model is, or says why it runs eagerly."""
 
+import types
 import warnings
 from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from compiler_support import Function, Net, assert_close, assert_follows, images, operators
@@ -352,3 +354,32 @@ def test_cuda_graphs_may_be_off_and_a_failed_capture_costs_only_speed(cuda_graph
         assert_close([fast(x), fast(x)], [model(x)] * 2)
     notes = [each for each in said if "without a CUDA graph" in str(each.message)]
     assert len(attempts) == len(notes) == cuda_graphs and fast.compilations == 1
+
+
+def test_a_write_into_an_opaque_argument_reaches_the_caller():
+    context = types.SimpleNamespace()
+    fast = prunus.compile(Function(lambda m, x, context: setattr(context, "hidden", -x) or x + 1))
+    with pytest.warns(UserWarning, match="SimpleNamespace"):
+        fast(torch.ones(2), context)
+    assert context.hidden.tolist() == [-1, -1]
+
+
+def test_a_random_tensor_that_the_model_keeps_is_drawn_once():
+    def forward(m, x):
+        m.noise = torch.randn(2) if m.noise is None else m.noise
+        return x + m.noise
+
+    fast = prunus.compile(Function(forward, noise=None))
+    with pytest.warns(UserWarning, match="noise"):
+        assert torch.equal(fast(torch.ones(2)), fast(torch.ones(2)))
+
+
+@pytest.mark.parametrize("state", [[0], (0,), np.zeros(1, int)])
+def test_state_that_is_replaced_by_a_new_container_advances(state):
+    def forward(m, x):
+        m.state = m.state + 1 if isinstance(state, np.ndarray) else type(state)([m.state[0] + 1])
+        return x * int(m.state[0])
+
+    fast = prunus.compile(Function(forward, state=state))
+    with pytest.warns(UserWarning, match="each call changes"):
+        assert [int(fast(torch.ones(1))) for _ in range(3)] == [1, 2, 3]

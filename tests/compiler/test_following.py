@@ -371,3 +371,38 @@ def test_autocast_selects_a_program():
         with torch.autocast("cpu", enabled=enabled), strictly():
             assert_close(fast(x), model(x), 5e-2 if enabled else 1e-4)
     assert fast.compilations == 2
+
+
+class Fields(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("way", ["closure", "fields"])
+def test_a_float_that_the_trace_reads_by_another_way_is_followed(way):
+    settings = Fields(scale=1.0)
+    reads = {"closure": lambda m, x: x * settings["scale"], "fields": lambda m, x: x * m.h.scale}
+    model, x = Function(reads[way], h=settings), torch.ones(2)
+    fast = prunus.compile(model)
+    for scale in 2.0, 3.0, 4.0, 5.0:
+        settings["scale"] = scale
+        assert fast(x).tolist() == [scale, scale]
+
+
+def test_a_write_into_a_global_over_a_numpy_array_is_followed():
+    table = torch.from_numpy(np.ones(2, np.float32))
+    fast = prunus.compile(Function(lambda m, x: x * (table + 1)))
+    fast(torch.ones(2))
+    table.mul_(2)
+    assert fast(torch.ones(2)).tolist() == [3, 3]
+
+
+def test_an_open_mask_that_is_made_of_a_global_number_stays():
+    bias, x = torch.zeros(()), torch.randn(1, 1, 4, 8)
+    attend = nn.functional.scaled_dot_product_attention
+    model = Function(lambda m, x: attend(x, x, x, bias * torch.ones(4, 4).tril()))
+    fast = prunus.compile(model)
+    fast(x)
+    bias.fill_(5)
+    assert_follows(fast, model, x)

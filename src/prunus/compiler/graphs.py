@@ -113,6 +113,11 @@ def is_pure(node: fx.Node) -> bool:
     return tags is not None and not _VARYING.intersection(tags) and not node.is_impure()
 
 
+def is_global(node: fx.Node) -> bool:
+    """A tensor in use that is neither the model's nor an argument, and may be edited."""
+    return "constant" in node.meta and not node.meta["literal"] and bool(node.users)
+
+
 def is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False

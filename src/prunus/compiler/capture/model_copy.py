@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Size, Tensor, nn
 
 from prunus.compiler.capture import adapters, structure
 from prunus.compiler.capture.structure import SCALARS, SLOTS, ModelWalk, Transparent
@@ -53,8 +54,7 @@ class ModelCopy:
                 name = f"{path}.{key}"[1:]
                 # A first value only fills a cache, unless it makes a list longer.
                 is_first = old is None and (key in before or isinstance(container, dict))
-                is_plain = isinstance(old, SCALARS) and isinstance(new, SCALARS)
-                if is_plain and not is_first and old != new:
+                if not is_first and _differ(old, new):
                     raise Uncapturable(f"each call changes {name!r}")
                 found.append(Assignment(name, _tensors_of(old), _tensors_of(new)))
         return found
@@ -126,6 +126,17 @@ class ModelCopy:
 
     def _remember(self, path: str, container: Any) -> None:
         self._containers.append((path, container, dict(structure.items_of(container))))
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """As far as they are plain values, or sequences of them."""
+    if isinstance(new, Size):  # the shape that a cache was filled for
+        return False
+    if isinstance(old, np.ndarray | np.generic) and isinstance(new, np.ndarray | np.generic):
+        return old.tobytes() != new.tobytes()
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) != len(new) or any(map(_differ, old, new))
+    return isinstance(old, SCALARS) and isinstance(new, SCALARS) and bool(old != new)
 
 
 def _tensors_of(value: Any) -> list[Tensor]:

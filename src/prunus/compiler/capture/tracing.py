@@ -18,6 +18,7 @@ from prunus.compiler.capture.calls import TraceRequest
 from prunus.compiler.capture.floats import FloatInput
 from prunus.compiler.capture.model_copy import Assignment, ModelCopy
 from prunus.compiler.capture.structure import ModelWalk
+from prunus.compiler.capture.watch import mark
 from prunus.compiler.capture.weights import is_plain
 from prunus.compiler.errors import Uncapturable, summary
 
@@ -222,6 +223,7 @@ def _constant(value: Any, weights: list[Tensor]) -> Tensor:
         or value.untyped_storage() in storages
     ):
         raise Uncapturable("it reaches a weight through a closure or a global, not an attribute")
+    mark(value)  # first, since that may move it to other memory
     return value.detach()  # shares later writes, but keeps the shape that was traced
 
 
@@ -234,7 +236,7 @@ def _drop_caches(
     count = len(results) - len(kept)
     for name, node in zip(kept, results[count:], strict=True):
         sources = graphs.ancestors(node, through_sizes=False)
-        if any(map(graphs.is_input, sources)):
+        if any(graphs.is_input(each) or graphs.is_random(each) for each in sources):
             raise Uncapturable(f"each call stores a result in {name!r}")
     graph.output_node().args = (tuple(results[:count]),)
     graph.eliminate_dead_code()

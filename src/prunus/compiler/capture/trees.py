@@ -252,8 +252,10 @@ class Prototype:
 class Unreadable:
     """Stands for an argument that a graph cannot hold. Many models take a generator unused."""
 
+    _kind: type
+
     def __init__(self, kind: type) -> None:
-        self._kind = kind
+        vars(self)["_kind"] = kind
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -264,6 +266,7 @@ class Unreadable:
         raise Uncapturable(f"it reads an argument that is a {name}, which a graph cannot hold")
 
     __getattr__ = __bool__ = __eq__ = __iter__ = __getitem__ = __len__ = __repr__ = _refuse
+    __setattr__ = __delattr__ = _refuse
 
 
 def sequence_of(kind: Any, items: list[Any]) -> Any:

@@ -48,7 +48,7 @@ class _Revisions:
     def stamp(self, tensor: Tensor) -> Stamp:
         if not private.is_marked(tensor) or tensor.untyped_storage() not in self._numbers:
             self.latest += 1
-            _mark(tensor)
+            mark(tensor)
             self._numbers[tensor.untyped_storage()] = self.latest
         revision = self._numbers[tensor.untyped_storage()]
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -67,7 +67,7 @@ class _Revisions:
             self.forget(filter(is_plain, chain.from_iterable(groups)))
 
 
-def _mark(tensor: Tensor) -> None:
+def mark(tensor: Tensor) -> None:
     try:
         private.mark(tensor)
     except RuntimeError:

@@ -209,8 +209,7 @@ def _drop_open_mask(node: fx.Node) -> None:
     if not identity(mask):
         return
     derivation = Derivation.of(mask)
-    has_global = any(constant.ndim for constant in derivation.constants)  # which may be edited
-    if derivation.weights or has_global:
+    if derivation.weights or any(map(graphs.is_global, graphs.ancestors(mask))):
         return
     values = derivation.evaluate({})
     hidden = ~values if values.dtype == torch.bool else values

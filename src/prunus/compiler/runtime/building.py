@@ -119,7 +119,7 @@ class ProgramBuilder:
             is_native=use_native,
             is_recordable=is_recordable,
             is_random=is_random,
-            has_globals=any(map(_is_global, graph.find_nodes(op="placeholder"))),
+            has_globals=any(map(graphs.is_global, graph.find_nodes(op="placeholder"))),
         )
         return Program(signature, blueprint, function, cuda_graphs=self.options.cuda_graphs)
 
@@ -165,10 +165,6 @@ def _guards(request: TraceRequest, captured: Captured) -> list[str]:
         if position not in inputs
     ]
     return list(dict.fromkeys([*fixed, *captured.symbols.guards(), *captured.float_guards]))
-
-
-def _is_global(node: fx.Node) -> bool:
-    return "constant" in node.meta and not node.meta["literal"] and bool(node.users)
 
 
 def _can_build_cpp() -> bool:

@@ -65,6 +65,17 @@ class _Job:
     may_load: bool
     cache: ProgramCache | None = None
     was_loaded: bool = False
+    checked_at: dict[int, float] | None = None
+    """By position, the model's floats at which the program has been checked at one value only.
+    A closure may read the model itself, and then the trace holds that value."""
+
+    def needs_check(self, numbers: list[Any]) -> bool:
+        return self.checked_at is None or any(numbers[p] != x for p, x in self.checked_at.items())
+
+    def note_check(self, numbers: list[Any]) -> None:
+        floats = list(enumerate(numbers))[len(numbers) - len(self.call.model_floats) :]
+        earlier = dict(floats) if self.checked_at is None else self.checked_at
+        self.checked_at = {p: x for p, x in earlier.items() if numbers[p] == x}
 
     def run(self, report: progress.Report) -> Program:
         builder = self.builder
@@ -239,7 +250,8 @@ class Engine:
     def _select(self, call: _Call) -> Program:
         while True:
             program = self._find(call) or self._make(call)
-            if program not in self._unverified or self._verify(program, call):
+            job = self._unverified.get(program)
+            if job is None or not job.needs_check(call.numbers) or self._verify(program, call):
                 return program
 
     def _find(self, call: _Call) -> Program | None:
@@ -350,11 +362,15 @@ class Engine:
         if verifying.agree(got, wanted, walk, signature):
             if job.cache is not None and not job.was_loaded:
                 job.cache.store(program)
+            job.note_check(call.numbers)
+            if job.checked_at:
+                self._unverified[program] = job
             return True
         self._drop([program])
         self.compilations -= 1
-        if job.cache is not None and job.was_loaded:
+        if job.cache is not None:
             job.cache.remove(program)
+        if job.was_loaded:
             self._distrusted.add(signature)
         else:
             self._dynamism.fixed_numbers.add(signature)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunus.base.comparing import same_where_not_finite
 from prunus.base.nested import tensors_in
 from prunus.base.quantized import quantized_parts
 from prunus.compiler.capture import trees
@@ -66,6 +67,8 @@ def _is_precise(tensor: Tensor) -> bool:
 def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     if got is wanted:
         return True
+    if not same_where_not_finite(got, wanted):
+        return False
     precise = torch.complex128 if got.is_complex() else torch.float64
     got, wanted = (x.cpu().to(precise).nan_to_num(0.0, 0.0, 0.0) for x in (got, wanted))
     return bool((got - wanted).norm() <= tolerance * wanted.norm())
