@@ -14,7 +14,8 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import prunus
-from prunus.calibration.quality import Quality
+from prunus.calibration.baseline import Baseline, Seen
+from prunus.calibration.quality import Quality, _Tally
 
 HELD = 4  # of eight batches
 
@@ -122,3 +123,16 @@ def test_a_nearer_model_with_a_higher_perplexity_is_worse():
     assert not replace(cut, after=98, distance=0.37).is_no_worse_than(cut)
     assert replace(cut, after=90, distance=0.37).is_no_worse_than(cut)
     assert not replace(cut, after=90, distance=0.39).is_no_worse_than(cut)
+
+
+def test_a_model_agrees_with_itself_where_its_top_scores_are_tied():
+    logits = {"logits": torch.randint(3, (64, 500)).float()}
+    baseline = Baseline(Seen(logits), frozenset(["logits"]))
+    tally = _Tally()
+    tally.add(Seen(logits), baseline, None)
+    assert tally.sums["same"] == 64
+
+
+def test_a_held_out_piece_may_be_one_value():
+    _, report = pruned(mlp(1, 16, 2), [torch.randn(8, 1)], ratio=0.5)
+    assert report.quality.held_out

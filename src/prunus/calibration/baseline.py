@@ -48,7 +48,8 @@ class Baseline:
         self.masks = seen.masks
         self.shapes: dict[object, torch.Size] = {}
         self.values: dict[object, Tensor] = {}
-        self.classes: dict[object, Tensor] = {}  # the likeliest first
+        self.classes: dict[object, Tensor] = {}  # the likeliest
+        self.answers: dict[object, Tensor] = {}  # topk breaks ties in another way than argmax
         for key, tensor in compared(seen.output).items():
             rows = real_rows(tensor, self.masks)
             if rows.isnan().any():
@@ -59,6 +60,7 @@ class Baseline:
             self.shapes[key] = tensor.shape
             if key in logits:
                 self.classes[key] = rows.topk(min(LIKELIEST, rows.shape[1])).indices.cpu()
+                self.answers[key] = rows.argmax(1).cpu()
                 self.values[key] = _shares(rows, self.classes[key]).cpu()
             else:
                 self.values[key] = tensor.to("cpu", copy=True)

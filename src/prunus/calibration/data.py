@@ -38,6 +38,11 @@ class Batch:
     def elements(self) -> int:
         return sum(tensor.numel() for tensor in tensors_in(self.raw))
 
+    def holding(self, raw: Any, example: Call) -> Batch:
+        """With other contents. A piece of good data may be blank, so nothing is checked."""
+        (call,) = as_calls([raw], example)
+        return Batch(_placed(call, example), raw, self.number)
+
     def rejected(self, error: BaseException) -> PrunusError:
         if isinstance(error, PrunusError):
             return error

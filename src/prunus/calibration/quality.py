@@ -122,7 +122,7 @@ class _Tally:
                 got = torch.zeros(baseline.shapes[key], device="cpu")
             got = real_rows(got, baseline.masks)
             if key in baseline.classes:
-                sums["same"] += int((got.argmax(1).cpu() == baseline.classes[key][:, 0]).sum())
+                sums["same"] += int((got.argmax(1).cpu() == baseline.answers[key]).sum())
                 sums["predictions"] += len(got)
                 sums["by chance"] += len(got) / got.shape[1]
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from prunus.base.inputs import Call, Inputs
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.running import dry_run
-from prunus.calibration.data import Batch, read_batches, spread
+from prunus.calibration.data import Batch, spread
 
 HELD_OUT = 1 / 8
 MAX_HELD_OUT = 16  # batches
@@ -45,8 +45,7 @@ class Splitter:
     def changed(self, batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
         raw: Any = dict(batch.raw) if isinstance(batch.raw, Mapping) else batch.raw
         raw = raw.map(change) if isinstance(raw, Inputs) else map_tensors(raw, change)
-        (result,) = read_batches([raw], self.example)
-        return replace(result, number=batch.number)
+        return batch.holding(raw, self.example)
 
     def piece(self, batch: Batch, start: int, stop: int) -> Batch:
         return self.changed(batch, lambda tensor: tensor[start:stop] if tensor.dim() else tensor)
