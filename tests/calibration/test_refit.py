@@ -308,3 +308,15 @@ def test_a_loader_is_read_only_as_far_as_memory_allows(monkeypatch):
 def test_the_meta_device_is_refused_by_name(options):
     with pytest.raises(prunus.PrunusError, match="on the meta device cannot"):
         prunus.prune(mlp(6, 16, 3).to("meta"), torch.ones(1, 6, device="meta"), **options)
+
+
+def test_refit_takes_any_true_value():
+    data = batches(32, 6, count=4)
+    models = [pruned(mlp(6, 16, 3), data, ratio=0.5, refit=each)[0] for each in (True, 1)]
+    assert torch.equal(models[0][2].weight, models[1][2].weight)
+
+
+def test_rounding_does_not_go_past_max_ratio():
+    model = mlp(6, 256, 3)
+    prunus.prune(model, torch.ones(1, 6), ratio=0.5, max_ratio=0.1)
+    assert model[0].out_features == 240

@@ -134,3 +134,14 @@ def test_the_curve_is_a_table_a_plot_and_json(tmp_path):
 def test_bad_curves(options, message):
     with pytest.raises(prunus.PrunusError, match=message):
         prunus.trade_off(dense(), DATA[0], **{"data": DATA, **options})
+
+
+def test_selectors_may_be_generators():
+    class Block(torch.nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = torch.nn.Sequential(*(Block(*mlp(6, 32, 6)) for _ in range(3)))
+    options = dict(data=DATA, keep_macs=[0.6], kinds=["hidden", "blocks"])
+    plan = prunus.trade_off(model, DATA[0], ignore=iter(["0"]), **options)[1].report.plan
+    assert not any(name.startswith("0") for name in (*plan.keep, *plan.dropped))

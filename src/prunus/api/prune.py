@@ -13,7 +13,7 @@ from prunus.calibration.data import Progress
 from prunus.calibration.gradients import Loss
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
-from prunus.coupling.selection import Ratio, Selectors, as_list
+from prunus.coupling.selection import Ratio, Selectors, listed
 from prunus.cuts.analysis import NothingToCut
 from prunus.cuts.experts.removal import remove_experts
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE, Floor, smallest_above
@@ -132,6 +132,8 @@ def prune(
     if min_agreement is not None and data is None:
         raise PrunusError("min_agreement needs data. Pass some batches of inputs.")
     runtime = runtime_for(target, network_of(model), round_to)
+    if asked and runtime and runtime.name == "llama.cpp":
+        raise PrunusError("llama.cpp has a quantiser of its own. Leave out bits.")
     _check_steps(steps, uniform or bool(runtime))
     # Without data, a timing or random numbers, every rank gets the same result by itself.
     may_differ = data is not None or bool(speedup or floor) or method.importance == "random"
@@ -149,8 +151,7 @@ def prune(
         if asked and keep_bytes is not None:
             asked = replace(asked, most_bytes=keep_bytes * count_bytes(session.model))
 
-        given = {"kinds": kinds, "only": only, "ignore": ignore}  # a generator can be read once
-        selectors = {key: None if each is None else as_list(each) for key, each in given.items()}
+        selectors = listed(kinds=kinds, only=only, ignore=ignore)
         finish = after_pruning.then_quantize(session, asked) if asked else None
 
         def cut() -> Report:
@@ -172,7 +173,7 @@ def prune(
 
         experts = None
         if goal.option == "ratio" and not (uniform or runtime):
-            experts = remove_experts(session, goal.value, selectors)
+            experts = remove_experts(session, goal.value, max_ratio, selectors)
         try:
             report = session.sparing_broken_groups(cut)
             if experts:  # the later quality is against the dense model too
@@ -181,6 +182,8 @@ def prune(
             if experts is None:
                 raise
             report = finish(experts) if finish else session.judge(experts, "a lower ratio")
+    if global_ranking and ratio is None:
+        report = report.noting("global_ranking has no effect without ratio.")
     return report.noting(NO_DATA) if data is None else report
 
 

@@ -12,7 +12,7 @@ from prunus.base.ranks import Distributed
 from prunus.calibration.data import Progress
 from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
-from prunus.coupling.selection import Ratio, Selectors
+from prunus.coupling.selection import Ratio, Selectors, listed
 from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.points import Explorer, Point, Score
@@ -93,13 +93,14 @@ def trade_off(
         hold_out=HELD_OUT,
     ) as session:
         points: list[Point] = []
+        selectors = listed(kinds=kinds, only=only, ignore=ignore)
 
         def explore() -> Report:
             pruning = Pruning(
                 session,
                 method,
                 Goal("keep_macs", 1.0),
-                {"kinds": kinds, "only": only, "ignore": ignore},
+                selectors,
                 max_ratio=max_ratio,
                 round_to=after_pruning.rounding(asked, round_to),
                 uniform=uniform,

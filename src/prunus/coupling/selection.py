@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from numbers import Real
+from typing import Any
 
 from torch import nn
 
@@ -137,6 +138,11 @@ def check_ratio(ratio: object, name: str = "ratio") -> float:
             f"not {ratio!r}."
         )
     return float(ratio)
+
+
+def listed(**selectors: Any) -> dict[str, Any]:
+    """For selectors that are read more than once, which a generator cannot be."""
+    return {key: None if each is None else as_list(each) for key, each in selectors.items()}
 
 
 def as_list(selectors: Selectors | None) -> list[Selector]:

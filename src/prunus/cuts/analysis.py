@@ -109,13 +109,15 @@ class Analysis(Displayable):
             raise PrunusError("names is empty. Choose some from analysis.blocks.")
         return plan_removal(self.depth, units, self.plan_for({}, ()))
 
-    def counts_for(self, ratios: Mapping[str, float], round_to: int | None) -> Counts:
+    def counts_for(
+        self, ratios: Mapping[str, float], round_to: int | None, fewest: Counts | None = None
+    ) -> Counts:
         """How many units each group keeps. Raises if something was to go and nothing can."""
         groups = self.structure.by_name
         if self.uniform:
             ratios = {name: ratios[name] for name in self.uniform.movable(ratios)}
         shares = {groups[name].atom: 1 - ratio for name, ratio in ratios.items()}
-        counts = choose_counts(self.structure, shares, round_to)
+        counts = choose_counts(self.structure, shares, round_to, fewest=fewest)
         if counts == self.structure.full and (not ratios or any(ratios.values())):
             raise NothingToCut(self._why_nothing(ratios))
         return self.uniform.even_out(counts, round_to, ratios) if self.uniform else counts

@@ -19,6 +19,7 @@ from prunus.cuts.plan.plan import Report
 from prunus.cuts.pruning import Pruning
 from prunus.cuts.session import Session
 from prunus.cuts.width.speed import measure_speedup
+from prunus.libraries.registry import network_of
 from prunus.surgery import Quantize, SetValue, Surgery
 
 Score = Callable[[nn.Module], Any]
@@ -37,12 +38,13 @@ class Point:
     quality: Quality | None
     values: dict[str, Tensor] = field(repr=False, compare=False)  # refitted, by their new names
 
-    def apply(self, model: nn.Module) -> Report:
+    def apply(self, model: Any) -> Report:
         """Make the model this one, in place and with its refitted weights. No data is needed.
 
         Args:
             model: The dense model that the point was measured on, or a copy of it.
         """
+        model = network_of(model)
         require_supported(unwrap(model))
         with Surgery(model) as surgery:
             return self.apply_in(surgery)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from prunus.base.errors import PrunusError
+from prunus.base.extras import require
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import Session
@@ -25,7 +26,9 @@ def asked_for(bits: object, keep_bytes: object = None, speedup: object = None) -
             "speedup is timed in floating point, so it does not go with bits. Prune and then "
             "quantise, or use trade_off."
         )
-    return Bits.of(bits, None, "auto")
+    asked = Bits.of(bits, None, "auto")
+    require("torchao")
+    return asked
 
 
 def rounding(asked: Bits | None, round_to: int | None) -> int | None:

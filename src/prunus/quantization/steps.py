@@ -38,7 +38,8 @@ NO_DATA = (
 )
 MOVED = (
     "Outliers were moved by rescaling channels in {} tensors. A LoRA made for the floating-point "
-    "model does not fit those: add it before quantising, or pass move_outliers=False."
+    "model does not fit those: add it before quantising, or use quantize with "
+    "move_outliers=False."
 )
 
 

@@ -97,3 +97,18 @@ def test_a_list_of_layers_is_no_list_of_experts():
 
     with pytest.raises(prunus.PrunusError, match="Nothing is selected"):
         prunus.prune(Stack(), X, ratio=0.5, kinds="experts")
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        (dict(ratio=0.75, kinds="experts", max_ratio=0.3), (6, 6)),
+        (dict(ratio=0.75, kinds="experts", max_ratio={"1": 0.5}), (4, 2)),
+        (dict(ratio={"experts": 0.5, "1": 0}), (8, 4)),
+        (dict(ratio={"experts": 0.5, "1.experts.3": 0.5}), (8, 4)),
+    ],
+)
+def test_each_list_has_its_own_share_and_cap(options, counts):
+    model = net("list")
+    prunus.prune(model, X, **options)
+    assert (len(model[1].experts), len(model[2].experts)) == counts

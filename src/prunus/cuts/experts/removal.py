@@ -33,7 +33,9 @@ _COUNTS_ACTIVE = re.compile(r"top|^k$|per_tok|active|shared")
 Kept = Mapping[ExpertList, list[int]]
 
 
-def remove_experts(session: Session, ratio: Ratio, selectors: Mapping[str, Any]) -> Report | None:
+def remove_experts(
+    session: Session, ratio: Ratio, max_ratio: Ratio | None, selectors: Mapping[str, Any]
+) -> Report | None:
     """None if the request names no experts, or the model has none in a list."""
     # As a selector, a module's name comes before a kind.
     is_kind = KIND not in dict(session.model.named_modules())
@@ -46,7 +48,7 @@ def remove_experts(session: Session, ratio: Ratio, selectors: Mapping[str, Any])
         return None
     analysis = session.analyze()
     found = find_expert_lists(session.model, analysis.findings)
-    counts = {each: max(each.active, round(each.size * (1 - share))) for each in found}
+    counts = {each: _count(each, analysis, ratio, max_ratio) for each in found}
     lists = [e for e in found if counts[e] < e.size and _is_selected(e, analysis, selectors)]
     if not lists:
         return None
@@ -64,24 +66,46 @@ def remove_experts(session: Session, ratio: Ratio, selectors: Mapping[str, Any])
     return replace(plan, cuts=[*plan.cuts, cut]).apply_in(session.surgery, {})
 
 
+def _count(experts: ExpertList, analysis: Analysis, ratio: Ratio, max_ratio: Ratio | None) -> int:
+    wanted = round(experts.size * (1 - _share(experts, analysis, ratio, 0)))
+    most = 1 if max_ratio is None else _share(experts, analysis, max_ratio, 1)
+    return max(experts.active, wanted, experts.size - int(experts.size * most + 1e-9))
+
+
+def _share(experts: ExpertList, analysis: Analysis, shares: Ratio, default: float) -> float:
+    """Later entries win. Where one names single experts, none goes, so that the names hold."""
+    if not isinstance(shares, Mapping):
+        return check_ratio(shares)
+    share = default
+    for selector, value in shares.items():
+        names = _named(analysis, [selector])
+        if _points_into(names, experts):
+            return 0
+        if _holds(names, experts):
+            share = check_ratio(value)
+    return share
+
+
 def _is_selected(experts: ExpertList, analysis: Analysis, selectors: Mapping[str, Any]) -> bool:
-    """A list in which a selector names single experts stays whole, so that the names hold."""
-    selection = analysis.selection
-
-    def named(given: Any) -> set[str]:
-        others = [*selection.groups, *KINDS]
-        found = (matching(each, selection.modules, others, "group") for each in as_list(given))
-        return set().union(*found)
-
-    def holds_it(names: set[str]) -> bool:
-        return KIND in names or any(
-            f"{experts.name}.".startswith(f"{n}.".lstrip(".")) for n in names
-        )
-
-    ignored = named(selectors["ignore"])
-    if holds_it(ignored) or any(name.startswith(f"{experts.name}.") for name in ignored):
+    ignored = _named(analysis, selectors["ignore"])
+    if _holds(ignored, experts) or _points_into(ignored, experts):
         return False
-    return selectors["only"] is None or holds_it(named(selectors["only"]))
+    return selectors["only"] is None or _holds(_named(analysis, selectors["only"]), experts)
+
+
+def _named(analysis: Analysis, given: Any) -> set[str]:
+    selection = analysis.selection
+    others = [*selection.groups, *KINDS]
+    found = (matching(each, selection.modules, others, "group") for each in as_list(given))
+    return set().union(*found)
+
+
+def _holds(names: set[str], experts: ExpertList) -> bool:
+    return KIND in names or any(f"{experts.name}.".startswith(f"{n}.".lstrip(".")) for n in names)
+
+
+def _points_into(names: set[str], experts: ExpertList) -> bool:
+    return any(name.startswith(f"{experts.name}.") for name in names)
 
 
 def _working_cut(

@@ -74,7 +74,8 @@ class Target:
         if goal.option == "ratio":
             ratios = analysis.selection.ratios(goal.value, **selectors)
             ratios = {name: min(ratio, caps.get(name, 1)) for name, ratio in ratios.items()}
-            final = analysis.counts_for(ratios, round_to)
+            fewest = {groups[name].atom: floor_of(groups[name], cap) for name, cap in caps.items()}
+            final = analysis.counts_for(ratios, round_to, fewest)
             floors = {name: final[groups[name].atom] for name in ratios}
         else:
             names = analysis.selection.choose(**selectors)

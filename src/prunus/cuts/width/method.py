@@ -56,6 +56,8 @@ class Method:
     ) -> Method:
         if refit not in (None, True, False, "bias"):
             raise PrunusError(f"refit is True, False or 'bias', not {refit!r}.")
+        if refit not in (None, "bias"):
+            refit = bool(refit)
         for name, value in (("refit", refit), ("reestimate_bn", reestimate_bn)):
             if value and not has_data:
                 raise PrunusError(f"{name} needs data. Pass some batches of inputs.")
