@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 Activations = Literal["float", "dynamic", "static"]
 
@@ -168,7 +168,10 @@ def round_activation(
     values = x.float()
     if scale is None or zero_point is None:
         peaks = values.abs().amax(-1, keepdim=True)
-        scale, zero_point = (peaks / 127.5).clamp(min=torch.finfo().eps), values.new_zeros(())
+        scale, zero_point = (
+            (peaks / 127.5).clamp(min=torch.finfo(torch.float32).eps),
+            values.new_zeros(()),
+        )
     shift = zero_point.float()
     integers = (values * (1 / scale)).round_().add_(shift).clamp_(-128, 127)
     return integers.sub_(shift).mul_(scale).to(x.dtype)
@@ -189,6 +192,10 @@ def quantized_parts(tensor: Tensor) -> QuantizedParts | None:
     Every other operator sees the weight as ``dequantize()`` gives it.
     """
     return tensor.parts() if isinstance(tensor, Quantized) else None
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(map(quantized_parts, model.parameters()))
 
 
 def stored_bytes(tensor: Tensor) -> int:

@@ -165,6 +165,17 @@ def all_finite(tensors: list[Tensor]) -> bool:
     return all(t.is_meta or all(end.isfinite() for end in torch.aminmax(t)) for t in dense)
 
 
+@contextmanager
+def modes(model: nn.Module) -> Iterator[None]:
+    """Afterwards, put each module back into the mode that it is in now."""
+    before = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in before:
+            module.training = training
+
+
 def drop_caches(model: nn.Module) -> None:
     """Models that cache tensors derived from their weights forget them in ``train()``."""
     for module in model.modules():
@@ -174,10 +185,8 @@ def drop_caches(model: nn.Module) -> None:
             if isinstance(field, dict)
             for item in field.values()
         ):
-            modes = [(each, each.training) for each in module.modules()]
-            module.train()
-            for each, mode in modes:
-                each.training = mode
+            with modes(module):
+                module.train()
 
 
 class _Unwatched(Watcher):

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.quantized import quantized_parts
+from prunus.base.quantized import is_quantized
 from prunus.base.state import named_tensors
 from prunus.base.stream.paging import paging
 from prunus.base.support import require_supported, unwrap
@@ -96,7 +96,7 @@ def _write_plain(
 ) -> dict[str, Tensor]:
     """Write the library's own files, and keep them if it reads the same model back from them."""
     try:
-        if any(map(quantized_parts, model.parameters())):
+        if is_quantized(model):
             return write_quantized(model, library, folder)
         if not library.write_plain(model, folder):
             return {}

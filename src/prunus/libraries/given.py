@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_call
+from prunus.base.running import modes
 from prunus.base.support import unwrap
 from prunus.libraries.base import Preprocessing, explaining
 from prunus.libraries.data import batches
@@ -83,15 +84,11 @@ def given_samples(medium: Medium, data: Any, most: int = MAX_SAMPLES) -> Samples
 
 def _batches(opened: Opened, data: Any, example: Any) -> list[Call]:
     call = Inputs() if example is None else as_call(example)
-    modes = [(module, module.training) for module in opened.model.modules()]
-    try:
+    with modes(opened.model):
         opened.model.eval()  # a decoder answers, and a pipeline runs
         with explaining(f"Could not prepare the data for {opened.name}"):
             samples = given_samples(batches.media(opened, call), data)
             return [batch.call for batch in batches.prepare(opened, call, samples, DataSource())]
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def _peek(data: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from prunus.tracing.size_arguments import SizeArguments
 from prunus.tracing.sizes import ShapeEnv, Size, plain
 from prunus.tracing.tape import Node, Value
 
-# Names a dimension for ``Step.couple``. None stands for one that must keep its size.
+# Names a dimension for ``OperatorCall.couple``. None stands for one that must keep its size.
 Label = Hashable
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_call, as_calls
+from prunus.base.running import modes
 from prunus.base.support import unwrap
 from prunus.calibration.data import reporting_padding
 from prunus.calibration.distances import compared, divergence, find_logits, relative_error
@@ -180,17 +180,6 @@ def _stopped(item: Any) -> Any:
 
 def _isolate(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return tuple(map(_stopped, args)), {key: _stopped(item) for key, item in kwargs.items()}
-
-
-@contextmanager
-def modes(model: nn.Module) -> Iterator[None]:
-    """Afterwards, put each module back into the mode that it is in now."""
-    before = [(module, module.training) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for module, training in before:
-            module.training = training
 
 
 def _for_model(call: Call, model: nn.Module) -> Call:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.ranks import is_shared_out
+from prunus.base.running import modes
 from prunus.calibration.data import Progress
 from prunus.masks.formats import MaskSource
-from prunus.training.distillation import Distillation, LayerwiseDistillation, modes
+from prunus.training.distillation import Distillation, LayerwiseDistillation
 from prunus.training.optimizers import parameters_of
 from prunus.training.pruner import GradualPruner
 

@@ -14,7 +14,7 @@ from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
-from prunus.base.quantized import QuantizedParts, Scheme, quantized_parts
+from prunus.base.quantized import QuantizedParts, Scheme, is_quantized, quantized_parts
 from prunus.checkpoint.exports.quantized import QUANTIZED_TOLERANCE
 from prunus.checkpoint.exports.schemes import RUNTIME, schemes_of
 from prunus.cuts.uniform.runtimes import require_heads, require_plain, runtime_for
@@ -34,7 +34,7 @@ def model_in(holder: Any, network: nn.Module) -> nn.Module:
             f"{RUNTIME} would get only the {type(model).__name__} in this "
             f"{type(network).__name__}. Merge any adapters before quantising, and export that."
         )
-    if not any(map(quantized_parts, model.parameters())):
+    if not is_quantized(model):
         raise PrunusError(
             f"A folder is for a quantised model, so quantise this one first. In floating point, "
             f"{RUNTIME} loads what prunus saves. For one file, end the name in .onnx or .gguf."

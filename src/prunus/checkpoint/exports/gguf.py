@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.quantized import quantized_parts
+from prunus.base.quantized import is_quantized
 from prunus.base.state import named_tensors
 from prunus.base.writing import scratch_in
 from prunus.checkpoint.saving import save
@@ -37,7 +37,7 @@ def find_converter(given: str | os.PathLike[str] | None) -> Path:
 
 def write_gguf(holder: Any, network: nn.Module, path: Path, converter: Path) -> list[str]:
     """Returns notes."""
-    if any(map(quantized_parts, network.parameters())):
+    if is_quantized(network):
         raise PrunusError("Export the floating-point model, and run llama-quantize on the file.")
     runtime_for(RUNTIME, network, None)
     (model,) = configured_parts(network).values()

@@ -16,7 +16,7 @@ from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
 from prunus.base.extras import require
 from prunus.base.inputs import Inputs
-from prunus.base.quantized import quantized_parts
+from prunus.base.quantized import is_quantized
 from prunus.base.running import Watcher, borrowed
 from prunus.checkpoint.exports import quantized
 from prunus.checkpoint.exports.axes import DynamicAxis, Flat, free_axes
@@ -32,13 +32,12 @@ def write_onnx(model: nn.Module, example: Inputs, path: Path) -> tuple[Shapes, f
     """The inputs' shapes, the largest difference from the model, and notes."""
     for package in "onnxruntime", "onnxscript":
         require(package)
-    is_quantized = any(map(quantized_parts, model.parameters()))
     with borrowed(model, Watcher()):
         flat = Flat(model, example)
         with explaining("The model rejects the example"):
             results = flat.results(*(tensor.clone() for tensor in flat.tensors))
         allowed = 8 * rounding(list(results.values()), least=TOLERANCE / 8)
-        allowed = quantized.QUANTIZED_TOLERANCE if is_quantized else allowed
+        allowed = quantized.QUANTIZED_TOLERANCE if is_quantized(model) else allowed
         axes, notes = free_axes(flat), []
         while True:
             shapes, errors = _attempt(flat, list(results), axes, path)

@@ -17,7 +17,7 @@ from torch import nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.holders import holders_of
-from prunus.base.quantized import quantized_parts
+from prunus.base.quantized import is_quantized
 from prunus.libraries.registry import LIBRARIES, configured_parts, in_use, library_of
 from prunus.libraries.stock.recipes import recipes
 from prunus.surgery import History, history
@@ -61,7 +61,7 @@ class _Guarded:
         return MethodType(type(self.model).save_pretrained, self.model)
 
     def __call__(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        if _is_quantized(self.model) and library_of(self.model).owns(self.model):
+        if is_quantized(self.model) and library_of(self.model).owns(self.model):
             raise PrunusError(f"save_pretrained cannot store these quantised weights. {ADVICE}")
         if _loads_right(self.model):
             return self.__wrapped__(save_directory, *args, **kwargs)
@@ -111,11 +111,7 @@ def _loads_right(model: nn.Module) -> bool:
 
 
 def _needs_guard(model: nn.Module) -> bool:
-    return _has_lost_blocks(model) or _is_quantized(model)
-
-
-def _is_quantized(model: nn.Module) -> bool:
-    return any(map(quantized_parts, model.parameters()))
+    return _has_lost_blocks(model) or is_quantized(model)
 
 
 def _has_lost_blocks(model: nn.Module) -> bool:
