@@ -112,3 +112,15 @@ def test_compare_gives_speech_a_word_error_rate(run, tmp_path):
     found = run("compare dense dense --data clips.csv --label-column said --seconds 0")
     assert found["agreement"]["word_error_rate"] == 0
     assert found["dense"]["word_error_rate"] == found["pruned"]["word_error_rate"] >= 1
+
+
+def test_samples_counts_the_rows_of_a_function_s_batches(run):
+    found = run("prune MINE --ratio 0.5 --samples 32 --effort quick --out small")
+    assert found["quality"]["samples"] < 32
+
+
+def test_contradictions_are_refused(run):
+    for_llama = "prune MINE --ratio 0.5 --target llama.cpp --bits 8 --out small"
+    assert "quantiser of its own" in run(for_llama, status=1)
+    unfitted = "prune MINE --drop-blocks 0.3 --effort high --refit false --out small"
+    assert "refit" in run(unfitted, status=1)

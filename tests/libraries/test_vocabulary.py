@@ -129,6 +129,26 @@ def test_the_command_line(tmp_path, capsys, more):
     assert len(small.tokenizer) == 8
     assert report["params_before"] == dense[0].model.num_parameters()
     assert report["params_after"] == small[0].model.num_parameters()
+    compare = ["compare", str(tmp_path / "dense"), out, "--seconds", "0"]
+    for options, status in ([], 0), (["--data", str(text)], 1):
+        with pytest.raises(SystemExit) as stop:
+            main([*compare, *options])
+        assert stop.value.code == status
+    assert "different vocabularies" in capsys.readouterr().err
+
+
+def test_a_processor_is_saved_beside_the_trimmed_tokenizer(tmp_path):
+    import transformers
+
+    folders.sentence_model(tmp_path / "bert")
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "bert")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "bert")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "bert")
+    trimmed = prunus.trim_vocabulary(model, tokenizer, ["a good film"])
+    prunus.save(model, tmp_path / "small")
+    assert (tmp_path / "small" / "preprocessor_config.json").exists()
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "small")
+    assert saved.get_vocab() == trimmed.get_vocab() and "dull" not in saved.get_vocab()
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@ from typer import Argument, Option
 
 import prunus
 from prunus.base import timing
+from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.cli import measures, options, output, speech
 from prunus.cli.examples import describe, open_with_example, with_input_advice
 from prunus.libraries.data.batches import read_data
+from prunus.libraries.examples import make_example
 from prunus.libraries.opening import MODEL_FORMS, Opened
 from prunus.quantization.copies import dequantized
 
@@ -49,6 +51,10 @@ def compare(
     with output.working() as progress:
         first, example = open_with_example(dense, loading, progress)
         second = loading.open(pruned, dense=first.model)
+        if _vocabulary(second) not in (None, _vocabulary(first)):
+            if data.path is not None:
+                raise PrunusError("The models have different vocabularies. Leave out --data.")
+            example = make_example(second, loading.inputs)  # its ids are valid in both
         batches = [] if data.path is None else read_data(first, example, data, label_column)
         result = costs([first, second], example, seconds, progress)
         if batches:
@@ -62,6 +68,10 @@ def compare(
     else:
         output.show(table(result))
         output.show(_footnotes(result))
+
+
+def _vocabulary(opened: Opened) -> int | None:
+    return getattr(getattr(opened.model, "config", None), "vocab_size", None)
 
 
 def costs(

@@ -19,7 +19,7 @@ from prunus.cli import budgets, options, output
 from prunus.cli.depth import DropBlocks, WholeLayers, parse_depth
 from prunus.cli.examples import calibration, open_with_example, with_input_advice
 from prunus.cli.quantize import GroupSize, ThenBits, parse_bits
-from prunus.cli.results import show_saved
+from prunus.cli.results import is_plain, show_saved
 from prunus.cli.streaming import Stream, streamed
 from prunus.cli.vocabulary import Vocabulary, trim
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE
@@ -100,9 +100,10 @@ def prune(
             "--max-ratio, --global-ranking, --round-to, --importance, --refit bias, --steps and "
             "--reestimate-bn are for pruning widths. Add --ratio or a budget, or leave them out."
         )
+    needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None
     if precision and goal and not (depth or distill_steps or group_size):
         goal["bits"], precision = bits, {}  # in one call, a floor is met by the quantised model
-    elif goal and bits == 4 and round_to is None:
+    elif goal and bits == 4 and round_to is None and not needs_config:
         round_to = group_size or GROUP_SIZE
     if min_agreement is not None and (depth or precision):
         raise PrunusError(
@@ -111,10 +112,9 @@ def prune(
         )
     if max_ratio:
         goal["max_ratio"] = budgets.parse_shares(max_ratio, "--max-ratio")
-    needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None
     if (uniform or needs_config) and "ratio" in depth:
         depth["whole_layers"] = True
-    if target == "llama.cpp" and (vocabulary or precision):
+    if target == "llama.cpp" and (vocabulary or bits):
         raise PrunusError(
             "llama.cpp knows a tokenizer by its ids, and has a quantiser of its own. "
             "Leave out --vocabulary and --bits."
@@ -131,8 +131,8 @@ def prune(
         runtime_for(target, opened.model, round_to)
         trimmed = None
         if vocabulary:
-            trimmed, example = trim(opened, vocabulary, data, loading)
-        refits_depth = refit == "true" or effort == "high"
+            trimmed, example = trim(opened, example, vocabulary, data, loading)
+        refits_depth = refit == "true" or (effort == "high" and refit != "false")
         uses_data = (
             goal or "ratio" in depth or distill_steps or refits_depth or precision or data.path
         )
@@ -211,6 +211,8 @@ def prune(
             report = report.judged(reference.measure(opened.model), advice)
         progress("Saving", 0, 1)
         prunus.save(opened.model, out)
+    if uniform and not is_plain(out):
+        report = report.noting("The config cannot describe this model, in spite of --uniform.")
     show_saved(report, model, example, out, report_file, as_json)
 
 

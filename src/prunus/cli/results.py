@@ -10,10 +10,14 @@ from prunus.cli import output
 from prunus.cli.examples import describe
 
 
+def is_plain(folder: Path) -> bool:
+    return checkpoint.Manifest.read(folder.expanduser()).plain is not None
+
+
 def show_saved(
     report: Report, model: str, example: Call, out: Path, report_file: Path | None, as_json: bool
 ) -> None:
-    plain = checkpoint.Manifest.read(out.expanduser()).plain is not None
+    plain = is_plain(out)
     if as_json:
         saved = {"model": model, "out": str(out), "plain": plain, "example": describe(example)}
         output.show_json(saved | report.to_dict())

@@ -30,6 +30,7 @@ Vocabulary = Annotated[
 @dataclass(frozen=True)
 class Trimmed:
     params_before: int
+    macs_before: int
     note: str
 
     def reported(
@@ -39,11 +40,13 @@ class Trimmed:
         if report is None:
             plan = prunus.analyze(opened.model, example).plan_for({}, ())
             report = replace(plan.apply(opened.model), left_alone={})
-        return replace(report, params_before=self.params_before).noting(self.note)
+        report = replace(report, params_before=self.params_before, macs_before=self.macs_before)
+        is_judged = report.quality is not None
+        return report.noting(self.note + " Quality is relative to that model." * is_judged)
 
 
 def trim(
-    opened: Opened, path: str, data: DataOptions, loading: ModelOptions
+    opened: Opened, example: Call, path: str, data: DataOptions, loading: ModelOptions
 ) -> tuple[Trimmed, Call]:
     """Also gives a new example, since the old one may hold ids that are gone."""
     tokenizer = opened.preprocessing.tokenizer
@@ -57,7 +60,8 @@ def trim(
         texts = read_samples("text", DataSource(path, column, samples=MAX_TEXTS)).items
         texts += [p + text for p in prompts if p for text in texts if isinstance(text, str)]
     params, tokens = count_parameters(opened.model), vocabulary_size(opened.model)
+    macs = prunus.analyze(opened.model, example).macs
     prunus.trim_vocabulary(opened.model, tokenizer, texts)
     del opened.preprocessing
     note = f"The vocabulary went from {tokens:,} to {vocabulary_size(opened.model):,} tokens."
-    return Trimmed(params, note), make_example(opened, loading.inputs)
+    return Trimmed(params, macs, note), make_example(opened, loading.inputs)

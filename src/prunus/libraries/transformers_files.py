@@ -38,9 +38,16 @@ def companions_of(model: Any, download: bool) -> list[Any]:
     if not isinstance(model, nn.Module):
         held = [getattr(model, name, None) for name in PIPELINE_PARTS]
         return [part for part in held if part is not None] or companions_of(model.model, download)
-    if TOKENIZER in vars(model):
-        return [vars(model)[TOKENIZER]]
-    return read_companions(origin_of(model, download))
+    if TOKENIZER not in vars(model):
+        return read_companions(origin_of(model, download))
+    trimmed, stored = vars(model)[TOKENIZER], []
+    with suppress(PrunusError):  # the place may be gone
+        stored = read_companions(origin_of(model, download))
+    processors = [each for each in stored if not hasattr(each, "get_vocab")]
+    for processor in processors:
+        if hasattr(processor, "tokenizer"):
+            processor.tokenizer = trimmed
+    return [trimmed, *processors]
 
 
 def write_companions(model: Any, folder: Path) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_calls
+from prunus.base.nested import tensors_in
 from prunus.libraries import transformers_inputs as hf
 from prunus.libraries.base import explaining
 from prunus.libraries.data.media import read_audio, read_image, standard_images
@@ -237,17 +238,19 @@ def from_factory(
     """Batches as the user's function made them. An item past the model's arguments is the label."""
     if not isinstance(made, Iterable) or isinstance(made, Tensor | Mapping | str):
         raise PrunusError(f"{options.path} must return batches, such as a list or a DataLoader.")
-    limit = math.ceil(options.samples / options.batch_size) if options.samples else FACTORY_BATCHES
     # Arguments by position suit an example that names them, too.
     shape = Inputs(*example.args, *example.kwargs) if isinstance(example, Inputs) else example
-    batches = []
-    for raw in islice(made, limit):
+    batches, samples = [], 0
+    for raw in islice(made, options.samples or FACTORY_BATCHES):
         call, labels = next(as_calls([raw], shape)), None
         if isinstance(call, Inputs) and isinstance(raw, tuple | list) and len(raw) > len(call.args):
             labels = (
                 raw[-1].tolist() if isinstance(raw[-1], Tensor) and raw[-1].dim() == 1 else None
             )
         batches.append(LabelledBatch(opened.place(call), labels))
+        samples += next((len(each) for each in tensors_in(raw) if each.dim()), options.batch_size)
+        if options.samples and samples >= options.samples:
+            break
     if not batches:
         raise PrunusError(f"{options.path} is empty: it returned no batches.")
     return batches
