@@ -39,7 +39,9 @@ with tempfile.TemporaryDirectory() as folder:
 
 print(f"Compiling it, and encoding {len(unseen)} sentences that it has not seen", flush=True)
 models = {"dense": SentenceTransformer(options.model, device="cpu"), "small": prunus.compile(small)}
-calls = {name: partial(each.encode, unseen, convert_to_tensor=True) for name, each in models.items()}
+calls = {
+    name: partial(each.encode, unseen, convert_to_tensor=True) for name, each in models.items()
+}
 for name, timing in compare(calls, rounds=5).items():
     print(f"{name}: {len(unseen) / timing.median:.0f} sentences a second")
 cosine = torch.cosine_similarity(calls["dense"](), calls["small"]()).mean()

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import prunus
+from prunus.base.quantized import is_quantized
 from prunus.base.state import count_parameters
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -43,6 +44,13 @@ def test_chat(run, capsys):
     assert 0.65 < count_parameters(stock) / count_parameters(dense) <= 0.75
     torch.testing.assert_close(stock(ids).logits, done["model"](ids).logits)
     assert "> How do I make a cup of tea?" in capsys.readouterr().out
+
+
+def test_demo(run, capfd):
+    folders.sentence_model(Path("bert")).save("dense")
+    done = run("demo.py dense --min-agreement 1%")
+    assert is_quantized(done["small"]) and done["cosine"] > 0.5
+    assert "sentences a second" in capfd.readouterr().out
 
 
 def test_one_language(run):
