@@ -16,6 +16,7 @@ from training_support import EXAMPLE, Net
 
 import prunus
 from prunus.api.distill import Recovery
+from prunus.api.export import Export
 from prunus.cli import app, main
 from prunus.cuts.plan.plan import Speedup
 
@@ -138,6 +139,7 @@ FIELDS = {
     "The result of trade_off": "points to_dict to_svg export",
     "A point of trade_off": "params macs bytes seconds score quality report apply to_dict",
     "A report's speedup": "factor spread seconds_before seconds_after",
+    "The result of export": "path bytes inputs difference notes",
     "The result of distill": "steps loss_before loss_after",
     "The result of compile": "compilations refresh warm_up",
     "Inputs": "args kwargs",
@@ -255,6 +257,7 @@ def test_the_attributes_of_results():
         assert_has_only_what_is_listed(type(result).__name__, result)
     assert_has_only_what_is_listed("A report's speedup", Speedup(2, 0, 2, 1))
     assert_has_only_what_is_listed("The result of distill", Recovery(1, 2, 1))
+    assert_has_only_what_is_listed("The result of export", Export(Path("a.onnx"), 1))
     fast = prunus.compile(model)
     assert_has_only_what_is_listed("The result of compile", fast, dir(model))
 
