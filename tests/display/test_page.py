@@ -220,9 +220,12 @@ def test_an_address_that_names_nothing_shows_the_first_view(page, show, narrowed
     expect(page.locator("#area")).to_have_value("macs")
 
 
-def test_the_page_works_in_a_frame_as_notebooks_make_one(page, narrowed):
+@pytest.mark.parametrize("hidden", ["", "hidden"])
+def test_the_page_works_in_a_frame_as_notebooks_make_one(page, narrowed, hidden):
     source = html.escape(narrowed.to_html())
-    page.set_content(f'<iframe sandbox="allow-scripts" width=1100 height=700 srcdoc="{source}">')
+    settings = f'sandbox="allow-scripts" width=1100 height=700 {hidden}'
+    page.set_content(f'<iframe {settings} srcdoc="{source}">')
+    page.locator("iframe").evaluate("frame => frame.hidden = false")
     frame = page.frame_locator("iframe")
     frame.locator("#map .unit").nth(2).click()
     expect(frame.locator("#detail h3")).to_have_text("layers.2.mlp.0")

@@ -102,8 +102,11 @@ function highlight(node) {
   node.classList.toggle("filtered-out", !found.has(item));
 }
 
+let drawnWidth;
+
 function drawMap() {
   const map = byId("map");
+  drawnWidth = map.clientWidth;
   map.style.minHeight = `${Math.min((PIXELS_PER_TILE * items.length) / map.clientWidth, 600)}px`;
   const tiles = [...mapTiles(map.clientWidth, map.clientHeight, view.area)];
   map.replaceChildren(element("span", "", tiles.map(([item, node]) => standFor(item, node))));
@@ -269,4 +272,6 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && view.item) closePanel();
 });
 addEventListener("popstate", followAddress);
+// A frame may get its size only after the script has run, and then no resize event comes.
+new ResizeObserver(() => byId("map").clientWidth === drawnWidth || drawMap()).observe(byId("map"));
 addEventListener("resize", drawMap);
