@@ -122,6 +122,13 @@ def test_gguf_goes_through_the_converter(tmp_path, name, options, message):
     assert len(os.listdir(tmp_path)) == (1 if message else 2)
 
 
+@pytest.mark.parametrize("name", ["a.onnx", "a-Q8_0"])
+def test_a_converter_needs_the_name_of_a_gguf_file(tmp_path, name):
+    with pytest.raises(PrunusError, match=r"does not end in \.gguf"):
+        prunus.export(torch.nn.Linear(2, 2), tmp_path / name, torch.ones(1, 2), converter=tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
 @pytest.mark.parametrize(
     ("name", "example", "message"),
     [

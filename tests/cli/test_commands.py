@@ -78,6 +78,12 @@ def test_inspect_a_factory(run, code):
     assert "hidden" in run("inspect", f"{code}:with_example")
 
 
+@pytest.mark.parametrize("option", [{"weights": "random"}, {"subfolder": "unet"}])
+def test_a_factory_says_which_options_it_cannot_follow(code, option):
+    with pytest.warns(UserWarning, match="do not apply"):
+        open_model(f"{code}:mlp", **option)
+
+
 @pytest.mark.parametrize("spec", ["2,4", "2X4", "(2, 4)", "[2 4]", "input=2x4:FP32"])
 def test_shapes_as_people_type_them(run, code, spec):
     assert [*run("inspect", f"{code}:mlp", "--input", spec, "--json")["example"].values()] == [

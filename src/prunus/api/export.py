@@ -90,7 +90,11 @@ def check_destination(
         )
     if is_folder(target):
         require_free(target)
-    return target, find_converter(converter) if target.suffix.lower() == ".gguf" else None
+    if target.suffix.lower() == ".gguf":
+        return target, find_converter(converter)
+    if converter is not None:
+        raise PrunusError(f"A converter writes GGUF, but the name {target} does not end in .gguf.")
+    return target, None
 
 
 def is_folder(target: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -92,6 +93,8 @@ def open_model(
     torch.manual_seed(0)
     match = FACTORY_AT_FOLDER.fullmatch(name)
     if match or is_factory(name):
+        if subfolder or weights == "random":
+            warnings.warn(f"--subfolder and --random-weights do not apply to {name}.", stacklevel=2)
         opened = opening.from_factory(match["factory"] if match else name)
         opened.name = name
         if match:
