@@ -206,7 +206,7 @@ def cut_program(seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 9612])
 def test_identities_hold_and_the_cut_model_runs(seed):
     model, pruned, report, example = cut_program(seed)
     again = prunus.analyze(pruned, example)

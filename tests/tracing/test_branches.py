@@ -65,6 +65,38 @@ def test_a_table_that_is_regrown_keeps_its_width(is_short):
     torch.testing.assert_close(model(LONG), zeroed(LONG))
 
 
+class SeveralLimits(Net):
+    """``size`` is the width of ``a`` on its own branch, and of ``there`` together with another."""
+
+    def __init__(self, limits, length):
+        super().__init__()
+        self.there, self.back = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.limits, self.length, self.size = limits, length, 16
+
+    def through(self, layer, h):
+        return layer(h).relu() if self.length(h) > self.limits[0] else h
+
+    def middle(self, h):
+        h = self.through(self.there, h)
+        if self.length(h) > self.limits[1]:
+            h = h.reshape(2, -1, self.size)
+        if self.length(h) > 1000:
+            raise ValueError("too long")
+        return self.through(self.back, h)
+
+
+@pytest.mark.parametrize("length", [lambda h: h.shape[1], lambda h: torch.arange(h.shape[1]).max()])
+@pytest.mark.parametrize("limits", [(8, 8), (8, 20), (20, 8)])
+def test_branches_that_one_input_takes_together(limits, length):
+    model = SeveralLimits(limits, length).eval()
+    dense, groups = copy.deepcopy(model), prunus.analyze(model, SHORT).groups
+    ratios = {group.name: 0.25 * (1 + number) for number, group in enumerate(groups)}
+    keep = prunus.prune(model, SHORT, ratio=ratios).plan.keep
+    assert model.a.out_features < 16
+    for x in SHORT, torch.randn(2, 12, 6), LONG:
+        torch.testing.assert_close(model(x), identities.zeroed(dense, groups, keep)(x))
+
+
 def test_shrink_is_exact_on_a_long_input():
     model = Regrows(lambda self, h: h.shape[1] > len(self.positions)).eval()
     for layer in model.first, model.a:

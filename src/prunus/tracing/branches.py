@@ -29,6 +29,7 @@ MAX_FLIPS = 512  # of one comparison in one run: more than any model has layers
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _ORDERS = ("gt", "ge", "lt", "le")
 _ORDERINGS = {getattr(Tensor, form) for name in _ORDERS for form in (name, f"__{name}__")}
+_BELOW = {Tensor.lt, Tensor.le, Tensor.__lt__, Tensor.__le__}
 _NOT_THE_MODEL = tuple(
     folder + os.sep for folder in (*torch.__path__, os.path.dirname(os.path.dirname(__file__)))
 )
@@ -47,12 +48,16 @@ class OtherBranch:
 
 
 class BranchWatcher(TorchFunctionMode):
-    """``answers`` has what each comparison of a length with a limit gave."""
+    """``answers`` has what each comparison of a length with a limit gave.
+
+    ``limits`` has the limit of those that a longer input would change.
+    """
 
     def __init__(self, forced: frozenset[Site] = frozenset()) -> None:
         super().__init__()
         self.forced = forced
         self.answers: dict[Site, set[bool]] = {}
+        self.limits: dict[Site, int] = {}
         self._flipped_in: dict[Site, FrameType] = {}
         self._flips: Counter[Site] = Counter()
 
@@ -70,7 +75,9 @@ class BranchWatcher(TorchFunctionMode):
             frame = _caller()
             if frame is not None:
                 answer = bool(result)
-                return result if self.decide(answer, frame) == answer else ~result
+                is_ahead = answer == (func in _BELOW)
+                given = self.decide(answer, frame, args[1], is_ahead)
+                return result if given == answer else ~result
         return result
 
     def length(self, number: Any) -> Any:
@@ -83,8 +90,10 @@ class BranchWatcher(TorchFunctionMode):
             number.watcher = self
         return self.length(number)
 
-    def decide(self, answer: bool, frame: FrameType) -> bool:
+    def decide(self, answer: bool, frame: FrameType, limit: int, is_ahead: bool) -> bool:
         site = frame.f_code, frame.f_lasti
+        if is_ahead:
+            self.limits.setdefault(site, int.__add__(limit, 0))
         self.answers.setdefault(site, set()).add(answer)
         # Once in each call of a function, and not without end, so that a loop still ends.
         is_spent = self._flipped_in.get(site) is frame or self._flips[site] >= MAX_FLIPS
@@ -99,7 +108,8 @@ class BranchWatcher(TorchFunctionMode):
         if not isinstance(limit, int) or int.__le__(limit, 1):
             return answer
         frame = None if isinstance(limit, Length) and int.__eq__(limit, length) else _caller()
-        return answer if frame is None else self.decide(answer, frame)
+        is_ahead = int.__le__(length, limit)
+        return answer if frame is None else self.decide(answer, frame, limit, is_ahead)
 
 
 def _compares_a_position(left: Tensor, right: Any = None) -> bool:

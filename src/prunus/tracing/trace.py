@@ -62,7 +62,10 @@ def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
 def _take_other_branches(
     model: nn.Module, tape: Tape, done: list[tuple[Call, BranchWatcher]]
 ) -> None:
-    """One more run for each comparison of a length that has given only one answer."""
+    """One more run for each comparison of a length that has given only one answer.
+
+    A long input passes several limits at once, so those branches also run together.
+    """
     answers: dict[Site, set[bool]] = defaultdict(set)
     for _, watcher in done:
         for site, given in watcher.answers.items():
@@ -70,6 +73,7 @@ def _take_other_branches(
     settled = {site for site in answers if len(answers[site]) == 2}
     pending = [(call, frozenset[Site](), site) for call, each in done for site in each.answers]
     left = MAX_BRANCHES
+    ahead: dict[int, dict[Site, int]] = defaultdict(dict)  # the limits, by the id of each call
     for call, forced, site in pending:
         if site in settled:
             continue
@@ -79,10 +83,23 @@ def _take_other_branches(
             continue
         left -= 1
         forced |= {site}
-        watcher = BranchWatcher(forced)
-        _try(model, tape, Run(call), watcher)
-        tape.runs[-1].call = OtherBranch(call, forced)
+        watcher = _take(model, tape, OtherBranch(call, forced))
         pending += [(call, forced, inner) for inner in watcher.answers]
+        if tape.runs[-1].finished and site in watcher.limits:
+            ahead[id(call)][site] = watcher.limits[site]
+    for call, _ in done:
+        limits = ahead.pop(id(call), {})
+        for length in sorted(set(limits.values())):
+            passed = frozenset(site for site, limit in limits.items() if limit <= length)
+            if len(passed) > 1:
+                _take(model, tape, OtherBranch(call, passed))
+
+
+def _take(model: nn.Module, tape: Tape, branch: OtherBranch) -> BranchWatcher:
+    watcher = BranchWatcher(branch.forced)
+    _try(model, tape, Run(branch.call), watcher)
+    tape.runs[-1].call = branch
+    return watcher
 
 
 def _try(model: nn.Module, tape: Tape, run: Run, branches: BranchWatcher) -> None:
