@@ -30,6 +30,9 @@ CONFIGS = {
     "T5ForConditionalGeneration": TOKENS
     | {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
     | {"decoder_start_token_id": 1},
+    "BartForSequenceClassification": TOKENS
+    | {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 64}
+    | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64},
     "Wav2Vec2ForSequenceClassification": BLOCKS
     | {"conv_dim": (16, 16), "conv_stride": (40, 8), "conv_kernel": (40, 8)}
     | {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2},

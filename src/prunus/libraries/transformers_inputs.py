@@ -33,7 +33,10 @@ def takes_text(model: Any) -> bool:
 
 
 def has_decoder(model: Any) -> bool:
-    return "decoder_input_ids" in _arguments(model)
+    """Whether it needs inputs. A classifier makes its decoder's from the encoder's."""
+    if "decoder_input_ids" not in _arguments(model):
+        return False
+    return not type(model).__name__.endswith(PAIR_TASKS) or model.can_generate()
 
 
 def max_tokens(model: Any, wanted: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import prunus
 from prunus import PrunusError
 from prunus.checkpoint.opening import open_model
 from prunus.libraries.data import tables
@@ -212,6 +213,14 @@ def test_a_decoder_gets_the_models_own_answers(tmp_path):
     logits = batch.call(open_model(str(model)).model).logits
     answers = batch.call.kwargs["decoder_input_ids"]
     assert torch.equal(logits[:, 0].argmax(1), answers[:, 1])
+
+
+def test_a_classifier_feeds_its_own_decoder(tmp_path):
+    model = folders.transformer_folder(tmp_path / "model", "BartForSequenceClassification")
+    (batch,) = batches_of(model, write(tmp_path / "a.txt", "a good film [END]\nbad [END]\n"))
+    assert set(batch.call.kwargs) == {"input_ids", "attention_mask"}
+    report = prunus.prune(prunus.load(model), ratio=0.5, data=[batch.call])
+    assert report.params_after < report.params_before
 
 
 def test_image_folders_skip_other_files_and_name_a_broken_image(tmp_path):
