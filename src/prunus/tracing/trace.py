@@ -53,28 +53,34 @@ def trace(model: nn.Module, examples: Sequence[Call]) -> Tape:
             )
     for call in variants(model, examples[0]):
         _try(model, tape, Run(call), BranchWatcher())
-    _take_other_branches(model, tape, list(zip(examples, watchers, strict=True)))
+    limits = _take_other_branches(model, tape, examples, watchers)
+    for example, own in zip(examples, limits, strict=True):
+        _take_together(model, tape, example, own)
     for example in examples:
         _try(model, tape, Run(example, training=True), BranchWatcher())
     return tape
 
 
 def _take_other_branches(
-    model: nn.Module, tape: Tape, done: list[tuple[Call, BranchWatcher]]
-) -> None:
+    model: nn.Module, tape: Tape, examples: Sequence[Call], watchers: list[BranchWatcher]
+) -> list[dict[Site, int]]:
     """One more run for each comparison of a length that has given only one answer.
 
-    A long input passes several limits at once, so those branches also run together.
+    Returns, for each example, the limits that it could pass without failing.
     """
     answers: dict[Site, set[bool]] = defaultdict(set)
-    for _, watcher in done:
+    for watcher in watchers:
         for site, given in watcher.answers.items():
             answers[site] |= given
     settled = {site for site in answers if len(answers[site]) == 2}
-    pending = [(call, frozenset[Site](), site) for call, each in done for site in each.answers]
+    pending = [
+        (number, frozenset[Site](), site)
+        for number, watcher in enumerate(watchers)
+        for site in watcher.answers
+    ]
     left = MAX_BRANCHES
-    ahead: dict[int, dict[Site, int]] = defaultdict(dict)  # the limits, by the id of each call
-    for call, forced, site in pending:
+    limits: list[dict[Site, int]] = [{} for _ in examples]
+    for number, forced, site in pending:
         if site in settled:
             continue
         settled.add(site)
@@ -83,16 +89,19 @@ def _take_other_branches(
             continue
         left -= 1
         forced |= {site}
-        watcher = _take(model, tape, OtherBranch(call, forced))
-        pending += [(call, forced, inner) for inner in watcher.answers]
+        watcher = _take(model, tape, OtherBranch(examples[number], forced))
+        pending += [(number, forced, inner) for inner in watcher.answers]
         if tape.runs[-1].finished and site in watcher.limits:
-            ahead[id(call)][site] = watcher.limits[site]
-    for call, _ in done:
-        limits = ahead.pop(id(call), {})
-        for length in sorted(set(limits.values())):
-            passed = frozenset(site for site, limit in limits.items() if limit <= length)
-            if len(passed) > 1:
-                _take(model, tape, OtherBranch(call, passed))
+            limits[number][site] = watcher.limits[site]
+    return limits
+
+
+def _take_together(model: nn.Module, tape: Tape, example: Call, limits: dict[Site, int]) -> None:
+    """A long input passes all the limits below its length at once."""
+    for length in sorted(set(limits.values())):
+        passed = frozenset(site for site, limit in limits.items() if limit <= length)
+        if len(passed) > 1:
+            _take(model, tape, OtherBranch(example, passed))
 
 
 def _take(model: nn.Module, tape: Tape, branch: OtherBranch) -> BranchWatcher:
