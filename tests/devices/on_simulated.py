@@ -8,8 +8,8 @@ import pytest
 import simulated
 import torch
 import torch.nn.functional as F
-import transformers
 from calibration_support import error, mlp
+from device_support import PEAKS, VERBS, Residual, llama, on_host
 from torch import nn
 
 import prunus
@@ -24,53 +24,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-class Residual(nn.Module):
-    def __init__(self, depth=4, width=16, inner=32):
-        super().__init__()
-        self.layers = nn.ModuleList(mlp(width, inner, width, seed=i) for i in range(depth))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = x + layer(x)
-        return x
-
-
-def llama(**settings):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, **sizes, **settings)
-    return transformers.LlamaForCausalLM(config).eval()
-
-
-def on_host(model):
-    return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-
-
 def test_the_device_is_strict():
     with pytest.raises(RuntimeError, match="two devices"):
         torch.ones(2, device=DEVICE) + torch.ones(2)
     with pytest.raises(RuntimeError, match="two devices"):
         torch.ones(2, device=DEVICE) + torch.ones(2, device=OTHER)
-
-
-VERBS = {
-    "ratio": lambda m, x, data: prunus.prune(m, x, ratio=0.5, data=data),
-    "budget": lambda m, x, data: prunus.prune(m, x, keep_macs=0.6, data=data),
-    "high effort": lambda m, x, data: prunus.prune(m, x, ratio=0.5, data=data, effort="high"),
-    "in blocks": lambda m, x, data: prunus.prune(m, x, ratio=0.5, data=data, max_memory=1 << 14),
-    "activation": lambda m, x, data: prunus.prune(
-        m, x, ratio=0.5, data=data, importance="activation"
-    ),
-    "taylor": lambda m, x, data: prunus.prune(m, x, ratio=0.5, data=data, importance="taylor"),
-    "depth": lambda m, x, data: prunus.drop_blocks(m, x, ratio=0.25, data=data, refit=True),
-    "sparsegpt": lambda m, x, data: prunus.sparsify(m, sparsity=0.3, data=data),
-    "global wanda": lambda m, x, data: prunus.sparsify(
-        m, sparsity=0.3, data=data, importance="wanda", global_ranking=True
-    ),
-    "shrink": lambda m, x, data: prunus.shrink(
-        m, x, masks=prunus.sparsify(m, x, sparsity=0.5, pattern="channel")
-    ),
-    "quantize": lambda m, x, data: prunus.quantize(m, x, data=data),
-}
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -154,16 +112,6 @@ def test_streaming_sends_the_products_to_the_device(tmp_path, monkeypatch):
         prunus.prune(model, data[0], ratio=0.5, data=data)
     assert 0 < simulated.peak.value - before < size
     assert error(model, wanted, data[0]) < 1e-3
-
-
-PEAKS = {
-    "prune": lambda m, x: prunus.prune(m, x, ratio=0.1),
-    "prune with data": lambda m, x: prunus.prune(m, x, ratio=0.1, data=[x, x + 1]),
-    "budget": lambda m, x: prunus.prune(m, x, keep_macs=0.9, data=[x, x + 1], effort="quick"),
-    "sparsify": lambda m, x: prunus.sparsify(m, sparsity=0.5),
-    "sparsify globally": lambda m, x: prunus.sparsify(m, sparsity=0.5, global_ranking=True),
-    "wanda": lambda m, x: prunus.sparsify(m, x, sparsity=0.5, data=[x], importance="wanda"),
-}
 
 
 @pytest.mark.parametrize("verb", PEAKS)
