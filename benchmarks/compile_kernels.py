@@ -13,6 +13,7 @@ import torch
 from compile_limits import limits
 
 from prunus.base.quantized import Scheme
+from prunus.base.rounding import round_weight
 from prunus.base.timing import compare
 from prunus.compiler.kernels import native, tuning
 from prunus.compiler.kernels.backends import NativeQuantized, QuantizedOperands
@@ -25,13 +26,16 @@ CONVOLUTIONS = [(224, 3, 64, 7, 2), (56, 64, 64, 3, 1), (56, 64, 256, 1, 1), (56
 CONVOLUTIONS += [(28, 128, 128, 3, 1), (14, 256, 1024, 1, 1), (7, 512, 512, 3, 1)]
 CONVOLUTIONS += [(28, 40, 120, 1, 1)]
 CPU = torch.float32, torch.device("cpu")
+DYNAMIC = Scheme(8, (1,), None, "dynamic")
 RELU = native.ACTIVATIONS.index("relu")
 onednn = torch.ops.onednn
 
 
 def operands(geometry):
     """A weight's integers, its scales, a bias, and prunus's packing of the first two."""
-    weight = torch.randint(-63, 64, geometry.weight, dtype=torch.int8)
+    # Bell-shaped, as trained weights are: on AVX2, the speed depends on their sizes.
+    integers = round_weight(torch.randn(geometry.weight).flatten(1), DYNAMIC).integers()
+    weight = integers.reshape(geometry.weight)
     scales, bias = torch.rand(2, len(weight)) / 1000
     parts = QuantizedOperands(weight.flatten(1), scales[:, None])
     layer = FusedLayer(geometry, None, torch.ones(len(weight)))

@@ -30,7 +30,7 @@ REPEAT(int8, "vpdpbusd %2, %2, %0", 4)
 #elif defined(__AVXVNNI__)
 REPEAT(int8, "%{vex%} vpdpbusd %2, %2, %0", 4)
 #else
-REPEAT(int8, "vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0", 4)
+REPEAT(int8, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0", 4)
 #endif
 """
 

@@ -18,7 +18,7 @@ ACTIVATIONS = ("none", *layers.ACTIVATIONS)
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 """What linear layers, attention and norms take. Convolutions take float32."""
 
-_PANELS = "dtypes", "panels", "dots", "tiles"
+_PANELS = "dtypes", "panels", "spans", "dots", "tiles"
 CORE = NativeLibrary(
     "core", (*_PANELS, "convolution", "linear", "rows", "attention", "executor", "fingerprint")
 )

@@ -129,27 +129,39 @@ void multiply_dots(const Product& product, const ByteRows& x, const Finish& fini
   const Int block = ceil_div(ceil_div(product.rows, blocks), DOT_ROWS) * DOT_ROWS;
   const Int grain = ceil_div(GRAIN, product.panel_bytes * std::min(block, product.rows));
   at::parallel_for(0, ceil_div(product.rows, block) * panels, grain, [&](Int begin, Int end) {
-    alignas(64) float sums[DOT_ROWS * PANEL];
+    alignas(64) float sums[ROWS * PANEL];
     const char* starts[MOST_DOT_ROWS];
     for (Int task = begin; task < end; ++task) {
       const Int index = task % panels, first = task / panels * block;
-      const Int count = std::min(block, product.rows - first), tiles = ceil_div(count, DOT_ROWS);
+      const Int count = std::min(block, product.rows - first);
       if (task == begin || index == 0) x.locate(first, count, starts);
       const char *panel = product.panel(index), *upcoming = product.panel((index + 1) % panels);
-      if (tiles == 1 && x.runs.size() == 1) {
+      if (count <= DOT_ROWS && x.runs.size() == 1) {
         streams[count - 1](starts, units, panel, sums);
         finish(sums, first, count, index);
         continue;
       }
-      const auto& by_height = by_width[(product.width(index) - 1) / LANES];
-      const Int pace = ceil_div(DOT_UNIT, 2 * tiles), least = count / tiles, taller = count % tiles;
-      for (Int tile = 0, row = 0; tile < tiles; ++tile, upcoming += 2 * pace * units) {
-        const Int height = least + (tile < taller);
-        if (product.out.data) product.out.prefetch(first + row + height, index * PANEL);
-        by_height[height - 1](starts + row, x.runs, panel, upcoming, pace, sums);
-        finish(sums, first + row, height, index);
-        row += height;
+      const auto in_tiles = [&](const auto& by_height, Int tallest, const auto& row_parts) {
+        const Int tiles = ceil_div(count, tallest), least = count / tiles, taller = count % tiles;
+        const Int pace = ceil_div(DOT_UNIT, 2 * tiles);
+        for (Int tile = 0, row = 0; tile < tiles; ++tile, upcoming += 2 * pace * units) {
+          const Int height = least + (tile < taller);
+          if (product.out.data) product.out.prefetch(first + row + height, index * PANEL);
+          by_height[height - 1](starts + row, row_parts, panel, upcoming, pace, sums);
+          finish(sums, first + row, height, index);
+          row += height;
+        }
+      };
+#if HAS_SPANS
+      if (Integers && count >= FEWEST_SPAN_ROWS && product.width(index) > LANES) {
+        const Spans spans = find_spans(x.runs, units, panel);
+        if ((spans.end - spans.begin) * SHORTEST_SPAN <= units) {
+          in_tiles(SPAN_TILES, ROWS, spans);
+          continue;
+        }
       }
+#endif
+      in_tiles(by_width[(product.width(index) - 1) / LANES], DOT_ROWS, x.runs);
     }
   });
 }

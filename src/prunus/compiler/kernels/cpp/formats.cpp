@@ -18,7 +18,7 @@ INLINE Vec to_float(Bits integers) { return Vec(__builtin_convertvector(integers
 
 // Applies each output's scale to what `Units` gives.
 template <class Units>
-struct Scaled {
+struct Scaled : Units {
   template <int Rows>
   static INLINE void multiply(const Product& product, const char* panel, Register (&sum)[Rows][VECS]) {
     Units::multiply(product, panel, sum);
@@ -43,17 +43,57 @@ struct Int8 : Unscaled<Int8> {
   }
 };
 
+// Adds, in each lane, the products of two pairs of 16-bit numbers.
+INLINE void add_pairs(Bits& sum, Bits left, Bits right) {
+#ifdef CPU_CAPABILITY_AVX512
+  sum += (Bits)_mm512_madd_epi16((__m512i)left, (__m512i)right);
+#else
+  sum += (Bits)_mm256_madd_epi16((__m256i)left, (__m256i)right);
+#endif
+  asm volatile("" : "+v"(sum));  // or GCC makes all the products first, and spills them
+}
+
 // A block has four units of eight numbers for each output, and then their scales in bfloat16.
+// Each number is stored plus 8. Neighbours lie 16 bits apart, so that one mask gives a pair.
 struct Int4 {
   static constexpr Int STEP = 8, UNIT = PANEL * 4, BLOCK = 32, BYTES = 4 * UNIT + PANEL * 2;
+
+  // What `multiply` takes in the place of a block of floats: them in 16 bits, good to 2e-5 of the
+  // largest. That takes under half the instructions, so a few rows keep up with memory.
+  struct Inputs {
+    int16_t numbers[BLOCK];
+    float scale;
+    int32_t start;  // takes the weights' 8 out again
+  };
+
+  static constexpr int place(int k) { return k % 2 * 16 + k / 2 * 4; }
+
+  static void round_block(const float* from, Inputs& to) {
+    using Half = int16_t __attribute__((vector_size(sizeof(Bits) / 2)));
+    Vec top(1e-33f), zeros(0.f);
+    UNROLL for (Int at = 0; at < BLOCK; at += LANES) {
+      top = at::vec::clamp_min(Vec::loadu(from + at).abs(), top);
+      zeros += Vec::loadu(from + at) * Vec(0.f);  // NaN, unless all are finite
+    }
+    const float scale = highest(top) / 32767;
+    Vec sums(0.f);
+    UNROLL for (Int at = 0; at < BLOCK; at += LANES) {
+      const Register whole = (Vec::loadu(from + at) * Vec(1 / scale)).round();
+      const Half numbers = __builtin_convertvector(__builtin_convertvector(whole, Bits), Half);
+      std::memcpy(to.numbers + at, &numbers, sizeof numbers);
+      sums += Vec(whole);
+    }
+    to.scale = scale + total(zeros);
+    to.start = std::isnan(to.scale) ? 0 : -8 * int32_t(total(sums));
+  }
 
   static INLINE Vec get(const char* unit, int v, int k) {
     const Bits numbers = load_bits(unit + v * sizeof(Register));
 #ifdef CPU_CAPABILITY_AVX512
-    const Register table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return _mm512_permutexvar_ps((__m512i)(numbers >> 4 * k), table);
+    const Register table = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    return _mm512_permutexvar_ps((__m512i)(numbers >> place(k)), table);
 #else
-    return to_float(numbers << (28 - 4 * k) >> 28);
+    return to_float((numbers ^ int32_t(0x88888888)) << (28 - place(k)) >> 28);
 #endif
   }
 
@@ -64,17 +104,34 @@ struct Int4 {
 
   template <int Rows>
   static INLINE void multiply(const Product& product, const char* panel, Register (&sum)[Rows][VECS]) {
-    const Int depth = product.depth;
-    stream<BYTES>(panel, depth / BLOCK, [&](Int index) __attribute__((always_inline)) {
+    const Int blocks = product.depth / BLOCK;
+    stream<BYTES>(panel, blocks, [&](Int index) __attribute__((always_inline)) {
       const char* block = panel + index * BYTES;
-      const float* x = product.x + index * BLOCK;
-      Register part[Rows][VECS] = {};
-      for (int unit = 0; unit < 4; ++unit)
-        multiply_unit(Int4(), block + unit * UNIT, x + unit * STEP, depth, part);
+      const Inputs* x = reinterpret_cast<const Inputs*>(product.x) + index;
+      Bits part[Rows][VECS];
+      UNROLL for (int r = 0; r < Rows; ++r)
+        UNROLL for (int v = 0; v < VECS; ++v) part[r][v] = Bits{} + x[r * blocks].start;
+      UNROLL for (int k = 0; k < BLOCK; k += 2) {
+        Bits weights[VECS];
+        UNROLL for (int v = 0; v < VECS; ++v)
+          weights[v] = load_bits(block + k / STEP * UNIT + v * sizeof(Bits)) >> place(k % STEP) & 0x000f000f;
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Bits pair = Bits{} + *reinterpret_cast<const int32_t*>(x[r * blocks].numbers + k);
+          UNROLL for (int v = 0; v < VECS; ++v) add_pairs(part[r][v], weights[v], pair);
+        }
+      }
       UNROLL for (int r = 0; r < Rows; ++r)
         UNROLL for (int v = 0; v < VECS; ++v)
-          sum[r][v] = at::vec::fmadd(Vec(part[r][v]), scale(block, v), Vec(sum[r][v]));
+          sum[r][v] = at::vec::fmadd(to_float(part[r][v]) * Vec(x[r * blocks].scale), scale(block, v), Vec(sum[r][v]));
     });
+  }
+
+  static const float* prepared(const Product& product) {
+    const Int blocks = product.rows * product.depth / BLOCK;
+    float* room = scratch<2>(blocks * sizeof(Inputs) / sizeof(float));
+    for (Int index = 0; index < blocks; ++index)
+      round_block(product.x + index * BLOCK, reinterpret_cast<Inputs*>(room)[index]);
+    return room;
   }
 
   static void convert(const Product& product, const char* panel, float* to) {
@@ -96,7 +153,7 @@ Int depth_of(Int columns, Int bits) {
 void pack_block(const int8_t* numbers, float scale, Int output, char* block) {
   auto* units = reinterpret_cast<uint32_t*>(block);
   for (Int k = 0; k < Int4::BLOCK; ++k)
-    units[k / 8 * PANEL + output] |= uint32_t(numbers[k] & 15) << k % 8 * 4;
+    units[k / 8 * PANEL + output] |= uint32_t(numbers[k] + 8) << Int4::place(k % 8);
   const Int v = output / LANES;
   auto* scales = reinterpret_cast<at::BFloat16*>(block + 4 * Int4::UNIT);
   scales[(v / 2 * LANES + output % LANES) * 2 + v % 2] = scale;

@@ -49,6 +49,13 @@ struct Product {
   const char* panel(Int index) const { return weights + index * panel_bytes; }
   Int width(Int panel) const { return std::min(PANEL, out.channels - panel * PANEL); }
 
+  Product part(Int first, Int count) const {
+    Product some = {x + first * depth, count, depth, weights, panel_bytes, out};
+    some.out.data += first * out.channels;
+    if (out.residual) some.out.residual += first * out.channels;
+    return some;
+  }
+
   // Threads take whole panels, and at least as many as make waking one worth it.
   template <class Work>
   void each_panel(const Work& work) const {
@@ -119,8 +126,18 @@ template <class Format>
 void multiply(const Product& product) {
   static constexpr std::array by_rows = {stream_rows<Format, 1>, stream_rows<Format, 2>,
                                          stream_rows<Format, 3>, stream_rows<Format, 4>};
-  if (product.rows <= Int(by_rows.size())) return by_rows[product.rows - 1](product);
-  convert_and_multiply<Format>(product);
+  constexpr Int most = by_rows.size();
+  if constexpr (requires { Format::prepared; }) {
+    // Such a format is so quick that converting pays only for more rows.
+    if (product.rows > 8 * most) return convert_and_multiply<Format>(product);
+    for (Int first = 0; first < product.rows; first += most) {
+      Product part = product.part(first, std::min(most, product.rows - first));
+      part.x = Format::prepared(part);
+      by_rows[part.rows - 1](part);
+    }
+  } else {
+    product.rows > most ? convert_and_multiply<Format>(product) : by_rows[product.rows - 1](product);
+  }
 }
 
 // A format whose panels are nothing but units.
