@@ -93,19 +93,18 @@ void dot_tile(const char* const* starts, const std::vector<Run>& runs, const cha
   store_sums(sum, sums);
 }
 
-// A single tile only waits for memory.
-template <bool Integers, int Rows>
-void stream_dots(const char* const* starts, Int units, const char* panel, float* sums) {
-  Bits sum[Rows][VECS];
+template <bool Integers, int Rows, class Finish>
+void stream_dots(const Product& product, const ByteRows& x, const Finish& finish) {
   const char* rows[Rows];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    rows[r] = starts[r];
-    UNROLL for (int v = 0; v < VECS; ++v) sum[r][v] = Bits{};
-  }
-  stream<DOT_UNIT>(panel, units, [&](Int unit) __attribute__((always_inline)) {
+  x.locate(0, Rows, rows);
+  const auto add = [&](const char* panel, Int unit, auto& sum) __attribute__((always_inline)) {
     add_unit<Integers>(sum, rows, unit * DOT_BYTES, panel + unit * DOT_UNIT);
+  };
+  stream_panels<Bits, Rows, DOT_UNIT>(product, x.units(), add, [&](Int index, auto& sum) __attribute__((always_inline)) {
+    alignas(64) float sums[Rows * PANEL];
+    store_sums(sum, sums);
+    finish(sums, 0, Rows, index);
   });
-  store_sums(sum, sums);
 }
 
 template <bool Integers, int Vecs>
@@ -118,9 +117,10 @@ template <bool Integers, class Finish>
 void multiply_dots(const Product& product, const ByteRows& x, const Finish& finish) {
   static constexpr std::array by_width = {DOT_TILES<Integers, 1>, DOT_TILES<Integers, 2>,
                                           DOT_TILES<Integers, std::min(3, VECS)>, DOT_TILES<Integers, VECS>};
-  static constexpr std::array streams = {stream_dots<Integers, 1>, stream_dots<Integers, 2>,
-                                         stream_dots<Integers, 3>, stream_dots<Integers, 4>,
-                                         stream_dots<Integers, 5>, stream_dots<Integers, DOT_ROWS>};
+  static constexpr std::array streams = {
+      stream_dots<Integers, 1, Finish>, stream_dots<Integers, 2, Finish>, stream_dots<Integers, 3, Finish>,
+      stream_dots<Integers, 4, Finish>, stream_dots<Integers, 5, Finish>, stream_dots<Integers, DOT_ROWS, Finish>};
+  if (product.rows <= DOT_ROWS && x.runs.size() == 1) return streams[product.rows - 1](product, x, finish);
   const Int units = x.units(), panels = product.panels(), threads = free_threads();
   // As many rows as stay in the cache while the weights pass by, and enough to pay for reading them.
   const Int most = std::clamp<Int>(L2_FLOATS * 2 / units, MOST_DOT_ROWS / 4, MOST_DOT_ROWS);
@@ -136,11 +136,6 @@ void multiply_dots(const Product& product, const ByteRows& x, const Finish& fini
       const Int count = std::min(block, product.rows - first);
       if (task == begin || index == 0) x.locate(first, count, starts);
       const char *panel = product.panel(index), *upcoming = product.panel((index + 1) % panels);
-      if (count <= DOT_ROWS && x.runs.size() == 1) {
-        streams[count - 1](starts, units, panel, sums);
-        finish(sums, first, count, index);
-        continue;
-      }
       const auto in_tiles = [&](const auto& by_height, Int tallest, const auto& row_parts) {
         const Int tiles = ceil_div(count, tallest), least = count / tiles, taller = count % tiles;
         const Int pace = ceil_div(DOT_UNIT, 2 * tiles);

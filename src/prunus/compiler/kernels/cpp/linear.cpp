@@ -2,15 +2,15 @@
 
 namespace {
 
-struct Float32 : Unscaled<Float32> {
-  static constexpr Int STEP = 1, BYTES = PANEL * 4;
+struct Float32 : Unscaled<Float32, 1> {
+  static constexpr Int BYTES = PANEL * 4;
   static INLINE Vec get(const char* unit, int v, int) {
     return Vec::loadu(unit + v * sizeof(Register));
   }
 };
 
-struct Float16 : Unscaled<Float16> {
-  static constexpr Int STEP = 1, BYTES = PANEL * 2;
+struct Float16 : Unscaled<Float16, 1> {
+  static constexpr Int BYTES = PANEL * 2;
   static INLINE Vec get(const char* unit, int v, int) {
 #ifdef CPU_CAPABILITY_AVX512
     return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(unit) + v));
@@ -21,8 +21,8 @@ struct Float16 : Unscaled<Float16> {
 };
 
 // A bfloat16 is the upper half of a float32, so any processor unpacks it in one instruction.
-struct BFloat16 : Unscaled<BFloat16> {
-  static constexpr Int STEP = 2, BYTES = PANEL * 4;
+struct BFloat16 : Unscaled<BFloat16, 2> {
+  static constexpr Int BYTES = PANEL * 4;
   static INLINE Vec get(const char* unit, int v, int k) {
     const Bits pairs = load_bits(unit + v * sizeof(Register));
     return Vec((Register)(k == 0 ? pairs << 16 : pairs & int32_t(0xffff0000)));

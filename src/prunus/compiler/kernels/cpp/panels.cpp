@@ -1,11 +1,12 @@
 // Products with a linear layer's packed weight, in whatever format it is stored.
 //
 // A weight is a row of panels, each of PANEL output features. A panel is a run of units, and a unit
-// holds the format's STEP consecutive input features for each of those outputs.
+// holds the format's COLUMNS consecutive input features for each of those outputs.
 
 namespace {
 
 using Bits = int32_t __attribute__((vector_size(sizeof(Register))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Bits))));
 
 INLINE Bits load_bits(const char* from) {
   Bits bits;
@@ -13,11 +14,14 @@ INLINE Bits load_bits(const char* from) {
   return bits;
 }
 
-// Intel's memory delivers several streams a third faster than one, and AMD's a quarter slower.
-#ifdef __SSE4A__
-constexpr int STREAMS = 1;
+// Intel's memory delivers several streams from one panel a third faster than one, and AMD's a quarter
+// slower. Before Zen 4, prefetching costs a quarter too, and two panels far apart gain as much.
+#if !defined(__SSE4A__)
+constexpr int STREAMS = 4, DISTANT_PANELS = 1, PREFETCHES = true;
+#elif defined(__AVX512F__)
+constexpr int STREAMS = 1, DISTANT_PANELS = 1, PREFETCHES = true;
 #else
-constexpr int STREAMS = 4;
+constexpr int STREAMS = 1, DISTANT_PANELS = 2, PREFETCHES = false;
 #endif
 constexpr Int LINE = 64;
 constexpr Int MOST_AHEAD = 128 << 10;
@@ -29,7 +33,7 @@ INLINE void stream(const char* panel, Int units, const Visit& visit) {
   const Int run = units / STREAMS;
   const Int ahead = STREAMS == 1 ? 4096 : units * UnitBytes <= 2 * MOST_AHEAD ? units * UnitBytes : 2048;
   const auto fetch_and_visit = [&](Int unit) __attribute__((always_inline)) {
-    UNROLL for (Int at = 0; at < UnitBytes; at += LINE)
+    UNROLL for (Int at = 0; PREFETCHES && at < UnitBytes; at += LINE)
       __builtin_prefetch(panel + unit * UnitBytes + ahead + at, 0, 2);
     visit(unit);
   };
@@ -57,9 +61,11 @@ struct Product {
   }
 
   // Threads take whole panels, and at least as many as make waking one worth it.
+  Int grain() const { return ceil_div(GRAIN, panel_bytes * rows); }
+
   template <class Work>
   void each_panel(const Work& work) const {
-    at::parallel_for(0, panels(), ceil_div(GRAIN, panel_bytes * rows), [&](Int begin, Int end) {
+    at::parallel_for(0, panels(), grain(), [&](Int begin, Int end) {
       for (Int index = begin; index < end; ++index) work(index);
     });
   }
@@ -73,29 +79,35 @@ INLINE void finish_panel(const Product& product, Int panel, Register (&sum)[Rows
   product.out.finish(sums, PANEL, 0, Rows, panel * PANEL, product.width(panel));
 }
 
-// Adds one unit's products. `Format::get` gives one input feature's weights for a vector of outputs.
-template <class Format, int Rows>
-INLINE void multiply_unit(const Format& format, const char* unit, const float* x, Int stride,
-                          Register (&sum)[Rows][VECS]) {
-  UNROLL for (int k = 0; k < Format::STEP; ++k) {
-    Vec weight[VECS];
-    UNROLL for (int v = 0; v < VECS; ++v) weight[v] = format.get(unit, v, k);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec value(x[r * stride + k]);
-      UNROLL for (int v = 0; v < VECS; ++v)
-        sum[r][v] = at::vec::fmadd(value, weight[v], Vec(sum[r][v]));
+// A few rows only wait for memory. Calls `add(panel, unit, sum)` for all, and `finish(index, sum)`.
+template <class Sum, int Rows, Int UnitBytes, class Add, class Finish>
+INLINE void stream_panels(const Product& product, Int units, const Add& add, const Finish& finish) {
+  constexpr int COUNT = Rows <= 2 ? DISTANT_PANELS : 1;
+  at::parallel_for(0, product.panels(), product.grain(), [&](Int begin, Int end) {
+    const Int apart = ceil_div(end - begin, COUNT);
+    for (Int index = begin; index < begin + apart; ++index) {
+      Sum sum[COUNT][Rows][VECS] = {};
+      const char* panels[COUNT];
+      UNROLL for (int p = 0; p < COUNT; ++p) panels[p] = product.panel(index + p * apart < end ? index + p * apart : index);
+      stream<UnitBytes>(panels[0], units, [&](Int unit) __attribute__((always_inline)) {
+        UNROLL for (int p = 0; p < COUNT; ++p) add(panels[p], unit, sum[p]);
+      });
+      UNROLL for (int p = 0; p < COUNT; ++p)
+        if (index + p * apart < end) finish(index + p * apart, sum[p]);
     }
-  }
+  });
 }
 
-// A few rows only wait for memory, so each weight is read once and converted in registers.
+// Each weight is read once, and converted in registers.
 template <class Format, int Rows>
 void stream_rows(const Product& product) {
-  product.each_panel([&](Int index) {
-    Register sum[Rows][VECS] = {};
-    Format::multiply(product, product.panel(index), sum);
+  const auto add = [x = product.x, depth = product.depth](const char* panel, Int unit, auto& sum)
+      __attribute__((always_inline)) { Format::add(panel + unit * Format::BYTES, unit, x, depth, sum); };
+  const auto finish = [&](Int index, auto& sum) __attribute__((always_inline)) {
+    Format::rescale(product, product.panel(index), sum);
     finish_panel(product, index, sum);
-  });
+  };
+  stream_panels<Register, Rows, Format::BYTES>(product, product.depth / Format::COLUMNS, add, finish);
 }
 
 // For many rows, each panel is first converted to float32, in the cache.
@@ -140,23 +152,31 @@ void multiply(const Product& product) {
   }
 }
 
-// A format whose panels are nothing but units.
-template <class Format>
+// A format whose panels are nothing but units. `get` gives one input feature's weights for a vector
+// of outputs.
+template <class Format, Int Columns>
 struct Unscaled {
+  static constexpr Int COLUMNS = Columns;
+
   template <int Rows>
-  static INLINE void multiply(const Product& product, const char* panel, Register (&sum)[Rows][VECS]) {
-    const float* x = product.x;
-    const Int depth = product.depth;
-    stream<Format::BYTES>(panel, depth / Format::STEP, [&](Int unit) __attribute__((always_inline)) {
-      multiply_unit(Format(), panel + unit * Format::BYTES, x + unit * Format::STEP, depth, sum);
-    });
+  static INLINE void add(const char* unit, Int index, const float* x, Int depth, Register (&sum)[Rows][VECS]) {
+    UNROLL for (int k = 0; k < COLUMNS; ++k) {
+      Vec weight[VECS];
+      UNROLL for (int v = 0; v < VECS; ++v) weight[v] = Format::get(unit, v, k);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec value(x[r * depth + index * COLUMNS + k]);
+        UNROLL for (int v = 0; v < VECS; ++v) sum[r][v] = at::vec::fmadd(value, weight[v], Vec(sum[r][v]));
+      }
+    }
   }
 
+  static INLINE void rescale(const Product&, const char*, auto&) {}
+
   static void convert(const Product& product, const char* unit, float* to) {
-    for (Int at = 0; at < product.depth; at += Format::STEP, unit += Format::BYTES)
-      UNROLL for (int k = 0; k < Format::STEP; ++k)
+    for (Int at = 0; at < product.depth; at += COLUMNS, unit += Format::BYTES)
+      UNROLL for (int k = 0; k < COLUMNS; ++k)
         UNROLL for (int v = 0; v < VECS; ++v)
-          Format().get(unit, v, k).store(to + (at + k) * PANEL + v * LANES);
+          Format::get(unit, v, k).store(to + (at + k) * PANEL + v * LANES);
   }
 };
 

@@ -32,7 +32,7 @@ Tensor linear_quantized(const Tensor& given, const Tensor& packed, const std::op
   } else if (call.rows > 0) {
     const Tensor rows = rows_of(x, depth);
     product.x = rows.const_data_ptr<float>();
-    (bits == 8 ? multiply<Scaled<Int8>> : multiply<Scaled<Int4>>)(product);
+    (bits == 8 ? multiply<Int8> : multiply<Int4>)(product);
   }
   return narrowed(call.result, given.scalar_type());
 }

@@ -12,8 +12,6 @@
 #if HAS_SPANS
 namespace {
 
-using Shorts = int16_t __attribute__((vector_size(sizeof(Bits))));
-
 constexpr Int FEWEST_SPAN_ROWS = 16;  // fewer do not pay for finding the spans
 constexpr Int SHORTEST_SPAN = 2;      // on average, in units, for them to pay
 
