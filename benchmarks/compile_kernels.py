@@ -16,7 +16,7 @@ from prunus.base.quantized import Scheme
 from prunus.base.rounding import round_weight
 from prunus.base.timing import compare
 from prunus.compiler.kernels import native, tuning
-from prunus.compiler.kernels.backends import NativeQuantized, QuantizedOperands
+from prunus.compiler.kernels.integer_backends import NativeQuantized, QuantizedOperands
 from prunus.compiler.kernels.layers import FusedLayer, Geometry
 
 # Rows, inputs, outputs.

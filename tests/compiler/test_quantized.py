@@ -10,6 +10,7 @@ from compiler_support import (
     Function,
     add_lora,
     assert_close,
+    derived_weights,
     llama,
     operators,
     strictly,
@@ -19,11 +20,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import prunus
+from prunus.base.nested import tensors_in
 from prunus.base.quantized import QuantizedParts, Scheme, round_activation
 from prunus.base.rounding import round_weight, with_span
 from prunus.compiler import graphs, private
 from prunus.compiler.kernels import backends, checking, native, tuning
 from prunus.compiler.kernels.layers import FusedLayer, Geometry
+from prunus.compiler.runtime import building
 
 LINEAR_SCHEMES = [
     Scheme(8, (1,)),
@@ -156,6 +159,15 @@ def test_the_largest_integers_do_not_saturate(kernels, scheme, rows):
         assert_matches_reference(parts, FusedLayer(Geometry((2, 8192), *CPU), x, None))
 
 
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 21, 31, 32, 42, 43])
+def test_sums_in_16_bits_hold_for_the_worst_input_of_each_weight(kernels, size):
+    signs = torch.randn(40, 1000).sign()
+    signs[:2] = torch.tensor([[1], [-1]])
+    parts = QuantizedParts.of(signs, LINEAR_SCHEMES[1], size * signs, torch.ones(40, 1))
+    x = torch.cat([signs, -signs])
+    assert_matches_reference(parts, FusedLayer(Geometry((40, 1000), *CPU), x, None))
+
+
 @pytest.mark.parametrize("scheme", [*LINEAR_SCHEMES, STATIC])
 def test_nan_stays_nan_and_spoils_no_other_sample(kernels, scheme):
     geometry, shape, span = Geometry((5, 20), *CPU), (9, 20), None
@@ -210,6 +222,27 @@ def test_a_model_follows_new_weights_without_compiling(options, has_kernels, mon
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+def test_the_graph_of_a_gpu_keeps_the_weights_in_integers(options, monkeypatch):
+    monkeypatch.setattr(building, "GPU", "cpu")
+    monkeypatch.setattr(building, "_can_build_cpp", lambda: False)
+    monkeypatch.setattr(building.ProgramBuilder, "_generate", lambda *_: (None, None))
+
+    def build():
+        parts = {"table": nn.Embedding(50, 64), "body": mlp()}
+        return quantized(Function(lambda m, x: m.body(m.table(x)), **parts), ids, **options)
+
+    ids = torch.randint(50, (3, 9))
+    model = build()
+    fast = prunus.compile(model, cache=False)
+    for _ in range(2):
+        for x in ids, ids[:1, :1], ids[:2, :4]:
+            assert_near(fast, model, x, tolerance=2e-3)
+        model.load_state_dict(build().state_dict())
+    assert ("aten._int_mm.default" in operators(fast)) == ("activations" in options)
+    assert max(each.numel() for each in derived_weights(fast) if each.is_floating_point()) < 500
+
+
+@pytest.mark.parametrize("options", OPTIONS)
 def test_loras_of_any_rank_come_and_go_without_compiling(kernels, options):
     pytest.importorskip("peft")
     x = torch.randn(5, 64)
@@ -241,6 +274,36 @@ def test_convolutions_with_static_activations(has_kernels, monkeypatch):
     assert (
         "prunus.convolve_quantized.default" if is_native else "aten.round.default"
     ) in operators(fast)
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolutions", "convolutions in Inductor"])
+def test_onednn_runs_the_layers_where_it_is_faster(kernels, kind, request, monkeypatch):
+    if "Inductor" in kind:
+        request.getfixturevalue("inductor")
+    monkeypatch.setattr(tuning, "_fastest", lambda _, race, rivals: int(isinstance(race, Scheme)))
+    build, shape = (mlp, (3, 5, 64)) if kind == "linear" else (residual_network, (3, 3, 21, 21))
+    x = torch.randn(shape)
+    model, other = (quantized(build(), x, data=[x]) for _ in range(2))
+    for fast in prunus.compile(model), prunus.compile(model):  # the second is from the disk
+        assert_near(fast, model, x, tolerance=2e-2)
+        model.load_state_dict(other.state_dict())
+        assert_near(fast, model, x, tolerance=2e-2)
+        assert any("onednn_q" in name for name in operators(fast))
+    if kind == "linear":
+        assert_near(fast, add_lora(model, "a", ["first", "second"]), x, tolerance=2e-2)
+    x[1].view(-1)[0] = torch.nan
+    assert tensors_in(fast(x))[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
+    assert fast.compilations == 1
+
+
+def test_a_slow_integer_kernel_loses_its_race(kernels, monkeypatch, tmp_path):
+    monkeypatch.setattr(private, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "_measure", lambda options, layer: times[: len(options)])
+    for width, times in (256, [2, 1]), (512, [1, 2]):
+        x = torch.randn(8, width)
+        fast = prunus.compile(quantized(nn.Linear(width, 256).eval(), x, activations="dynamic"))
+        fast(x)
+        assert ("prunus.round_rows.default" in operators(fast)) == (times[1] < times[0])
 
 
 def residual_network():

@@ -219,10 +219,7 @@ def test_the_fastest_kernel_is_chosen_and_remembered(monkeypatch, tmp_path):
     monkeypatch.setattr(private, "cache_folder", lambda: tmp_path)
     times = tuning._measure(
         backends.candidates(Example.geometry, [1, 32, 12, 12], use_native=True),
-        Example.geometry,
-        [1, 32, 12, 12],
-        "relu",
-        True,
+        tuning.example(Example.geometry, [1, 32, 12, 12], "relu", True),
     )
     assert len(times) == 4 and all(0 < time < 10 for time in times)
     monkeypatch.setattr(tuning, "_measure", lambda *_: [1.0, 0.5, 0.49, 0.9])

@@ -115,6 +115,19 @@ def onednn_convolution() -> tuple[Any, Any]:
     return onednn._reorder_convolution_weight.default, apply
 
 
+def onednn_integers(*, is_linear: bool) -> tuple[Any, Any]:
+    onednn = torch.ops.onednn
+    if is_linear:
+        apply = opaque(onednn.qlinear_pointwise.default, torch.contiguous_format)
+        return onednn.qlinear_prepack.default, apply
+    return onednn.qconv_prepack.default, opaque(onednn.qconv_pointwise.tensor, torch.channels_last)
+
+
+def onednn_has_integers() -> bool:
+    names = "qconv_pointwise", "qconv_prepack", "qlinear_pointwise", "qlinear_prepack"
+    return onednn_supports(torch.float32) and all(hasattr(torch.ops.onednn, name) for name in names)
+
+
 def mark(tensor: Tensor) -> None:
     """Mark the memory copy-on-write. With no second owner, the next write only clears the mark."""
     _lazy_clone(tensor)

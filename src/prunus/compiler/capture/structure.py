@@ -142,8 +142,9 @@ class ModelWalk:
             for name in layer_slots(module):
                 weight = AdaptedWeight(getattr(module, name), updates.get(name, ()))
                 self.weights[f"{path}:{name}"] = weight
-                if weight.updates and weight.tensor.ndim > 2 and quantized_parts(weight.tensor):
-                    self.signature.append("a LoRA, which an integer convolution cannot take")
+                is_fused = weight.tensor.ndim > 2 or weight.tensor.is_cuda
+                if weight.updates and is_fused and quantized_parts(weight.tensor):
+                    self.signature.append(f"a LoRA, which the integers of {path} cannot take")
             del self._paths[id(module)]
 
     def _watch(self, module: nn.Module) -> None:

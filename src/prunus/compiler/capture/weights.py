@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from prunus.base.quantized import quantized_parts
 
-Part = Literal["integers", "scales", "grid", "down", "up"]
+Part = Literal["integers", "packed", "scales", "grid", "down", "up"]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -47,6 +47,8 @@ class AdaptedWeight:
         assert parts is not None
         if name == "integers":
             return parts.integers()
+        if name == "packed":
+            return parts.qdata.flatten(0, -2)
         if name == "scales":
             return parts.scales()
         if name == "grid":

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from operator import getitem
 from typing import Any, Protocol
 
 import torch
 
-from prunus.base.quantized import Scheme
 from prunus.compiler import private
 from prunus.compiler.graphs import Emit
 from prunus.compiler.kernels import native
@@ -18,8 +16,6 @@ from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 aten = torch.ops.aten
 
 PLANES = 4  # an input of so few channels is taken to be an image, which comes plane by plane
-BLOCK = 32  # how many 4-bit weights share a scale in cpp/formats.cpp
-DOT = 4  # how many 8-bit weights one lane multiplies at a time in cpp/dots.cpp
 
 # Its relu, relu6 and hardsigmoid are left out, because they turn NaN into a number.
 _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
@@ -56,77 +52,11 @@ class Native:
         if geometry.is_linear:
             operands = layer.x, packed, bias, layer.residual
             return emit(native.linear, *operands, activation, geometry.weight[0])
-        x = _input_pixels(emit, layer)
-        residual = None if layer.residual is None else _pixels(emit, layer.residual)
-        settings = _convolution_settings(layer, self.algorithm)
+        x = input_pixels(emit, layer)
+        residual = None if layer.residual is None else pixels(emit, layer.residual)
+        settings = convolution_settings(layer, self.algorithm)
         result = emit(native.convolve, x, packed, bias, residual, settings)
         return emit(aten.permute.default, result, [0, 3, 1, 2])
-
-
-@dataclass(frozen=True)
-class QuantizedOperands:
-    """The parts of a quantised weight, as nodes or real tensors. See `AdaptedWeight.part`."""
-
-    integers: Any
-    scales: Any
-    grid: Any = None
-    down: Any = None
-    up: Any = None
-
-
-@dataclass(frozen=True)
-class NativeQuantized:
-    """Our kernels for 8 and 4 bits. The layer's ``weight`` is only a factor for each output."""
-
-    scheme: Scheme
-    operands: QuantizedOperands
-
-    @staticmethod
-    def supports(scheme: Scheme, geometry: Geometry) -> bool:
-        if geometry.device.type != "cpu" or geometry.dtype not in native.DTYPES:
-            return False
-        if geometry.is_linear:
-            return scheme.activations != "static" and (scheme.group_size or BLOCK) % BLOCK == 0
-        is_plain = len(geometry.weight) == 4 and geometry.groups == 1
-        return is_plain and scheme.activations == "static" and _has_native(geometry)
-
-    def pack(self, emit: Emit, layer: FusedLayer) -> Any:
-        integers = self.operands.integers
-        if not layer.geometry.is_linear:
-            integers = self._in_runs(emit, integers, layer.geometry)
-        operands = integers, self.operands.scales, self._factors(emit, layer)
-        return emit(native.pack_quantized, *operands, self.scheme.group_size or 0)
-
-    def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
-        bias = as_float_vector(emit, layer.bias)
-        if layer.geometry.is_linear:
-            up = emit(aten.mul.Tensor, self.operands.up, self._factors(emit, layer))
-            operands = layer.x, packed, bias, layer.residual, self.operands.down, up
-            settings = native.ACTIVATIONS.index(layer.activation), layer.geometry.weight[0]
-            rounds_input = self.scheme.activations == "dynamic"
-            return emit(
-                native.linear_quantized, *operands, *settings, self.scheme.bits, rounds_input
-            )
-        residual = None if layer.residual is None else _pixels(emit, layer.residual)
-        rounded = emit(native.round_images, _input_pixels(emit, layer), self.operands.grid)
-        x = emit(getitem, rounded, 0), emit(getitem, rounded, 1), self.operands.grid
-        only_floats = None, True, _convolution_settings(layer, "direct")
-        results = emit(native.convolve_quantized, *x, packed, bias, residual, *only_floats)
-        return emit(aten.permute.default, emit(getitem, results, 0), [0, 3, 1, 2])
-
-    @staticmethod
-    def _in_runs(emit: Emit, integers: Any, geometry: Geometry) -> Any:
-        """Each filter in the order of `windows_of` in cpp/quantized.cpp, with its zeros."""
-        outputs, channels, _, width = geometry.weight
-        run = channels * width if geometry.dilation[1] == 1 else channels
-        filters = _pixels(emit, emit(aten.reshape.default, integers, list(geometry.weight)))
-        runs = emit(aten.reshape.default, filters, [outputs, -1, run])
-        padded = emit(aten.constant_pad_nd.default, runs, [0, -run % DOT])
-        return emit(aten.flatten.using_ints, padded, 1)
-
-    @staticmethod
-    def _factors(emit: Emit, layer: FusedLayer) -> Any:
-        return as_float_vector(emit, emit(aten.reshape.default, layer.weight, [-1]))
 
 
 @dataclass(frozen=True)
@@ -152,7 +82,7 @@ class OneDnn:
         else:
             operands = _channels_last(emit, layer.x), packed, layer.bias, *self._window(geometry)
             result = emit(apply, *operands, *fused)
-        return result if fuses else _finish(emit, layer, result)
+        return result if fuses else finish(emit, layer, result)
 
     @staticmethod
     def _operators(geometry: Geometry) -> tuple[Any, Any]:
@@ -175,13 +105,11 @@ class Plain:
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry = layer.geometry
         if geometry.is_linear:
-            return _finish(emit, layer, emit(aten.linear.default, layer.x, packed, layer.bias))
+            return finish(emit, layer, emit(aten.linear.default, layer.x, packed, layer.bias))
         x = _channels_last(emit, layer.x) if len(geometry.weight) == 4 else layer.x
         window = [*geometry.stride], [*geometry.padding], [*geometry.dilation]
         settings = *window, False, [0] * len(geometry.stride), geometry.groups
-        return _finish(
-            emit, layer, emit(aten.convolution.default, x, packed, layer.bias, *settings)
-        )
+        return finish(emit, layer, emit(aten.convolution.default, x, packed, layer.bias, *settings))
 
 
 def candidates(geometry: Geometry, shape: list[int], *, use_native: bool) -> list[Kernel]:
@@ -190,7 +118,7 @@ def candidates(geometry: Geometry, shape: list[int], *, use_native: bool) -> lis
     if not on_x86 or len(geometry.weight) not in (2, 4):
         return [Plain()]
     found: list[Kernel] = []
-    if use_native and _has_native(geometry):
+    if use_native and has_native(geometry):
         found += map(Native, _algorithms(geometry))
     if private.onednn_supports(geometry.dtype) and len(shape) > 1:
         found.append(OneDnn(tuple(shape)))
@@ -206,7 +134,7 @@ def as_float_vector(emit: Emit, vector: Any) -> Any:
     return emit(aten.contiguous.default, emit(aten.to.dtype, vector, torch.float32))
 
 
-def _has_native(geometry: Geometry) -> bool:
+def has_native(geometry: Geometry) -> bool:
     if geometry.is_linear:
         return geometry.dtype in native.DTYPES and native.CORE.available()
     return geometry.dtype == torch.float32 and native.IMAGES.available()
@@ -221,19 +149,19 @@ def _algorithms(geometry: Geometry) -> list[str]:
     return ["direct"]
 
 
-def _convolution_settings(layer: FusedLayer, algorithm: str) -> list[int]:
+def convolution_settings(layer: FusedLayer, algorithm: str) -> list[int]:
     geometry = layer.geometry
     channels, _, *window = geometry.weight
     codes = native.ALGORITHMS.index(algorithm), native.ACTIVATIONS.index(layer.activation)
     return [*codes, channels, *window, *geometry.stride, *geometry.padding, *geometry.dilation]
 
 
-def _input_pixels(emit: Emit, layer: FusedLayer) -> Any:
+def input_pixels(emit: Emit, layer: FusedLayer) -> Any:
     has_planes = layer.geometry.weight[1] * layer.geometry.groups <= PLANES
-    return emit(native.interleave, layer.x) if has_planes else _pixels(emit, layer.x)
+    return emit(native.interleave, layer.x) if has_planes else pixels(emit, layer.x)
 
 
-def _pixels(emit: Emit, image: Any) -> Any:
+def pixels(emit: Emit, image: Any) -> Any:
     return emit(aten.permute.default, image, [0, 2, 3, 1])
 
 
@@ -241,7 +169,7 @@ def _channels_last(emit: Emit, tensor: Any) -> Any:
     return emit(aten.contiguous.default, tensor, memory_format=torch.channels_last)
 
 
-def _finish(emit: Emit, layer: FusedLayer, result: Any) -> Any:
+def finish(emit: Emit, layer: FusedLayer, result: Any) -> Any:
     if layer.residual is not None:
         result = emit(aten.add.Tensor, result, layer.residual)
     if layer.activation == "none":

@@ -13,15 +13,13 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from prunus.base.quantized import QuantizedParts, Scheme
-from prunus.base.rounding import round_weight, with_span
 from prunus.compiler.kernels import native, sequences, tuning
 from prunus.compiler.kernels.backends import (
     Kernel,
     Native,
-    NativeQuantized,
     Plain,
-    QuantizedOperands,
 )
+from prunus.compiler.kernels.integer_backends import NativeQuantized, QuantizedOperands
 from prunus.compiler.kernels.layers import ACTIVATIONS, FusedLayer, Geometry
 from prunus.compiler.kernels.tuning import noise
 
@@ -105,11 +103,9 @@ def quantized_works(scheme: Scheme) -> bool:
     if scheme.activations == "static":
         geometry = Geometry((70, 19, 3, 3), *cpu, (1, 1), (1, 1), (1, 1))
         shapes = [(1, 19, 1, 2), (2, 19, 7, 5)]
-    scheme = replace(scheme, inputs=tuple(range(1, len(geometry.weight))))
     for shape in shapes:
         layer = tuning.example(geometry, shape, "none", residual=True)
-        span = (-2.0, 2.0) if scheme.activations == "static" else None
-        parts = with_span(round_weight(layer.weight, scheme), span)
+        parts = tuning.rounded_weight(layer, scheme)
         got = quantized_result(parts, layer)
         plain = replace(layer, x=parts.rounded_input(layer.x), weight=parts.dequantize())
         if not _agree(got, tuning.result(Plain(), plain), "quantised", f"{scheme.bits} bits"):
@@ -119,12 +115,8 @@ def quantized_works(scheme: Scheme) -> bool:
 
 def quantized_result(parts: QuantizedParts, layer: FusedLayer) -> Tensor:
     """What the native kernel gives for the layer, with these parts in place of its weight."""
-    outputs, inputs, *_ = parts.shape
-    grid = torch.tensor([float(parts.act_quant_scale or 0), float(parts.act_quant_zero_point or 0)])
-    no_lora = noise(inputs, 0), noise(0, outputs)
-    operands = QuantizedOperands(parts.integers(), parts.scales(), grid.float().cpu(), *no_lora)
-    factors = torch.ones(outputs, device="cpu")
-    return tuning.result(NativeQuantized(parts.scheme, operands), replace(layer, weight=factors))
+    kernel = NativeQuantized(parts.scheme, QuantizedOperands.of(parts))
+    return tuning.result(kernel, replace(layer, weight=torch.ones(parts.shape[0], device="cpu")))
 
 
 @functools.cache

@@ -124,6 +124,8 @@ linear_quantized = _declare(
     f"{_LAYER}, Tensor down, Tensor up, int activation, int features, int bits, bool rounds_input",
     lambda x, *operands: x.new_empty(*x.shape[:-1], operands[-3]),
 )
+round_rows = _declare(QUANTIZED, "round_rows", "Tensor x", returns="(Tensor, Tensor)")
+add_low_rank = _declare(QUANTIZED, "add_low_rank", "Tensor sum, Tensor x, Tensor down, Tensor up")
 round_images = _declare(
     QUANTIZED, "round_images", "Tensor x, Tensor grid", _rounded, returns="(Tensor, Tensor)"
 )

@@ -7,16 +7,25 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prunus.compiler import private
+from prunus.base.quantized import QuantizedParts, Scheme
+from prunus.base.rounding import round_weight, with_span
+from prunus.compiler import graphs, private
+from prunus.compiler.graphs import value
 from prunus.compiler.kernels import backends, native
 from prunus.compiler.kernels.backends import Kernel
+from prunus.compiler.kernels.integer_backends import (
+    NativeQuantized,
+    OneDnnQuantized,
+    QuantizedOperands,
+)
 from prunus.compiler.kernels.layers import FusedLayer, Geometry
 
 FIRST_ROUNDS, ROUNDS = 3, 12
@@ -31,24 +40,58 @@ MIN_MACS = 200_000
 MAX_PIXELS = 8192
 EVICTION_BYTES = 64 << 20
 
+Rivals = Callable[[FusedLayer], tuple[list[Kernel], FusedLayer]]
+"""Takes a layer of random values, and gives the kernels to race and the layer as they take it."""
+
 
 def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
     geometry, shape = layer.geometry, layer.example_shape()
     options = backends.candidates(geometry, shape, use_native=use_native)
     if geometry.is_linear and isinstance(options[0], backends.Native):
         return options[0]  # it has a way for each number of rows, and oneDNN packs for one
-    shape = cropped(geometry, shape)
-    pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
-    if len(options) == 1 or pixels * math.prod(geometry.weight) < MIN_MACS:
+    if len(options) == 1:
         return options[0]
+    return options[_fastest(layer, len(options), lambda sample: (options, sample))]
+
+
+def choose_quantized(layer: FusedLayer, scheme: Scheme, operands: QuantizedOperands) -> Kernel:
+    """oneDNN packs for one shape, so it races only where that is fixed."""
+    ours, shape = NativeQuantized(scheme, operands), layer.example_shape()
+    is_fixed = graphs.same_sizes(value(layer.x).shape, shape) and len(shape) > 1
+    if not is_fixed or not OneDnnQuantized.supports(scheme, layer.geometry):
+        return ours
+
+    def rivals(sample: FusedLayer) -> tuple[list[Kernel], FusedLayer]:
+        parts, plain = rounded_weight(sample, scheme), replace(sample, weight=sample.bias.cos())
+        given = QuantizedOperands.of(parts)
+        return [NativeQuantized(parts.scheme, given), OneDnnQuantized(sample.x.shape, given)], plain
+
+    return OneDnnQuantized(tuple(shape), operands) if _fastest(layer, scheme, rivals) else ours
+
+
+def rounded_weight(sample: FusedLayer, scheme: Scheme) -> QuantizedParts:
+    """The weight of a layer from `example`, with a range that holds its input."""
+    scheme = replace(scheme, inputs=tuple(range(1, sample.weight.ndim)))
+    span = (-2.0, 2.0) if scheme.activations == "static" else None
+    return with_span(round_weight(sample.weight, scheme), span)
+
+
+def _fastest(layer: FusedLayer, race: object, rivals: Rivals) -> int:
+    """The winner's place. ``race`` tells this race from others on the same layer."""
+    geometry = layer.geometry
+    shape = cropped(geometry, layer.example_shape())
+    pixels = math.prod(shape) // shape[-1 if geometry.is_linear else 1]
+    if pixels * math.prod(geometry.weight) < MIN_MACS:
+        return 0
     after = layer.activation, layer.residual is not None
     with _undisturbed_threads():
-        described = geometry, shape, after, len(options), torch.get_num_threads(), _machine()
+        described = geometry, shape, after, race, torch.get_num_threads(), _machine()
         note = private.cache_folder() / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
         with suppress(OSError, ValueError):
-            return options[int(note.read_text())]
+            return int(note.read_text())
         with torch.device("cpu"):
-            times = _measure(options, geometry, shape, *after)
+            options, sample = rivals(example(geometry, shape, *after))
+            times = _measure(options, sample)
     best = 0
     for index, seconds in enumerate(times):
         margin = MARGIN if isinstance(options[index], backends.Native) else FOREIGN_MARGIN
@@ -56,7 +99,7 @@ def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
     with suppress(OSError):  # with a read-only cache, the next process measures again
         note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         note.write_text(str(best))
-    return options[best]
+    return best
 
 
 def run(target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +149,7 @@ def _undisturbed_threads() -> Iterator[None]:
 
 @functools.cache
 def _machine() -> str:
-    return native.IMAGES.key()
+    return native.IMAGES.key() + native.QUANTIZED.key()
 
 
 def cropped(geometry: Geometry, shape: list[int]) -> list[int]:
@@ -121,11 +164,8 @@ def cropped(geometry: Geometry, shape: list[int]) -> list[int]:
     return [min(batch, max(MAX_PIXELS // (height * sizes[1]), 1)), channels, height, sizes[1]]
 
 
-def _measure(
-    options: list[Kernel], geometry: Geometry, shape: list[int], activation: str, residual: bool
-) -> list[float]:
+def _measure(options: list[Kernel], layer: FusedLayer) -> list[float]:
     """The best time of each, with a fresh input and weights out of the cache, as in a model."""
-    layer = example(geometry, shape, activation, residual)
     packed = [option.pack(run, layer) for option in options]
     filler = torch.ones(EVICTION_BYTES // 4)
     best = [math.inf] * len(options)

@@ -46,8 +46,9 @@ def layer_seconds(graph: fx.Graph) -> float:
 
 
 def is_worth_fusing(graph: fx.Graph, layer_seconds: float) -> bool:
-    # Inductor would copy the cache that one extends in place, and fix the other's rank of LoRAs.
-    if any(node.target in (native.append, native.linear_quantized) for node in graph.nodes):
+    # Inductor would copy a cache that grows in place, and fix the rank of LoRAs.
+    unfit = native.append, native.linear_quantized, native.add_low_rank
+    if any(node.target in unfit for node in graph.nodes):
         return False
     moved = 0
     for node in graph.nodes:

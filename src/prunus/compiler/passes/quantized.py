@@ -19,8 +19,8 @@ from prunus.base.quantized import Scheme, quantized_parts
 from prunus.compiler import graphs
 from prunus.compiler.capture.weights import AdaptedWeight, Part
 from prunus.compiler.graphs import Emit, value
-from prunus.compiler.kernels import checking, layers, native, sequences
-from prunus.compiler.kernels.backends import NativeQuantized, QuantizedOperands
+from prunus.compiler.kernels import checking, layers, native, sequences, tuning
+from prunus.compiler.kernels.integer_backends import NativeQuantized, QuantizedOperands
 
 aten = torch.ops.aten
 
@@ -30,12 +30,22 @@ _TRANSPOSES = aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute
 
 
 @dataclass(frozen=True)
-class _WeightUse:
+class WeightUse:
     """A quantised weight that a product or a convolution sums over in the scheme's dimensions."""
 
     path: str
     scheme: Scheme
     has_lora: bool
+    device: torch.device
+
+    @staticmethod
+    def of(source: fx.Node, weights: Mapping[str, AdaptedWeight]) -> WeightUse | None:
+        weight = weights.get(source.meta.get("weight", ""))
+        parts = None if weight is None else quantized_parts(weight.tensor)
+        if weight is None or parts is None:
+            return None
+        has_lora = bool(weight.updates)
+        return WeightUse(source.meta["weight"], parts.scheme, has_lora, parts.qdata.device)
 
 
 def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
@@ -45,18 +55,16 @@ def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
         if kind not in _CONVOLUTIONS + _PRODUCTS:
             continue
         source, is_transposed = _source(node.args[_input_place(node) + 1])
-        weight = weights.get(source.meta.get("weight", ""))
-        parts = None if weight is None else quantized_parts(weight.tensor)
-        if weight is None or parts is None:
+        use = WeightUse.of(source, weights)
+        if use is None:
             continue
-        scheme = parts.scheme
         if kind in _CONVOLUTIONS:
-            fits = scheme.activations == "static"
+            fits = use.scheme.activations == "static"
         else:
             summed = 1 if is_transposed != (kind == aten.linear) else 0
-            fits = len(parts.shape) == 2 and scheme.inputs == (summed,)
+            fits = value(source).ndim == 2 and use.scheme.inputs == (summed,)
         if fits:
-            node.meta["quantized"] = _WeightUse(source.meta["weight"], scheme, bool(weight.updates))
+            node.meta["quantized"] = use
 
 
 def lower(graph: fx.Graph) -> None:
@@ -69,13 +77,13 @@ def lower(graph: fx.Graph) -> None:
         if (use.has_lora and not geometry.is_linear) or not checking.quantized_works(use.scheme):
             continue
         names: list[Part] = ["down", "up"] if geometry.is_linear else ["grid"]
-        parts = {name: _part(graph, use, name) for name in ("integers", "scales", *names)}
-        kernel = NativeQuantized(use.scheme, QuantizedOperands(**parts))
+        parts = {name: part(graph, use, name) for name in ("integers", "scales", *names)}
         shape = [geometry.weight[0]] + [1] * (len(geometry.weight) - 1)
         with graphs.emitting_before(node) as emit:
             ones = emit(aten.new_ones.default, parts["scales"], shape)
         layer.weight = ones  # into which scales after the layer are folded
         layers.fuse(layer)
+        kernel = tuning.choose_quantized(layer, use.scheme, QuantizedOperands(**parts))
         with graphs.emitting_before(layer.nodes[-1]) as emit:
             result = kernel.apply(emit, layer, kernel.pack(emit, layer))
         graphs.replace_chain(layer.nodes, result)
@@ -92,8 +100,8 @@ def pass_integers(graph: fx.Graph) -> None:
         maker = maker_of(floats)
         if maker is None or graphs.arguments(maker)["next_grid"] is not None:
             continue
-        for part in list(rounding.users):
-            part.args = maker, part.args[1] + 1
+        for item in list(rounding.users):
+            item.args = maker, item.args[1] + 1
         graph.erase_node(rounding)
         changes = {"next_grid": grid, "keeps_floats": bool(floats.users)}
         maker.args = tuple((graphs.arguments(maker) | changes).values())
@@ -113,15 +121,21 @@ def round_inputs(graph: fx.Graph) -> None:
             continue
         place = _input_place(node)
         x = node.args[place]
-        grid = _part(graph, use, "grid") if use.scheme.activations == "static" else None
+        grid = part(graph, use, "grid") if use.scheme.activations == "static" else None
         with graphs.emitting_before(node) as emit:
-            rounded = _round(emit, x, grid)
-        rounded.meta["val"] = value(x)
-        node.update_arg(place, rounded)
+            result = rounded(emit, x, grid)
+        result.meta["val"] = value(x)
+        node.update_arg(place, result)
 
 
-def _round(emit: Emit, x: fx.Node, grid: fx.Node | None) -> Any:
+def rounded(emit: Emit, x: fx.Node, grid: fx.Node | None) -> Any:
     """`round_activation` of base/quantized.py, as nodes."""
+    values = emit(aten.mul.Tensor, *in_steps(emit, x, grid))
+    return emit(aten._to_copy.default, values, dtype=value(x).dtype)
+
+
+def in_steps(emit: Emit, x: fx.Node, grid: fx.Node | None) -> tuple[Any, Any]:
+    """Whole numbers in float32, and the step that they count."""
     values = emit(aten._to_copy.default, x, dtype=torch.float32)
     if grid is None:
         peaks = emit(aten.amax.default, emit(aten.abs.default, values), [-1], True)
@@ -133,8 +147,7 @@ def _round(emit: Emit, x: fx.Node, grid: fx.Node | None) -> Any:
         shift = emit(aten.select.int, grid, 0, 1)
     values = emit(aten.mul.Tensor, values, emit(aten.reciprocal.default, scale))
     values = emit(aten.add.Tensor, emit(aten.round.default, values), shift)
-    values = emit(aten.sub.Tensor, emit(aten.clamp.default, values, -128, 127), shift)
-    return emit(aten._to_copy.default, emit(aten.mul.Tensor, values, scale), dtype=value(x).dtype)
+    return emit(aten.sub.Tensor, emit(aten.clamp.default, values, -128, 127), shift), scale
 
 
 def _kind(node: fx.Node) -> Any:
@@ -158,7 +171,7 @@ def _source(node: Any) -> tuple[fx.Node, bool]:
     return node, is_transposed
 
 
-def _part(graph: fx.Graph, use: _WeightUse, name: Part) -> fx.Node:
+def part(graph: fx.Graph, use: WeightUse, name: Part) -> fx.Node:
     with graph.inserting_before(next(iter(graph.nodes))):
         node = graph.placeholder(name)
     node.meta.update(weight=use.path, part=name)

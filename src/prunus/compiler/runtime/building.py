@@ -24,12 +24,14 @@ from prunus.compiler.kernels import native
 from prunus.compiler.kernels.backends import Kernel
 from prunus.compiler.kernels.libraries import NativeLibrary
 from prunus.compiler.options import Options
-from prunus.compiler.passes import costs, lowering, prepare, quantized, rewrite
+from prunus.compiler.passes import costs, lowering, prepare, quantized, rewrite, unpacking
 from prunus.compiler.passes.prepare import Derivation
 from prunus.compiler.progress import Report
 from prunus.compiler.runtime import cuda
 from prunus.compiler.runtime.program import GeneratedCode, Program, ProgramSpec
 from prunus.compiler.steps import Listing
+
+GPU = "cuda"
 
 # Export and Inductor keep their state in globals.
 _COMPILING = threading.RLock()
@@ -71,7 +73,7 @@ class ProgramBuilder:
     def _build(self, request: TraceRequest, report: Report) -> Program:
         signature = request.signature
         devices = {kind.device.type for kind, _ in signature.tensor_positions()}
-        on_gpu = "cuda" in devices
+        on_gpu = GPU in devices
         builds_cpp = devices == {"cpu"} and _can_build_cpp()
         libraries = self._libraries() if builds_cpp else []
         for library in libraries:
@@ -90,6 +92,8 @@ class ProgramBuilder:
         layer_seconds = costs.layer_seconds(graph)
         if use_native:
             quantized.lower(graph)
+        elif on_gpu and self.options.codegen:
+            unpacking.lower(graph, self.walk.weights)
         quantized.round_inputs(graph)
         if on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts

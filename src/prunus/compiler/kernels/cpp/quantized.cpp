@@ -12,6 +12,29 @@ std::optional<Tensor> with_low_rank(const std::optional<Tensor>& residual, const
   return residual ? update.add(*residual) : update;
 }
 
+Tensor add_low_rank(const Tensor& sum, const Tensor& x, const Tensor& down, const Tensor& up) {
+  return *with_low_rank(sum, x, down, up);
+}
+
+// Rounds each row of contiguous float32 to bytes, whose rows are `depth` apart.
+void round_each_row(const Tensor& x, Int depth, char* to, float* scales) {
+  const Int columns = x.size(-1);
+  const float* from = x.const_data_ptr<float>();
+  at::parallel_for(0, x.numel() / columns, ceil_div(GRAIN, columns), [&](Int begin, Int end) {
+    for (Int row = begin; row < end; ++row)
+      scales[row] = round_row(from + row * columns, columns, to + row * depth);
+  });
+}
+
+// Gives the bytes, and scales that broadcast to them.
+std::tuple<Tensor, Tensor> round_rows(const Tensor& x) {
+  at::DimVector shape(x.sizes());
+  shape.back() = 1;
+  Tensor bytes = new_bytes(x.sizes()), scales = new_result(shape);
+  round_each_row(widened(x), x.size(-1), writable_bytes(bytes), scales.mutable_data_ptr<float>());
+  return {bytes, scales};
+}
+
 Tensor linear_quantized(const Tensor& given, const Tensor& packed, const std::optional<Tensor>& bias,
                         const std::optional<Tensor>& residual, const Tensor& down, const Tensor& up,
                         int64_t activation, int64_t features, int64_t bits, bool rounds_input) {
@@ -23,11 +46,7 @@ Tensor linear_quantized(const Tensor& given, const Tensor& packed, const std::op
     const Tensor rounded = new_bytes({call.rows, depth});
     std::vector<float> scales(call.rows);
     char* to = writable_bytes(rounded);
-    const float* from = x.const_data_ptr<float>();
-    at::parallel_for(0, call.rows, ceil_div(GRAIN, columns), [&](Int begin, Int end) {
-      for (Int row = begin; row < end; ++row)
-        scales[row] = round_row(from + row * columns, columns, to + row * depth);
-    });
+    round_each_row(x, depth, to, scales.data());
     multiply_integers({product, {to, {{0, whole_dots(columns)}}, depth}, scales.data(), 1, 128});
   } else if (call.rows > 0) {
     const Tensor rows = rows_of(x, depth);
@@ -142,6 +161,8 @@ std::tuple<Tensor, Tensor, Tensor> convolve_quantized(
 TORCH_LIBRARY_IMPL(prunus, CPU, library) {
   library.impl("pack_quantized", pack_quantized);
   library.impl("linear_quantized", linear_quantized);
+  library.impl("round_rows", round_rows);
+  library.impl("add_low_rank", add_low_rank);
   library.impl("round_images", round_images);
   library.impl("convolve_quantized", convolve_quantized);
 }
