@@ -56,6 +56,10 @@ VERBS = {
         m, DATA[0], ratio=0.5, only="layers.3", effort="high", **k
     ),
     "depth": lambda m, **k: prunus.drop_blocks(m, DATA[0], ratio=0.25, refit=True, **k),
+    "sparsegpt": lambda m, **k: prunus.sparsify(m, pattern="2:4", **k),
+    "wanda": lambda m, **k: prunus.sparsify(
+        m, sparsity=0.5, importance="wanda", global_ranking=True, **k
+    ),
     "quantize": lambda m, **k: prunus.quantize(m, DATA[0], bits=4, group_size=16, **k),
 }
 

@@ -29,6 +29,8 @@ from prunus.cuts.width.importance import FROM_DATA, FROM_WEIGHTS, resolve
 from prunus.display import export_path
 from prunus.quantization.choosing import GROUP_SIZE
 
+DISTILL_LR = 1e-4
+
 
 def prune(
     model: options.Model,
@@ -76,7 +78,9 @@ def prune(
     distill_steps: Annotated[
         int, Option(min=0, help="Then train for this many steps to imitate the dense model.")
     ] = 0,
-    distill_lr: Annotated[float, Option(min=1e-9, help="The peak learning rate for that.")] = 1e-4,
+    distill_lr: Annotated[
+        float, Option(min=1e-9, help="The peak learning rate for that.")
+    ] = DISTILL_LR,
     bits: ThenBits = None,
     group_size: GroupSize = None,
     stream: Stream = False,
@@ -124,6 +128,8 @@ def prune(
     checkpoint.require_free(out)
     if no_calibration and data.path is not None:
         raise PrunusError("--no-calibration and --data contradict each other. Leave one out.")
+    if distill_lr != DISTILL_LR and not distill_steps:
+        output.note("--distill-lr has no effect without --distill-steps.")
     if stream and (distill_steps or speedup):
         raise PrunusError("--distill-steps and --speedup need the model in memory, not --stream.")
     with output.working(logs=stream) as progress, streamed(stream, out, loading) as loading:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -14,12 +14,14 @@ from prunus.base.arguments import some
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.parking import parked
+from prunus.base.stream.journal import Task
 from prunus.calibration.layers import Layer, find_layers
 from prunus.calibration.lockstep import Update, Visit
 from prunus.calibration.passes import Calibration
 from prunus.calibration.saliency import saliency
 from prunus.calibration.scores import weighted
 from prunus.calibration.sensitivity import Sensitivity
+from prunus.calibration.watching import View
 from prunus.calibration.wide import among
 from prunus.cuts.width.importance import Importance
 from prunus.masks.choosing import mask_weights
@@ -30,6 +32,7 @@ from prunus.masks.weights import Weight
 
 WITHOUT_DATA, WITH_DATA = ("magnitude", "random"), ("taylor", "fisher", "wanda", "sparsegpt")
 
+Pieces = dict[tuple[View, int], Tensor]  # by part of a layer. A journal gives plain tuples back.
 Chosen = tuple[dict[Weight, Tensor], dict[str, Tensor]]  # masks, and new values by name
 
 
@@ -117,8 +120,7 @@ class _LayerByLayer:
         found = find_layers(calibration.findings)
         self.layers = {name: layer for name, layer in found.items() if name in self.weights}
         self.given: dict[Weight, Tensor] = {}
-        self.masks: dict[Weight, Tensor] = {}
-        self.reached: Counter[Weight] = Counter()  # how many of its elements
+        self.kept: Pieces = {}
 
     def run(self, notes: list[str]) -> Chosen:
         ranked = {name: layer for name, layer in self.layers.items() if not self._is_plain(layer)}
@@ -126,27 +128,32 @@ class _LayerByLayer:
             self._choose_beforehand(ranked)
         values = {}
         if self.corrects or len(ranked) < len(self.layers):
-            values = self.calibration.lockstep("Masking", self.layers, self._mask, self.corrects)
-        partly = [w.name for w, count in self.reached.items() if count < w.tensor.numel()]
+            options = [(w.name, each, self.given.get(w)) for w, each in self.requests.items()]
+            task = Task([self.corrects, options], [self.kept])
+            values = self.calibration.lockstep(
+                "Masking", self.layers, self._mask, self.corrects, task
+            )
+        reached: Counter[Weight] = Counter()
+        for ((name, *_), _), piece in self.kept.items():
+            reached[self.weights[name]] += piece.numel()
+        partly = [weight.name for weight, count in reached.items() if count < weight.tensor.numel()]
         if partly:
             notes.append(f"Ranked by magnitude: the parts of {some(partly)} that no data reaches.")
-        masks = self.given | self.masks
+        masks = self.given | self._assembled(self.kept, self._first_mask)
         return masks | _from_scores(self.requests, {}, masks, notes), values
 
     def _choose_beforehand(self, layers: dict[str, Layer]) -> None:
         """In a pool, an error counts by how much the model's output depends on it."""
-        scores: dict[Weight, Tensor] = {}
+        pieces: Pieces = {}
         pooled = {n: each for n, each in layers.items() if self._request(each).pool is not None}
         sensitivity = self.calibration.sense(pooled) if pooled else Sensitivity()
 
         def visit(at: Visit) -> None:
-            weight = self.weights[at.layer.name]
-            if weight not in scores:
-                scores[weight] = _like(weight, math.nan)
             scaled = weighted(at, sensitivity) if at.layer.name in pooled else at.weight
-            _write(at, scores[weight], _wanda(replace(at, weight=scaled)))
+            pieces[at.view, at.part] = _wanda(replace(at, weight=scaled)).cpu()
 
-        self.calibration.lockstep("Ranking", layers, visit, full=False)
+        self.calibration.lockstep("Ranking", layers, visit, False, Task(list(pooled), [pieces]))
+        scores = self._assembled(pieces, lambda weight: _like(weight, math.nan))
         scores = {weight: _completed(weight, found) for weight, found in scores.items()}
         for weight, mask in mask_weights(self.requests, scores).items():
             request = self.requests[weight]
@@ -190,18 +197,27 @@ class _LayerByLayer:
             )
             keep = n_of_m(_wanda(at)[:, order], *sizes)
         keep = keep[:, order.argsort()]
-        if weight not in self.masks:
-            self.masks[weight] = self._first_mask(weight, layer)
-        _write(at, self.masks[weight], keep)
-        self.reached[weight] += keep.numel()
+        self.kept[at.view, at.part] = keep.cpu()
         return Update(values * keep)
 
-    def _first_mask(self, weight: Weight, layer: Layer) -> Tensor:
+    def _assembled(self, pieces: Pieces, start: Callable[[Weight], Tensor]) -> dict[Weight, Tensor]:
+        """Empties ``pieces`` as it goes, so that each is held once."""
+        wholes: dict[Weight, Tensor] = {}
+        for key in list(pieces):
+            view, part = View(*key[0]), key[1]
+            weight = self.weights[view.name]
+            if weight not in wholes:
+                wholes[weight] = start(weight)
+            target = self.layers[view.name].parts(view.of(wholes[weight]))[part]
+            target.copy_(pieces.pop(key).reshape(target.shape))
+        return wholes
+
+    def _first_mask(self, weight: Weight) -> Tensor:
         """It stays where no data comes, as in an expert that is never chosen."""
         if weight in self.given:
             return self.given[weight]
         mask = _like(weight, True)
-        if not layer.is_single:
+        if not self.layers[weight.name].is_single:
             mask.copy_(_without_data(self.requests, [weight], "magnitude")[weight])
         return mask
 
@@ -228,8 +244,3 @@ def _like(weight: Weight, fill: bool | float) -> Tensor:
 
 def _part(at: Visit, whole: Tensor) -> Tensor:
     return at.layer.parts(at.view.of(whole))[at.part]
-
-
-def _write(at: Visit, whole: Tensor, matrix: Tensor) -> None:
-    target = _part(at, whole)
-    target.copy_(matrix.reshape(target.shape))

@@ -15,7 +15,7 @@ from prunus.base.inputs import Inputs, as_call
 from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.analysis import Analysis
 from prunus.masks.formats import MaskSource
-from prunus.training.options import PrunerOptions, Ranking, Regularizer, hints_at_options
+from prunus.training.options import STRENGTH, PrunerOptions, Ranking, Regularizer, hints_at_options
 from prunus.training.pruner import GradualPruner
 from prunus.training.schedule import Curve
 
@@ -53,7 +53,7 @@ class ScheduledCallback:
         every: int | None = None,
         importance: Ranking | None = None,
         regularizer: Regularizer | None = None,
-        strength: float = 1e-4,
+        strength: float = STRENGTH,
         rewind_to: int | None = None,
         copies: Any = (),
     ) -> None:

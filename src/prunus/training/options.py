@@ -29,6 +29,7 @@ from prunus.training.schedule import CURVES
 GOALS = ("ratio", "keep_macs", "keep_params", "sparsity", "masks")
 Ranking = Literal["magnitude", "l2", "bn_scale", "taylor", "fisher", "movement"]
 Regularizer = Literal["group_lasso", "bn_slimming"]
+STRENGTH = 1e-4
 FROM_GRADIENTS = ("taylor", "fisher", "movement")
 
 # Where a callback knows the length of the run, pruning takes this part of it by default.
@@ -224,6 +225,8 @@ class PrunerOptions:
         is_number = isinstance(self.strength, Real) and not isinstance(self.strength, bool)
         if not (is_number and 0 <= self.strength < math.inf):
             raise PrunusError(f"strength must be a number of at least 0, not {self.strength!r}.")
+        if self.regularizer is None and self.strength != STRENGTH:
+            warnings.warn("strength has no effect without a regularizer.", stacklevel=2)
         whole("rewind_to", self.rewind_to, 0)
         if not self.removes_units:
             self._refuse("regularizer", "kinds", "round_to", "max_ratio")

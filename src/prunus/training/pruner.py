@@ -26,6 +26,7 @@ from prunus.training.copies import Copies
 from prunus.training.holding import HeldMasks
 from prunus.training.options import (
     FROM_GRADIENTS,
+    STRENGTH,
     PrunerOptions,
     Ranking,
     Regularizer,
@@ -84,7 +85,7 @@ class GradualPruner:
         every: int | None = None,
         importance: Ranking | None = None,
         regularizer: Regularizer | None = None,
-        strength: float = 1e-4,
+        strength: float = STRENGTH,
         rewind_to: int | None = None,
         copies: Any = (),
     ) -> None:
