@@ -13,18 +13,18 @@ from prunus.base.errors import PrunusError
 # As in pyproject.toml. Messages name these packages and not ``prunus[extra]``, which an installer
 # would look for on a registry.
 EXTRAS = {
-    "audio": ("soundfile", "soxr"),
+    "audio": ("soundfile>=0.12", "soxr>=0.4"),
     "compressed-tensors": ("compressed-tensors>=0.20",),
-    "data": ("datasets",),
-    "diffusers": ("diffusers", "accelerate", "peft"),
-    "distill": ("accelerate",),
-    "lightning": ("lightning",),
-    "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "data": ("datasets>=5.2",),
+    "diffusers": ("diffusers>=0.42", "accelerate>=1.15", "peft>=0.20"),
+    "distill": ("accelerate>=1.15",),
+    "lightning": ("lightning>=2.6",),
+    "onnx": ("onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.6"),
     "quantize": ("torchao>=0.18",),
-    "sentence-transformers": ("sentence-transformers>=6",),
-    "transformers": ("transformers>=5", "accelerate", "pillow"),
-    "ultralytics": ("ultralytics>=8.4",),
-    "vision": ("torchvision", "timm", "pillow"),
+    "sentence-transformers": ("sentence-transformers>=6.2",),
+    "transformers": ("transformers>=5.25", "accelerate>=1.15", "pillow>=11"),
+    "ultralytics": ("ultralytics>=8.4.160",),
+    "vision": ("torchvision>=0.28", "timm>=1.0.31", "pillow>=11"),
 }
 EXTRA_OF = {
     "PIL": "vision",
