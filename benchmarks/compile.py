@@ -2,6 +2,8 @@
 
     pip install -e ".[benchmarks]"
     python benchmarks/compile.py --models resnet18 bert --threads 1 2 --batches 1 8
+    python benchmarks/compile.py --device cuda --dtype float16 --threads 1 \\
+        --contenders eager torch.compile reduce-overhead prunus
 
 Each row comes from one interleaved run. After it, every weight is changed in place and each float32
 contender's output is compared with the eager model's again. Rows are added to ``--results``, and
@@ -23,7 +25,7 @@ from compile_models import MODELS, build
 from compile_runtimes import OnnxRuntime, OnnxRuntimeInt8, OpenVino, OpenVinoInt8
 
 import prunus
-from prunus.base.timing import compare
+from prunus.base.timing import clock_on, compare
 
 
 def eager(model, inputs):
@@ -41,6 +43,12 @@ def torch_compile(model, inputs, freezing=False):
 
 def freezing(model, inputs):
     return torch_compile(model, inputs, freezing=True)
+
+
+def reduce_overhead(model, inputs):
+    """torch.compile with CUDA graphs."""
+    compiled = torch.compile(lambda *given: model(*given), dynamic=False, mode="reduce-overhead")
+    return lambda: compiled(*inputs).clone()
 
 
 def compiled(model, inputs):
@@ -70,6 +78,7 @@ CONTENDERS = {
     "eager": eager,
     "torch.compile": torch_compile,
     "freezing": freezing,
+    "reduce-overhead": reduce_overhead,
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
     "prunus": compiled,
@@ -82,21 +91,21 @@ CONTENDERS = {
 
 def agrees(calls, models, inputs):
     wanted = {model: model(*inputs) for model in set(models.values())}
-    return {
-        name: bool((calls[name]() - (want := wanted[model])).abs().max() <= 1e-3 * want.abs().max())
-        for name, model in models.items()
-    }
+    limit = 1e-3 if inputs[0].is_cpu else 5e-2
+
+    def is_close(got, want):
+        return bool((got - want).abs().max() <= limit * want.abs().max())
+
+    return {name: is_close(calls[name](), wanted[model]) for name, model in models.items()}
 
 
-def clock(threads):
-    """With one thread, processor time is the latency, less any waiting for other programs."""
-    return time.process_time if threads == 1 else time.perf_counter
-
-
-def measure(name, threads, batch, contenders, rounds, seconds):
+def measure(name, threads, batch, options):
     torch.set_num_threads(threads)
     torch.compiler.reset()
     model, inputs = build(name, batch)
+    device, dtype, contenders = options.device, getattr(torch, options.dtype), options.contenders
+    model = model.to(device, dtype)
+    inputs = tuple(x.to(device, dtype if x.is_floating_point() else None) for x in inputs)
     # torch.compile's kernels ask for write access to weights, which prunus would take for edits.
     apart = "prunus", "pruned", "prunus-int8"
     models = {key: copy.deepcopy(model) if key in apart else model for key in contenders}
@@ -106,8 +115,11 @@ def measure(name, threads, batch, contenders, rounds, seconds):
     # A pause lets one runtime's worker threads stop spinning before the next runtime starts.
     paced = {}
     for key, call in calls.items():
-        paced |= {key: call, f"after {key}": lambda: time.sleep(0.01)}
-    timings = compare(paced, rounds=rounds, seconds=seconds, warmup=1, clock=clock(threads))
+        paced[key] = call
+        if device.type == "cpu":
+            paced[f"after {key}"] = lambda: time.sleep(0.01)
+    limits = {"rounds": options.rounds, "seconds": options.seconds}
+    timings = compare(paced, **limits, clock=clock_on([device]))
     load = os.getloadavg()[0]
     for weight in {weight for model in models.values() for weight in model.parameters()}:
         weight.mul_(0.9)
@@ -136,7 +148,7 @@ def table(rows):
             for name in names
             if all(name in row["ratio"] for row in found)
         }
-        entries = [(row["model"], f"{row['ms']['eager']:.0f}", row["ratio"]) for row in found]
+        entries = [(row["model"], f"{row['ms']['eager']:.3g}", row["ratio"]) for row in found]
         for *labels, ratios in [*entries, ("geometric mean", "", means)]:
             cells = [f"{ratios[name]:.2f}" if name in ratios else "" for name in names]
             lines.append(f"| {' | '.join([*map(str, setting), *labels, *cells])} |")
@@ -148,11 +160,14 @@ def table(rows):
 
 
 def main():
+    on_cpu = [name for name in CONTENDERS if name != "reduce-overhead"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=on_cpu)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=5, help="fewest rounds for each row")
     parser.add_argument("--seconds", type=float, default=10, help="least time for each row")
     parser.add_argument("--results", type=Path, default=Path("compile.jsonl"))
@@ -163,7 +178,7 @@ def main():
     for case in itertools.product(options.models, options.threads, options.batches):
         if case not in done:
             with torch.no_grad():
-                rows.append(measure(*case, options.contenders, options.rounds, options.seconds))
+                rows.append(measure(*case, options))
             print(case, rows[-1]["ratio"], flush=True)
             with options.results.open("a") as file:
                 print(json.dumps(rows[-1]), file=file)
