@@ -115,6 +115,12 @@ def test_roles_get_the_names_that_templates_know(tmp_path, row):
     assert chat == [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
+def test_a_turn_whose_content_is_null_is_empty(tmp_path):
+    row = {"messages": [{"role": "assistant", "content": None, "tool_calls": []}]}
+    (chat,) = read_samples("text", DataSource(write(tmp_path / "a.jsonl", json.dumps(row)))).items
+    assert chat == [{"role": "assistant", "content": "", "tool_calls": []}]
+
+
 def test_parquet_with_text_and_embedded_images(tmp_path):
     import datasets
 

@@ -187,7 +187,8 @@ def _as_turn(turn: Any) -> dict[str, Any] | None:
     if not isinstance(turn, dict) or "content" not in turn or not isinstance(turn.get("role"), str):
         return None
     role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
-    return turn | {"role": SHAREGPT_ROLES.get(role, role)} if role else None
+    content = "" if turn["content"] is None else turn["content"]  # or it may be written "None"
+    return turn | {"role": SHAREGPT_ROLES.get(role, role), "content": content} if role else None
 
 
 def _from_folder(folder: Path, medium: Medium, options: DataSource) -> Samples:
