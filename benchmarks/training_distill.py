@@ -1,7 +1,7 @@
 """What distillation wins back with its defaults, on data that it did not train on.
 
-    python benchmarks/training_distill.py resnet18 --data FOLDER --steps 100
-    python benchmarks/training_distill.py distilgpt2 --data FOLDER --steps 60
+    python benchmarks/training_distill.py resnet18 --data FOLDER --steps 300
+    python benchmarks/training_distill.py distilgpt2 --data FOLDER --steps 200
 
 tasks.py describes the folder. A CNN is distilled on its 200 calibration photos, four at a time.
 A language model takes a new window of 256 tokens of the validation text at each step.
