@@ -16,7 +16,7 @@ EXTRAS = {
     "audio": ("soundfile>=0.12", "soxr>=0.4"),
     "compressed-tensors": ("compressed-tensors>=0.20",),
     "data": ("datasets>=5.2",),
-    "diffusers": ("diffusers>=0.42", "accelerate>=1.15", "peft>=0.20"),
+    "diffusers": ("diffusers>=0.42", "accelerate>=1.15", "peft>=0.22"),
     "distill": ("accelerate>=1.15",),
     "lightning": ("lightning>=2.6",),
     "onnx": ("onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.6"),

@@ -146,9 +146,9 @@ class OneDnnQuantized:
         x = emit(aten.permute.default, emit(getitem, rounded, 0), [0, 3, 1, 2])
         operands = x, scale, zero, *weight, as_float_vector(emit, layer.bias)
         result = emit(apply, *operands, *self._window(layer.geometry), *_PLAIN_FLOATS)
-        # An image's scale is NaN if one of its values was.
-        spoilt = emit(aten.mul.Tensor, emit(getitem, rounded, 1), 0)
-        return emit(aten.add.Tensor, result, emit(aten.reshape.default, spoilt, [-1, 1, 1, 1]))
+        # An image's scale is the layer's, or NaN if one of its values was.
+        ones = emit(aten.div.Tensor, emit(getitem, rounded, 1), scale)
+        return emit(aten.mul.Tensor, result, emit(aten.reshape.default, ones, [-1, 1, 1, 1]))
 
     def _scales(self, emit: Emit) -> Any:
         return emit(aten.reshape.default, self.operands.scales, [-1])
