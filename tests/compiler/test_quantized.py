@@ -24,7 +24,7 @@ from prunus.base.nested import tensors_in
 from prunus.base.quantized import QuantizedParts, Scheme, round_activation
 from prunus.base.rounding import round_weight, with_span
 from prunus.compiler import graphs, private
-from prunus.compiler.kernels import backends, checking, native, tuning
+from prunus.compiler.kernels import backends, checking, native, portable, tuning
 from prunus.compiler.kernels.layers import FusedLayer, Geometry
 from prunus.compiler.runtime import building
 
@@ -280,7 +280,7 @@ def test_convolutions_with_static_activations(has_kernels, monkeypatch):
 def test_onednn_runs_the_layers_where_it_is_faster(kernels, kind, request, monkeypatch):
     if "Inductor" in kind:
         request.getfixturevalue("inductor")
-    monkeypatch.setattr(tuning, "_fastest", lambda _, race, rivals: int(isinstance(race, Scheme)))
+    monkeypatch.setattr(tuning, "fastest", lambda _, race, rivals: int(isinstance(race, Scheme)))
     build, shape = (mlp, (3, 5, 64)) if kind == "linear" else (residual_network, (3, 3, 21, 21))
     x = torch.randn(shape)
     model, other = (quantized(build(), x, data=[x]) for _ in range(2))
@@ -294,6 +294,83 @@ def test_onednn_runs_the_layers_where_it_is_faster(kernels, kind, request, monke
     x[1].view(-1)[0] = torch.nan
     assert tensors_in(fast(x))[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
     assert fast.compilations == 1
+
+
+@pytest.fixture
+def other_cpu(monkeypatch, tmp_path):
+    """Its races are run, and won by the kernel at this place."""
+
+    def won_by(place):
+        def measure(options, layer):
+            times = [float("inf") if each is None else 2.0 for each in options]
+            times[place] /= 2
+            return times
+
+        monkeypatch.setattr(tuning, "_measure", measure)
+
+    monkeypatch.setattr(native, "is_x86", lambda: False)
+    monkeypatch.setattr(private, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "MIN_MACS", 0)
+    return won_by
+
+
+@pytest.mark.parametrize(
+    ("options", "place", "operator", "dtype"),
+    [
+        (OPTIONS[0], 1, "int8pack_mm", torch.float32),
+        (OPTIONS[0], 1, "int8pack_mm", torch.float16),
+        (OPTIONS[1], 1, "onednn_qlinear", torch.float32),
+        (OPTIONS[1], -1, "int8pack_mm", torch.float32),
+        (OPTIONS[2], 1, "int4pack_mm", torch.float32),
+        (OPTIONS[2], 1, "int4pack_mm", torch.bfloat16),
+    ],
+)
+def test_other_cpus_multiply_in_integers_and_stay_live(other_cpu, options, place, operator, dtype):
+    other_cpu(place)
+    x, tolerance = torch.randn(3, 5, 64, dtype=dtype), 2e-2 if dtype == torch.float32 else 6e-2
+    model, other = (quantized(mlp().to(dtype), x, **options) for _ in range(2))
+    for fast in prunus.compile(model, dynamic=[0]), prunus.compile(model, dynamic=[0]):
+        assert_near(fast, model, x, tolerance=tolerance)
+        model.load_state_dict(other.state_dict())
+        assert_near(fast, model, x[:2], tolerance=tolerance)
+        assert sum(operator in name for name in operators(fast)) >= 2
+    for name, rank in ("a", 2), ("b", 5):
+        add_lora(model, name, ["first", "second"], rank)
+        assert_near(fast, model, x, tolerance=tolerance)
+    x[1, 0, 0] = torch.nan
+    assert fast(x)[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
+    assert fast.compilations == 1
+
+
+def test_other_cpus_convolve_in_integers(other_cpu):
+    other_cpu(1)
+    x = torch.randn(3, 3, 21, 21)
+    model, other = (quantized(residual_network(), x, data=[x * size]) for size in (1, 2))
+    fast = prunus.compile(model, dynamic=[0])
+    assert_near(fast, model, x, tolerance=2e-2)
+    model.load_state_dict(other.state_dict())
+    assert_near(fast, model, x[:2], tolerance=2e-2)
+    assert any("onednn_qconv" in name for name in operators(fast))
+    x[1, 0, 0, 0] = torch.nan
+    assert fast(x).flatten(1).isnan().any(1).tolist() == [False, True, False]
+    assert fast.compilations == 1
+
+
+@pytest.mark.parametrize("fault", ["slow", "wrong", "missing"])
+def test_other_cpus_keep_to_floats_where_a_kernel_fails(other_cpu, fault, monkeypatch):
+    def apply(self, emit, layer, packed):
+        if fault == "missing":
+            raise RuntimeError("could not create a primitive")
+        return layer.x
+
+    other_cpu(0 if fault == "slow" else 1)
+    if fault != "slow":
+        monkeypatch.setattr(portable.WeightOnly, "apply", apply)
+    x = torch.randn(8, 64)
+    model = quantized(nn.Linear(64, 64).eval(), x, bits=4)
+    fast = prunus.compile(model)
+    assert_near(fast, model, x)
+    assert "aten.linear.default" in operators(fast)
 
 
 def test_a_slow_integer_kernel_loses_its_race(kernels, monkeypatch, tmp_path):

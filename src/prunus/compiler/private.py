@@ -128,6 +128,17 @@ def onednn_has_integers() -> bool:
     return onednn_supports(torch.float32) and all(hasattr(torch.ops.onednn, name) for name in names)
 
 
+def weight_only_products(bits: int) -> tuple[Any, Any] | None:
+    """The operators that pack a weight and that multiply floats with it, as torchao calls them."""
+    names = ["contiguous", "_weight_int8pack_mm"]
+    if bits == 4:
+        names = ["_convert_weight_to_int4pack_for_cpu", "_weight_int4pack_mm_for_cpu"]
+    if not all(hasattr(torch.ops.aten, name) for name in names):
+        return None
+    pack, apply = (getattr(torch.ops.aten, name).default for name in names)
+    return pack, opaque(apply, torch.contiguous_format)
+
+
 def mark(tensor: Tensor) -> None:
     """Mark the memory copy-on-write. With no second owner, the next write only clears the mark."""
     _lazy_clone(tensor)

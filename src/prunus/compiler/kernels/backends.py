@@ -80,7 +80,7 @@ class OneDnn:
         if geometry.is_linear:
             result = emit(apply, layer.x, packed, layer.bias, *fused)
         else:
-            operands = _channels_last(emit, layer.x), packed, layer.bias, *self._window(geometry)
+            operands = channels_last(emit, layer.x), packed, layer.bias, *self._window(geometry)
             result = emit(apply, *operands, *fused)
         return result if fuses else finish(emit, layer, result)
 
@@ -99,16 +99,15 @@ class Plain:
 
     def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         if len(layer.geometry.weight) == 4:
-            return _channels_last(emit, layer.weight)
+            return channels_last(emit, layer.weight)
         return layer.weight
 
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         geometry = layer.geometry
         if geometry.is_linear:
             return finish(emit, layer, emit(aten.linear.default, layer.x, packed, layer.bias))
-        x = _channels_last(emit, layer.x) if len(geometry.weight) == 4 else layer.x
-        window = [*geometry.stride], [*geometry.padding], [*geometry.dilation]
-        settings = *window, False, [0] * len(geometry.stride), geometry.groups
+        x = channels_last(emit, layer.x) if len(geometry.weight) == 4 else layer.x
+        settings = *geometry.window, False, [0] * len(geometry.stride), geometry.groups
         return finish(emit, layer, emit(aten.convolution.default, x, packed, layer.bias, *settings))
 
 
@@ -165,7 +164,7 @@ def pixels(emit: Emit, image: Any) -> Any:
     return emit(aten.permute.default, image, [0, 2, 3, 1])
 
 
-def _channels_last(emit: Emit, tensor: Any) -> Any:
+def channels_last(emit: Emit, tensor: Any) -> Any:
     return emit(aten.contiguous.default, tensor, memory_format=torch.channels_last)
 
 

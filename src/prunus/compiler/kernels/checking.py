@@ -167,9 +167,13 @@ def sequences_work() -> bool:
     return _agree(got, wanted, "sequence", "a run of convolutions")
 
 
-def _agree(got: Tensor, wanted: Tensor, kernel: str, case: str) -> bool:
+def is_near(got: Tensor, wanted: Tensor) -> bool:
     tolerance = TOLERANCE if got.dtype == torch.float32 else HALF_TOLERANCE
-    if (got.float() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(min=1):
+    return bool((got.float() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(min=1))
+
+
+def _agree(got: Tensor, wanted: Tensor, kernel: str, case: str) -> bool:
+    if is_near(got, wanted):
         return True
     warnings.warn(
         f"prunus's {kernel} kernel, as this machine's C++ compiler built it, gives wrong results "

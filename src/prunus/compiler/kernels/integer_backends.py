@@ -30,6 +30,15 @@ SHIFT = 128  # activations are moved up by this, as the instructions want them u
 _PLAIN_FLOATS: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
 
 
+def can_run_in_integers(scheme: Scheme, geometry: Geometry) -> bool:
+    """What every kernel for a CPU asks of a layer."""
+    if geometry.device.type != "cpu" or geometry.dtype not in native.DTYPES:
+        return False
+    if geometry.is_linear:
+        return scheme.activations != "static" and (scheme.group_size or BLOCK) % BLOCK == 0
+    return len(geometry.weight) == 4 and geometry.groups == 1 and scheme.activations == "static"
+
+
 @dataclass(frozen=True)
 class QuantizedOperands:
     """The parts of a quantised weight, as nodes or real tensors. See `AdaptedWeight.part`."""
@@ -49,6 +58,9 @@ class QuantizedOperands:
         no_lora = scales.new_empty(inputs, 0), scales.new_empty(0, outputs)
         return QuantizedOperands(parts.integers(), scales, scales.new_tensor(grid), *no_lora)
 
+    def lora(self, emit: Emit, layer: FusedLayer) -> tuple[Any, Any]:
+        return self.down, emit(aten.mul.Tensor, self.up, factors(emit, layer))
+
 
 @dataclass(frozen=True)
 class NativeQuantized:
@@ -58,26 +70,20 @@ class NativeQuantized:
     operands: QuantizedOperands
 
     @staticmethod
-    def supports(scheme: Scheme, geometry: Geometry) -> bool:
-        if geometry.device.type != "cpu" or geometry.dtype not in native.DTYPES:
-            return False
-        if geometry.is_linear:
-            return scheme.activations != "static" and (scheme.group_size or BLOCK) % BLOCK == 0
-        is_plain = len(geometry.weight) == 4 and geometry.groups == 1
-        return is_plain and scheme.activations == "static" and has_native(geometry)
+    def supports(geometry: Geometry) -> bool:
+        return geometry.is_linear or has_native(geometry)
 
     def pack(self, emit: Emit, layer: FusedLayer) -> Any:
         integers = self.operands.integers
         if not layer.geometry.is_linear:
             integers = self._in_runs(emit, integers, layer.geometry)
-        operands = integers, self.operands.scales, _factors(emit, layer)
+        operands = integers, self.operands.scales, factors(emit, layer)
         return emit(native.pack_quantized, *operands, self.scheme.group_size or 0)
 
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
         bias = as_float_vector(emit, layer.bias)
         if layer.geometry.is_linear:
-            up = emit(aten.mul.Tensor, self.operands.up, _factors(emit, layer))
-            operands = layer.x, packed, bias, layer.residual, self.operands.down, up
+            operands = layer.x, packed, bias, layer.residual, *self.operands.lora(emit, layer)
             settings = native.ACTIVATIONS.index(layer.activation), layer.geometry.weight[0]
             rounds_input = self.scheme.activations == "dynamic"
             return emit(
@@ -120,43 +126,52 @@ class OneDnnQuantized:
         pack, _ = private.onednn_integers(is_linear=geometry.is_linear)
         if geometry.is_linear:
             return emit(pack, integers, shape)
-        return emit(pack, integers, self._scales(emit), 1.0, SHIFT, *self._window(geometry), shape)
+        window = *geometry.window, geometry.groups
+        return emit(pack, integers, self._scales(emit), 1.0, SHIFT, *window, shape)
 
     def apply(self, emit: Emit, layer: FusedLayer, packed: Any) -> Any:
-        scales = emit(aten.mul.Tensor, self._scales(emit), _factors(emit, layer))
+        scales = emit(aten.mul.Tensor, self._scales(emit), factors(emit, layer))
         weight = packed, scales, emit(aten.zeros_like.default, scales, dtype=torch.int64)
         multiply = self._linear if layer.geometry.is_linear else self._convolution
         return finish(emit, layer, multiply(emit, layer, weight))
 
+    def round_rows(self, emit: Emit, layer: FusedLayer) -> tuple[Any, Any]:
+        """The input as unsigned integers, and each row's step."""
+        rounded = emit(native.round_rows, layer.x)
+        return emit(getitem, rounded, 0), emit(getitem, rounded, 1)
+
+    def round_images(self, emit: Emit, layer: FusedLayer) -> tuple[Any, Any]:
+        """An image's step is the layer's, or NaN if one of its values was."""
+        rounded = emit(native.round_images, input_pixels(emit, layer), self.operands.grid)
+        x = emit(aten.permute.default, emit(getitem, rounded, 0), [0, 3, 1, 2])
+        return x, emit(getitem, rounded, 1)
+
+    def add_lora(self, emit: Emit, layer: FusedLayer, result: Any) -> Any:
+        return emit(native.add_low_rank, result, layer.x, *self.operands.lora(emit, layer))
+
     def _linear(self, emit: Emit, layer: FusedLayer, weight: tuple[Any, ...]) -> Any:
         _, apply = private.onednn_integers(is_linear=True)
-        rounded = emit(native.round_rows, layer.x)
-        sums = emit(apply, emit(getitem, rounded, 0), 1.0, SHIFT, *weight, None, *_PLAIN_FLOATS)
-        result = emit(aten.mul.Tensor, sums, emit(getitem, rounded, 1))
+        x, steps = self.round_rows(emit, layer)
+        sums = emit(apply, x, 1.0, SHIFT, *weight, None, *_PLAIN_FLOATS)
+        result = emit(aten.mul.Tensor, sums, steps)
         if layer.bias is not None:
             result = emit(aten.add.Tensor, result, layer.bias)
-        up = emit(aten.mul.Tensor, self.operands.up, _factors(emit, layer))
-        return emit(native.add_low_rank, result, layer.x, self.operands.down, up)
+        return self.add_lora(emit, layer, result)
 
     def _convolution(self, emit: Emit, layer: FusedLayer, weight: tuple[Any, ...]) -> Any:
         _, apply = private.onednn_integers(is_linear=False)
         scale, zero = (emit(aten.select.int, self.operands.grid, 0, place) for place in range(2))
         zero = emit(aten.to.dtype, emit(aten.add.Tensor, zero, SHIFT), torch.int32)
-        rounded = emit(native.round_images, input_pixels(emit, layer), self.operands.grid)
-        x = emit(aten.permute.default, emit(getitem, rounded, 0), [0, 3, 1, 2])
+        x, steps = self.round_images(emit, layer)
         operands = x, scale, zero, *weight, as_float_vector(emit, layer.bias)
-        result = emit(apply, *operands, *self._window(layer.geometry), *_PLAIN_FLOATS)
-        # An image's scale is the layer's, or NaN if one of its values was.
-        ones = emit(aten.div.Tensor, emit(getitem, rounded, 1), scale)
+        window = *layer.geometry.window, layer.geometry.groups
+        result = emit(apply, *operands, *window, *_PLAIN_FLOATS)
+        ones = emit(aten.div.Tensor, steps, scale)
         return emit(aten.mul.Tensor, result, emit(aten.reshape.default, ones, [-1, 1, 1, 1]))
 
     def _scales(self, emit: Emit) -> Any:
         return emit(aten.reshape.default, self.operands.scales, [-1])
 
-    @staticmethod
-    def _window(geometry: Geometry) -> tuple[Any, ...]:
-        return [*geometry.stride], [*geometry.padding], [*geometry.dilation], geometry.groups
 
-
-def _factors(emit: Emit, layer: FusedLayer) -> Any:
+def factors(emit: Emit, layer: FusedLayer) -> Any:
     return as_float_vector(emit, emit(aten.reshape.default, layer.weight, [-1]))

@@ -48,6 +48,10 @@ class Geometry:
     def is_linear(self) -> bool:
         return len(self.weight) == 2
 
+    @property
+    def window(self) -> tuple[list[int], list[int], list[int]]:
+        return [*self.stride], [*self.padding], [*self.dilation]
+
 
 @dataclass
 class FusedLayer:
@@ -83,7 +87,8 @@ def fuse(layer: FusedLayer) -> FusedLayer:
 def _extend(layer: FusedLayer, take: Callable[[FusedLayer, fx.Node], bool]) -> bool:
     """Add the operator that alone reads the layer's result, if ``take`` accepts it."""
     users = list(layer.nodes[-1].users)
-    if len(users) != 1 or not take(layer, users[0]):
+    # What an earlier pass put in, such as the rounding of an input, has no traced value.
+    if len(users) != 1 or not graphs.is_tensor(users[0]) or not take(layer, users[0]):
         return False
     layer.nodes.append(users[0])
     return True

@@ -40,8 +40,11 @@ MIN_MACS = 200_000
 MAX_PIXELS = 8192
 EVICTION_BYTES = 64 << 20
 
-Rivals = Callable[[FusedLayer], tuple[list[Kernel], FusedLayer]]
-"""Takes a layer of random values, and gives the kernels to race and the layer as they take it."""
+Rivals = Callable[[FusedLayer], tuple[Sequence[Kernel | None], FusedLayer]]
+"""Takes a layer of random values, and gives the kernels to race and the layer as they take it.
+
+None holds the place of a kernel that cannot run it.
+"""
 
 
 def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
@@ -51,7 +54,7 @@ def choose(layer: FusedLayer, *, use_native: bool) -> Kernel:
         return options[0]  # it has a way for each number of rows, and oneDNN packs for one
     if len(options) == 1:
         return options[0]
-    return options[_fastest(layer, len(options), lambda sample: (options, sample))]
+    return options[fastest(layer, len(options), lambda sample: (options, sample))]
 
 
 def choose_quantized(layer: FusedLayer, scheme: Scheme, operands: QuantizedOperands) -> Kernel:
@@ -66,7 +69,7 @@ def choose_quantized(layer: FusedLayer, scheme: Scheme, operands: QuantizedOpera
         given = QuantizedOperands.of(parts)
         return [NativeQuantized(parts.scheme, given), OneDnnQuantized(sample.x.shape, given)], plain
 
-    return OneDnnQuantized(tuple(shape), operands) if _fastest(layer, scheme, rivals) else ours
+    return OneDnnQuantized(tuple(shape), operands) if fastest(layer, scheme, rivals) else ours
 
 
 def rounded_weight(sample: FusedLayer, scheme: Scheme) -> QuantizedParts:
@@ -76,7 +79,7 @@ def rounded_weight(sample: FusedLayer, scheme: Scheme) -> QuantizedParts:
     return with_span(round_weight(sample.weight, scheme), span)
 
 
-def _fastest(layer: FusedLayer, race: object, rivals: Rivals) -> int:
+def fastest(layer: FusedLayer, race: object, rivals: Rivals) -> int:
     """The winner's place. ``race`` tells this race from others on the same layer."""
     geometry = layer.geometry
     shape = cropped(geometry, layer.example_shape())
@@ -164,12 +167,12 @@ def cropped(geometry: Geometry, shape: list[int]) -> list[int]:
     return [min(batch, max(MAX_PIXELS // (height * sizes[1]), 1)), channels, height, sizes[1]]
 
 
-def _measure(options: list[Kernel], layer: FusedLayer) -> list[float]:
+def _measure(options: Sequence[Kernel | None], layer: FusedLayer) -> list[float]:
     """The best time of each, with a fresh input and weights out of the cache, as in a model."""
-    packed = [option.pack(run, layer) for option in options]
+    running = {index: option for index, option in enumerate(options) if option is not None}
+    packed = {index: option.pack(run, layer) for index, option in running.items()}
     filler = torch.ones(EVICTION_BYTES // 4)
     best = [math.inf] * len(options)
-    running = dict(enumerate(options))
     for done in range(ROUNDS):
         if done >= FIRST_ROUNDS:
             running = {i: option for i, option in running.items() if best[i] < NEAR * min(best)}

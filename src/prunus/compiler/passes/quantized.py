@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -18,9 +19,14 @@ from torch import fx
 from prunus.base.quantized import Scheme, quantized_parts
 from prunus.compiler import graphs
 from prunus.compiler.capture.weights import AdaptedWeight, Part
-from prunus.compiler.graphs import Emit, value
-from prunus.compiler.kernels import checking, layers, native, sequences, tuning
-from prunus.compiler.kernels.integer_backends import NativeQuantized, QuantizedOperands
+from prunus.compiler.graphs import value
+from prunus.compiler.kernels import checking, layers, native, portable, sequences, tuning
+from prunus.compiler.kernels.integer_backends import (
+    NativeQuantized,
+    QuantizedOperands,
+    can_run_in_integers,
+)
+from prunus.compiler.kernels.rounding import rounded
 
 aten = torch.ops.aten
 
@@ -36,7 +42,6 @@ class WeightUse:
     path: str
     scheme: Scheme
     has_lora: bool
-    device: torch.device
 
     @staticmethod
     def of(source: fx.Node, weights: Mapping[str, AdaptedWeight]) -> WeightUse | None:
@@ -44,8 +49,7 @@ class WeightUse:
         parts = None if weight is None else quantized_parts(weight.tensor)
         if weight is None or parts is None:
             return None
-        has_lora = bool(weight.updates)
-        return WeightUse(source.meta["weight"], parts.scheme, has_lora, parts.qdata.device)
+        return WeightUse(source.meta["weight"], parts.scheme, has_lora=bool(weight.updates))
 
 
 def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
@@ -67,14 +71,21 @@ def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
             node.meta["quantized"] = use
 
 
-def lower(graph: fx.Graph) -> None:
+def lower(graph: fx.Graph, *, use_native: bool) -> None:
     for node in [node for node in graph.nodes if "quantized" in node.meta]:
         use = node.meta["quantized"]
         layer = layers.bare_layer(node)
-        if layer is None or not NativeQuantized.supports(use.scheme, layer.geometry):
+        if layer is None or not can_run_in_integers(use.scheme, layer.geometry):
             continue
         geometry = layer.geometry
-        if (use.has_lora and not geometry.is_linear) or not checking.quantized_works(use.scheme):
+        if use.has_lora and not geometry.is_linear:
+            continue
+        make: portable.MakeKernel | None = None
+        if not use_native:
+            make = portable.choose(layer, use.scheme)
+        elif NativeQuantized.supports(geometry) and checking.quantized_works(use.scheme):
+            make = partial(tuning.choose_quantized, layer, use.scheme)
+        if make is None:
             continue
         names: list[Part] = ["down", "up"] if geometry.is_linear else ["grid"]
         parts = {name: part(graph, use, name) for name in ("integers", "scales", *names)}
@@ -83,7 +94,7 @@ def lower(graph: fx.Graph) -> None:
             ones = emit(aten.new_ones.default, parts["scales"], shape)
         layer.weight = ones  # into which scales after the layer are folded
         layers.fuse(layer)
-        kernel = tuning.choose_quantized(layer, use.scheme, QuantizedOperands(**parts))
+        kernel = make(QuantizedOperands(**parts))
         with graphs.emitting_before(layer.nodes[-1]) as emit:
             result = kernel.apply(emit, layer, kernel.pack(emit, layer))
         graphs.replace_chain(layer.nodes, result)
@@ -123,31 +134,9 @@ def round_inputs(graph: fx.Graph) -> None:
         x = node.args[place]
         grid = part(graph, use, "grid") if use.scheme.activations == "static" else None
         with graphs.emitting_before(node) as emit:
-            result = rounded(emit, x, grid)
+            result = rounded(emit, x, grid, value(x).dtype)
         result.meta["val"] = value(x)
         node.update_arg(place, result)
-
-
-def rounded(emit: Emit, x: fx.Node, grid: fx.Node | None) -> Any:
-    """`round_activation` of base/quantized.py, as nodes."""
-    values = emit(aten.mul.Tensor, *in_steps(emit, x, grid))
-    return emit(aten._to_copy.default, values, dtype=value(x).dtype)
-
-
-def in_steps(emit: Emit, x: fx.Node, grid: fx.Node | None) -> tuple[Any, Any]:
-    """Whole numbers in float32, and the step that they count."""
-    values = emit(aten._to_copy.default, x, dtype=torch.float32)
-    if grid is None:
-        peaks = emit(aten.amax.default, emit(aten.abs.default, values), [-1], True)
-        scale = emit(aten.div.Tensor, peaks, 127.5)
-        scale = emit(aten.clamp_min.default, scale, torch.finfo(torch.float32).eps)
-        shift = 0
-    else:
-        scale = emit(aten.select.int, grid, 0, 0)
-        shift = emit(aten.select.int, grid, 0, 1)
-    values = emit(aten.mul.Tensor, values, emit(aten.reciprocal.default, scale))
-    values = emit(aten.add.Tensor, emit(aten.round.default, values), shift)
-    return emit(aten.sub.Tensor, emit(aten.clamp.default, values, -128, 127), shift), scale
 
 
 def _kind(node: fx.Node) -> Any:

@@ -16,6 +16,7 @@ from prunus.compiler import graphs
 from prunus.compiler.capture.weights import AdaptedWeight
 from prunus.compiler.graphs import Emit, value
 from prunus.compiler.kernels import layers
+from prunus.compiler.kernels.rounding import in_steps, rounded
 from prunus.compiler.passes import quantized
 from prunus.compiler.passes.quantized import WeightUse
 
@@ -45,7 +46,7 @@ def _lower_embedding(node: fx.Node, weights: Mapping[str, AdaptedWeight]) -> Non
         return
     with graphs.emitting_before(node) as emit:
         rows = (emit(aten.embedding.default, part, indices) for part in _stored(emit, node, use))
-        values = _values(emit, use, *rows, columns=value(table).shape[1])
+        values = _values(emit, use, *rows, value(table).shape[1], value(table).device)
         graphs.replace(node, emit(aten._to_copy.default, values, dtype=value(table).dtype))
 
 
@@ -60,8 +61,8 @@ def _lower_linear(node: fx.Node, layer: layers.FusedLayer, use: WeightUse) -> No
             needs_rows = not isinstance(rows, int) or rows <= FEW_ROWS
             result = _integer_product(emit, x, integers, scales, needs_rows)
         else:
-            weight = _values(emit, use, integers, scales, columns=shape[1])
-            x = quantized.rounded(emit, x, None) if is_rounded else x
+            weight = _values(emit, use, integers, scales, shape[1], layer.geometry.device)
+            x = rounded(emit, x, None, dtype) if is_rounded else x
             if is_one_row:
                 products = emit(aten.mul.Tensor, emit(aten.unsqueeze.default, x, -2), weight)
                 result = emit(aten.sum.dim_IntList, products, [-1])
@@ -75,7 +76,7 @@ def _lower_linear(node: fx.Node, layer: layers.FusedLayer, use: WeightUse) -> No
 
 
 def _integer_product(emit: Emit, x: fx.Node, integers: Any, scales: Any, needs_rows: bool) -> Any:
-    steps, step = quantized.in_steps(emit, x, None)
+    steps, step = in_steps(emit, x, None)
     steps = emit(aten._to_copy.default, steps, dtype=torch.int8)
     matrix = emit(aten.reshape.default, steps, [-1, value(x).shape[-1]])
     if needs_rows:
@@ -94,14 +95,16 @@ def _stored(emit: Emit, node: fx.Node, use: WeightUse) -> tuple[Any, Any]:
     return emit(aten.contiguous.default, integers), quantized.part(node.graph, use, "scales")
 
 
-def _values(emit: Emit, use: WeightUse, integers: Any, scales: Any, *, columns: int) -> Any:
+def _values(
+    emit: Emit, use: WeightUse, integers: Any, scales: Any, columns: int, device: torch.device
+) -> Any:
     """The rows in float32."""
     numbers = emit(aten._to_copy.default, integers, dtype=torch.int32)
     numbers.meta.pop("identity", None)  # or it would become a derived weight
     if use.scheme.group_size is None:
         return emit(aten.mul.Tensor, numbers, scales)
     pairs = emit(aten.unflatten.int, numbers, -1, [-1, 1, use.scheme.group_size // 2])
-    shifts = emit(aten.arange.start_step, 0, 8, 4, dtype=torch.int32, device=use.device)
+    shifts = emit(aten.arange.start_step, 0, 8, 4, dtype=torch.int32, device=device)
     halves = emit(aten.bitwise_right_shift.Tensor, pairs, emit(aten.unsqueeze.default, shifts, 1))
     numbers = emit(aten.sub.Tensor, emit(aten.bitwise_and.Scalar, halves, 15), 8)
     scales = emit(aten.unflatten.int, scales, -1, [-1, 1, 1])

@@ -90,10 +90,10 @@ class ProgramBuilder:
         quantized.mark_layers(graph, self.walk.weights)
         is_random = any(map(graphs.is_random, graph.nodes))
         layer_seconds = costs.layer_seconds(graph)
-        if use_native:
-            quantized.lower(graph)
-        elif on_gpu and self.options.codegen:
+        if on_gpu and self.options.codegen:
             unpacking.lower(graph, self.walk.weights)
+        else:
+            quantized.lower(graph, use_native=use_native)
         quantized.round_inputs(graph)
         if on_gpu:
             rewrite.join_linears(graph)  # on a CPU, one wide product is no faster than its parts
