@@ -146,6 +146,11 @@ def test_wrong_arguments(options, message):
         prunus.distill(model, EXAMPLE, **options | {"teacher": options["teacher"] or model})
 
 
+def test_a_temperature_without_logits_is_pointed_out():
+    with pytest.warns(UserWarning, match="temperature has no effect"):
+        Distillation(Net(), EXAMPLE, teacher=Net(1), temperature=2)(DATA[0])
+
+
 def test_the_command_line_distils_before_it_saves(tmp_path, capsys):
     teacher = folders.transformer("GPT2LMHeadModel", initializer_range=0.3)
     teacher.save_pretrained(tmp_path / "dense")

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from prunus.base.comparing import difference, rounding
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs, is_collection
+from prunus.base.sampling import spread
 from prunus.cuts.session import open_session
 from prunus.libraries import transformers_inputs as hf
 from prunus.libraries.base import explaining
-from prunus.libraries.data.batches import spread
 from prunus.libraries.data.sources import is_pair
 from prunus.libraries.given import given_samples
 from prunus.libraries.registry import configured_parts, library_of

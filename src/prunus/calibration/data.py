@@ -148,12 +148,6 @@ def beside(model: nn.Module, example: Call) -> Call:
     return example.map(lambda tensor: tensor.to(device))
 
 
-def spread(batches: list[Batch], count: int) -> list[Batch]:
-    """At most ``count`` batches, from all over the data."""
-    count = min(max(1, count), len(batches))
-    return [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
-
-
 @contextmanager
 def reporting_padding(model: nn.Module, report: Callable[[list[Tensor]], None]) -> Iterator[None]:
     """Tell ``report`` the masks of real positions that each call of the model is given."""

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.ranks import ALONE, Ranks
+from prunus.base.sampling import spread
 from prunus.base.stream.journal import Task, remembered
 from prunus.base.stream.state import current_stream
 from prunus.calibration.baseline import run
 from prunus.calibration.consumers import Consumers
-from prunus.calibration.data import Batch, Progress, silent, spread
+from prunus.calibration.data import Batch, Progress, silent
 from prunus.calibration.distances import Logits, logits_of
 from prunus.calibration.gradients import Loss, NoGradient, backpropagate
 from prunus.calibration.layers import Layer
@@ -112,8 +113,7 @@ class Calibration:
         """This rank's part of ``count`` of all the ranks' batches, whatever the number of ranks."""
         numbers = enumerate(self.ranks.gather([batch.number for batch in batches]))
         every = sorted((number, rank) for rank, own in numbers for number in own)
-        count = min(max(count, 1), len(every))
-        chosen = {every[(2 * index + 1) * len(every) // (2 * count)] for index in range(count)}
+        chosen = set(spread(every, count))
         return [batch for batch in batches if (batch.number, self.ranks.rank) in chosen]
 
     def on(self, batches: list[Batch]) -> Calibration:
@@ -121,6 +121,9 @@ class Calibration:
         other = copy.copy(self)
         other.batches, other.room, other.logits = batches, self.room, self.logits
         return other
+
+    def few(self, count: int) -> Calibration:
+        return self.on(self.some(self.batches, count))
 
     def lockstep(
         self,

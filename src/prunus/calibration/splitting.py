@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from prunus.base.inputs import Call, Inputs
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.running import dry_run
-from prunus.calibration.data import Batch, spread
+from prunus.base.sampling import spread
+from prunus.calibration.data import Batch
 
 HELD_OUT = 1 / 8
 MAX_HELD_OUT = 16  # batches

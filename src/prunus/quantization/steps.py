@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 from torch import Tensor
@@ -95,7 +94,7 @@ def _calibrated(
     found, tensors = candidates.found, dict(calibration.model.named_parameters())
     static = [name for name in found if asked.activations_of(found[name], True) == "static"]
     weights = as_asked(asked, candidates, tensors, measure_sizes(calibration, static).spans)
-    damage = calibration.ranks.agree(measure_damage(_sampled(calibration), weights))
+    damage = calibration.ranks.agree(measure_damage(calibration.few(SAMPLED), weights))
     if damage and asked.activations == "auto":
         weights |= spare_activations(weights, damage, found)
     schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
@@ -107,16 +106,6 @@ def _calibrated(
     rounded = {name: parts for name, parts in corrected.parts.items() if name not in spared}
     biases = dict(bias for name, bias in corrected.biases.items() if name not in spared)
     return replace(cut, weights=weights | spared, rounded=rounded), biases
-
-
-def _sampled(calibration: Calibration) -> Calibration:
-    """A few of all the ranks' batches, so that the number of ranks makes no difference."""
-    numbers = calibration.ranks.gather([batch.number for batch in calibration.batches])
-    every = sorted({number for own in numbers for number in own})
-    chosen = every[:: -(-len(every) // SAMPLED)]
-    few = copy.copy(calibration)  # with what it has cached
-    few.batches = [batch for batch in calibration.batches if batch.number in chosen]
-    return few
 
 
 def _require_signal(calibration: Calibration) -> None:
@@ -148,7 +137,7 @@ def _move_outliers(
     tensors: dict[str, Tensor] = dict(model.named_parameters())
     channels = find_channels(tape, tensors, candidates.ignored | candidates.refused.keys())
     users = [name for name, numbers in channels.users.items() if channels.is_free[numbers].any()]
-    sizes = measure_sizes(_sampled(calibration), users)
+    sizes = measure_sizes(calibration.few(SAMPLED), users)
     exponents = session.ranks.agree(choose_exponents(channels, sizes, candidates.found, tensors))
     if not exponents:
         return {}

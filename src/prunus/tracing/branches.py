@@ -35,6 +35,11 @@ _NOT_THE_MODEL = tuple(
 )
 
 
+def plain(number: int) -> int:
+    """A length or a traced size as an ordinary integer, with nothing noted."""
+    return int.__add__(number, 0)
+
+
 @dataclass(frozen=True)
 class OtherBranch:
     """``call``, in which the comparisons at ``forced`` give the other answer."""
@@ -93,7 +98,7 @@ class BranchWatcher(TorchFunctionMode):
     def decide(self, answer: bool, frame: FrameType, limit: int, is_ahead: bool) -> bool:
         site = frame.f_code, frame.f_lasti
         if is_ahead:
-            self.limits.setdefault(site, int.__add__(limit, 0))
+            self.limits.setdefault(site, plain(limit))
         self.answers.setdefault(site, set()).add(answer)
         # Once in each call of a function, and not without end, so that a loop still ends.
         is_spent = self._flipped_in.get(site) is frame or self._flips[site] >= MAX_FLIPS

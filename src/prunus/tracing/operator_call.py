@@ -9,8 +9,9 @@ from typing import Any
 from prunus.tracing.algebra import axes
 from prunus.tracing.algebra.axes import ONE, Axis, Reason
 from prunus.tracing.algebra.polynomial import Polynomial
+from prunus.tracing.branches import plain
 from prunus.tracing.size_arguments import SizeArguments
-from prunus.tracing.sizes import ShapeEnv, Size, plain
+from prunus.tracing.sizes import ShapeEnv, Size
 from prunus.tracing.tape import Node, Value
 
 # Names a dimension for ``OperatorCall.couple``. None stands for one that must keep its size.

@@ -16,12 +16,12 @@ from prunus.base.nested import leaves, map_leaves
 from prunus.base.private import OpOverload, schema, storage_id
 from prunus.base.running import Watcher, written
 from prunus.tracing.algebra.axes import Axis, Reason, freeze
+from prunus.tracing.branches import plain
 from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.lookup import rule_for
 from prunus.tracing.rules.routing import follow_indices
 from prunus.tracing.rules.table import UNKNOWN, Rule, freeze_all
 from prunus.tracing.size_arguments import SizeArguments
-from prunus.tracing.sizes import plain
 from prunus.tracing.tape import Node, Origin, Role, Run, Scope, Tape, Trait, Value
 
 MAX_SAMPLE_BYTES = 1 << 18

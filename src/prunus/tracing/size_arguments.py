@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from prunus.base.nested import leaves
-from prunus.tracing.sizes import Size, plain
+from prunus.tracing.branches import plain
+from prunus.tracing.sizes import Size
 from prunus.tracing.tape import Value
 
 

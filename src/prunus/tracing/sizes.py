@@ -10,7 +10,7 @@ from typing import Any, cast
 from prunus.base.attributes import Attribute
 from prunus.tracing.algebra.axes import Axis, Reason, find, frozen
 from prunus.tracing.algebra.polynomial import WHOLE, Condition, Polynomial
-from prunus.tracing.branches import BranchWatcher
+from prunus.tracing.branches import BranchWatcher, plain
 
 
 class ShapeEnv:
@@ -78,10 +78,6 @@ class ShapeEnv:
 
     def scale(self, number: int) -> None:
         self.scales.update(dict.fromkeys(self.formula(number).variables))
-
-
-def plain(number: int) -> int:
-    return int.__add__(number, 0)
 
 
 def _arithmetic(name: str, combine: Callable[[ShapeEnv, int, int], Polynomial | None]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, get_args
@@ -128,15 +129,16 @@ class Distillation:
                 "The model and the teacher give no floating-point outputs of the same shapes. Make "
                 "the example and each batch a function that returns the outputs to compare."
             )
-        logits = find_logits(target, by_value=False)
-        return _mean([self._distance(a, b, key in logits, masks) for a, b, key in pairs])
-
-    def _distance(
-        self, ours: Tensor, theirs: Tensor, is_named: bool, masks: list[Tensor]
-    ) -> Tensor:
-        if self._outputs == "logits" or (self._outputs == "auto" and is_named):
-            return divergence(ours, theirs, masks, self._temperature)
-        return relative_error(ours, theirs, masks)
+        named = find_logits(target, by_value=False)
+        logits = {"logits": frozenset(theirs), "values": frozenset(), "auto": named}[self._outputs]
+        if self._temperature != 1 and not logits:
+            warnings.warn(
+                "temperature has no effect, since the outputs are compared as values. "
+                'If they are logits, pass outputs="logits".',
+                stacklevel=3,
+            )
+        soft = partial(divergence, temperature=self._temperature)
+        return _mean([(soft if k in logits else relative_error)(a, b, masks) for a, b, k in pairs])
 
 
 class LayerwiseDistillation(Distillation):

@@ -20,9 +20,10 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.ranks import Ranks
+from prunus.base.sampling import spread
 from prunus.base.stream.journal import fingerprint, remembered
 from prunus.calibration.baseline import Baseline, running
-from prunus.calibration.data import Batch, Progress, spread
+from prunus.calibration.data import Batch, Progress
 from prunus.calibration.distances import Logits
 from prunus.calibration.splitting import samples_in
 from prunus.cuts.blocks.finding import Blocks

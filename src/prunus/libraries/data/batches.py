@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -16,6 +16,7 @@ from torch import Tensor
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs, as_calls
 from prunus.base.nested import tensors_in
+from prunus.base.sampling import spread
 from prunus.libraries import transformers_inputs as hf
 from prunus.libraries.base import explaining
 from prunus.libraries.data.media import read_audio, read_image, standard_images
@@ -151,12 +152,6 @@ def _as_text(opened: Opened, item: Any) -> Any:
             f"The data holds conversations, and {opened.name} has no chat template. Give it text."
         )
     return opened.preprocessing.tokenizer.apply_chat_template(item, tokenize=False)
-
-
-def spread(items: Sequence[Any], count: int) -> list[Any]:
-    """At most ``count`` items, evenly spaced, because files are often sorted by class or topic."""
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _image_shape(example: Call) -> list[int]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from prunus.tracing.algebra.axes import ONE, Axis, product
+from prunus.tracing.branches import plain
 from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.movement import regroup
 from prunus.tracing.rules.table import rule
-from prunus.tracing.sizes import plain
 from prunus.tracing.tape import Role, Trait
 
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from prunus.tracing.algebra.axes import ONE, Axis, concat, find, product
 from prunus.tracing.algebra.polynomial import WHOLE, Polynomial
+from prunus.tracing.branches import plain
 from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.sizes import Size, plain
+from prunus.tracing.sizes import Size
 from prunus.tracing.tape import Role, Trait
 
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from prunus.tracing.algebra.axes import Axis, concat, frozen
 from prunus.tracing.algebra.polynomial import Polynomial
+from prunus.tracing.branches import plain
 from prunus.tracing.operator_call import OperatorCall, replaced
 from prunus.tracing.rules.elementwise import along
 from prunus.tracing.rules.table import freeze_all, rule
-from prunus.tracing.sizes import Size, plain
+from prunus.tracing.sizes import Size
 from prunus.tracing.tape import Role, Trait
 
 _COUNTS = ("histc", "bincount")

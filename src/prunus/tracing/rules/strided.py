@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass
 
 from prunus.tracing.algebra.axes import ONE, frozen
+from prunus.tracing.branches import plain
 from prunus.tracing.operator_call import OperatorCall
 from prunus.tracing.rules.table import rule
-from prunus.tracing.sizes import ShapeEnv, plain
+from prunus.tracing.sizes import ShapeEnv
 from prunus.tracing.tape import Role, Value
 
 
