@@ -136,7 +136,7 @@ FIELDS = {
         "output_change quality"
     ),
     "A report's quality": "measure before after samples ruined agreement held_out",
-    "The result of trade_off": "points to_dict to_svg export",
+    "The result of trade_off": "points to_dict export",
     "A point of trade_off": "params macs bytes seconds score quality report apply to_dict",
     "A report's speedup": "factor spread seconds_before seconds_after",
     "The result of export": "path bytes inputs difference notes",

@@ -145,3 +145,15 @@ def test_bad_input(tmp_path, monkeypatch, name, example, message):
     with pytest.raises(PrunusError, match=message):
         prunus.export(nn.Linear(2, 2), tmp_path / name, example)
     assert not os.listdir(tmp_path)
+
+
+def test_outputs_under_the_same_key_of_two_dicts_are_both_exported(tmp_path):
+    import onnxruntime
+
+    class Heads(nn.Linear):
+        def forward(self, x):
+            return {"intent": {"logits": super().forward(x)}, "slots": {"logits": x * 2}}
+
+    prunus.export(Heads(4, 3), tmp_path / "a.onnx", torch.randn(2, 4))
+    outputs = onnxruntime.InferenceSession(tmp_path / "a.onnx").get_outputs()
+    assert [each.name for each in outputs] == ["intent_logits", "slots_logits"]

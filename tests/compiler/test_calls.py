@@ -235,6 +235,11 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, recwarn)
     assert fast.compilations == 0
 
 
+def started(model, first):
+    model.state = first if model.state is None else model.state
+    return model.state
+
+
 @pytest.mark.parametrize(
     ("forward", "state", "wanted"),
     [
@@ -242,6 +247,14 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, recwarn)
         (lambda m, x: m.state.append(1) or x * len(m.state), [], [1, 2, 3]),
         (lambda m, x: x * m.state.pop(), [1, 2, 3], [3, 2, 1]),
         (lambda m, x: setattr(m, "state", m.state + "a") or x * len(m.state), "", [1, 2, 3]),
+        (lambda m, x: setattr(m, "state", (m.state or 0) + 1) or x * m.state, None, [1, 2, 3]),
+        (lambda m, x: started(m, []).append(1) or x * len(m.state), None, [1, 2, 3]),
+        (lambda m, x: x * started(m, torch.zeros(())).add_(1), None, [1, 2, 3]),
+        (
+            lambda m, x: setattr(m, "state", started(m, torch.ones(())) * 2) or x * m.state,
+            None,
+            [2, 4],
+        ),
     ],
 )
 def test_state_in_containers_and_text_advances_as_in_eager(forward, state, wanted):

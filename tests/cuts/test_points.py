@@ -136,11 +136,36 @@ def test_bad_curves(options, message):
         prunus.trade_off(dense(), DATA[0], **{"data": DATA, **options})
 
 
-def test_selectors_may_be_generators():
-    class Block(torch.nn.Sequential):
-        def forward(self, x):
-            return x + super().forward(x)
+class Block(torch.nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
+
+@pytest.mark.parametrize(("max_ratio", "most"), [(0.3, 1), ({"0": 0, "1": 0.5}, 2)])
+def test_max_ratio_holds_for_blocks(max_ratio, most):
+    model = torch.nn.Sequential(*(Block(*mlp(6, 32, 6)) for _ in range(4)))
+    options = dict(data=DATA, kinds="blocks", max_ratio=max_ratio, effort="quick")
+    with pytest.raises(prunus.PrunusError, match="reach"):
+        prunus.prune(model, DATA[0], keep_macs=0.9 - most / 4, **options)
+    report = prunus.prune(model, DATA[0], keep_macs=1 - most / 4, **options)
+    assert len(report.plan.dropped) == most
+
+
+def test_a_point_refuses_a_model_with_other_weights():
+    model = dense()
+    point = prunus.trade_off(model, DATA[0], data=DATA, keep_macs=[0.5])[1]
+    model[2].weight.data *= 1.01
+    with pytest.raises(prunus.PrunusError, match="not those that the point was refitted to"):
+        point.apply(model)
+    assert model[2].in_features == 64
+
+
+def test_a_loss_that_is_never_called_is_pointed_out():
+    with pytest.warns(UserWarning, match="loss had no effect"):
+        pruned(dense(), DATA, ratio=0.5, loss=lambda output, batch: output.sum())
+
+
+def test_selectors_may_be_generators():
     model = torch.nn.Sequential(*(Block(*mlp(6, 32, 6)) for _ in range(3)))
     options = dict(data=DATA, keep_macs=[0.6], kinds=["hidden", "blocks"])
     plan = prunus.trade_off(model, DATA[0], ignore=iter(["0"]), **options)[1].report.plan

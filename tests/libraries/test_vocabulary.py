@@ -166,3 +166,16 @@ def test_bad_input(model, tokenizer, texts, message):
         prunus.trim_vocabulary(
             model, trained(tokenizer) if tokenizer else folders.tokenizer(), texts
         )
+
+
+def test_the_column_is_read_from_every_row_of_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("prunus.libraries.data.tables.MAX_ROWS", 2)
+    dense = folders.sentence_model(tmp_path / "bert")
+    dense.save(str(tmp_path / "dense"))
+    table, out = tmp_path / "a.csv", str(tmp_path / "out")
+    table.write_text("text,body\n" + "film,a\n" * 3 + "film,good\n")
+    options = "--vocabulary", str(table), "--column", "body", "--out", out
+    with pytest.raises(SystemExit):
+        main(["prune", str(tmp_path / "dense"), *options])
+    kept = type(dense)(out).tokenizer.get_vocab()
+    assert "good" in kept and "film" not in kept

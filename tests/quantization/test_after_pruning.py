@@ -73,3 +73,16 @@ def test_bad_requests(options, match):
     with pytest.raises(prunus.PrunusError, match=match):
         prunus.prune(model, vectors(), **options)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_cut_that_the_groups_round_away_names_the_bits():
+    with pytest.raises(prunus.PrunusError, match="At 4 bits, round_to is 32"):
+        prunus.prune(mlp(64, 64, 16), vectors(), ratio=0.2, bits=4)
+
+
+def test_a_lora_for_a_quantised_model_comes_with_a_warning():
+    model = mlp(64, 128, 16)
+    prunus.prune(model, vectors(), ratio=0.5, bits=8)
+    lora = {"0.lora_A.weight": torch.ones(2, 64), "0.lora_B.weight": torch.ones(128, 2)}
+    with pytest.warns(UserWarning, match="moved outliers"):
+        prunus.convert_lora(model, lora)

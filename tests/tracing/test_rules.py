@@ -194,3 +194,41 @@ def test_a_custom_operator_is_not_taken_to_keep_zeros():
 
     model = Between(middle, nn.Linear(6, 16), nn.Linear(16, 6))
     assert prunus.analyze(model, torch.ones(2, 6)).blocks[0].droppable is False
+
+
+def test_a_literal_is_not_taken_for_a_size_of_the_same_value():
+    def middle(a, b, c, part, whole, x):
+        second = b(x)
+        joined = torch.cat([a(x), second, c(x)], 1).relu()
+        return part(joined.narrow(1, 8, second.shape[1])) + whole(joined)
+
+    layers = [nn.Linear(4, 8) for _ in range(3)]
+    model, x = Between(middle, *layers, nn.Linear(8, 2), nn.Linear(24, 2)), torch.randn(3, 4)
+    prunus.prune(model, x, ratio=0.25)
+    assert [layer.out_features for layer in layers] == [8, 6, 6]
+
+
+def test_a_width_that_is_compared_with_a_float_is_frozen():
+    def middle(first, last, x):
+        hidden = first(x)
+        return last(hidden.relu() if hidden.shape[1] > 1e1 else -hidden)
+
+    model = Between(middle, nn.Linear(4, 16), nn.Linear(16, 2))
+    with pytest.raises(prunus.PrunusError, match="compares this size with a float"):
+        prunus.prune(model, torch.randn(3, 4), ratio=0.5)
+
+
+@pytest.mark.parametrize("change", [lambda q: q + 1, lambda q: q * q, lambda q: q * q.sigmoid()])
+def test_the_scale_of_attention_is_kept_where_queries_are_not_linear(change):
+    def middle(q, k, v, out, x):
+        q, k, v = (each(x).unflatten(-1, (2, -1)).transpose(1, 2) for each in (q, k, v))
+        return out(F.scaled_dot_product_attention(change(q), k, v).transpose(1, 2).flatten(2))
+
+    layers = [nn.Linear(8, 32) for _ in range(3)]
+    model, x = Between(middle, *layers, nn.Linear(32, 8)), torch.randn(2, 5, 8) * 3
+    with torch.no_grad():
+        for tensor in (tensor for layer in layers for tensor in layer.parameters()):
+            tensor[::2] = 0
+    want = model(x)
+    prunus.prune(model, x, ratio=0.5, kinds="head_dim")
+    assert layers[0].out_features == 16 and torch.allclose(model(x), want, atol=1e-4)

@@ -146,6 +146,13 @@ def test_wrong_arguments(options, message):
         prunus.distill(model, EXAMPLE, **options | {"teacher": options["teacher"] or model})
 
 
+def test_layers_that_have_new_numbers_are_not_paired_by_name():
+    teacher = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    model = nn.Sequential(*copy.deepcopy(teacher)[1:])
+    with pytest.raises(PrunusError, match="has lost items"):
+        Distillation(model, torch.ones(1, 4), teacher=teacher, layers="0")
+
+
 def test_a_temperature_without_logits_is_pointed_out():
     with pytest.warns(UserWarning, match="temperature has no effect"):
         Distillation(Net(), EXAMPLE, teacher=Net(1), temperature=2)(DATA[0])

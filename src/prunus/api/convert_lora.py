@@ -15,6 +15,7 @@ from torch import Tensor
 
 from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
+from prunus.base.quantized import is_quantized
 from prunus.base.support import unwrap
 from prunus.checkpoint import tensors
 from prunus.libraries.base import explaining
@@ -58,6 +59,12 @@ def convert_lora(
         converted |= own
     if state or not converted:
         converted |= cutters[0].convert(state)
+    if is_quantized(network):
+        warnings.warn(
+            "The model is quantised. If that moved outliers, as it does with data, the LoRA does "
+            "not fit. Add it before quantising, or use quantize with move_outliers=False.",
+            stacklevel=2,
+        )
     for cutter in cutters:
         for reason, names in cutter.lost.items():
             layers = some(list(dict.fromkeys(names)), 3)

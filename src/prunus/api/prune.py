@@ -15,7 +15,7 @@ from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.splitting import HELD_OUT
 from prunus.coupling.selection import Ratio, Selectors, listed
 from prunus.cuts.analysis import NothingToCut
-from prunus.cuts.experts.removal import remove_experts
+from prunus.cuts.experts.removal import remove_experts, warn_of_lists
 from prunus.cuts.floor import HELD_OUT_TO_DECIDE, Floor, smallest_above
 from prunus.cuts.mixing import BudgetKinds
 from prunus.cuts.plan.plan import Report
@@ -152,6 +152,7 @@ def prune(
             asked = replace(asked, most_bytes=keep_bytes * count_bytes(session.model))
 
         selectors = listed(kinds=kinds, only=only, ignore=ignore)
+        rounding = round_to if runtime else after_pruning.rounding(asked, round_to)
         finish = after_pruning.then_quantize(session, asked) if asked else None
 
         def cut() -> Report:
@@ -161,7 +162,7 @@ def prune(
                 goal,
                 selectors,
                 max_ratio=max_ratio,
-                round_to=round_to if runtime else after_pruning.rounding(asked, round_to),
+                round_to=rounding,
                 uniform=runtime or uniform,
                 steps=steps,
                 finish=finish,
@@ -174,12 +175,16 @@ def prune(
         experts = None
         if goal.option == "ratio" and not (uniform or runtime):
             experts = remove_experts(session, goal.value, max_ratio, selectors)
+        else:
+            warn_of_lists(session, selectors)
         try:
             report = session.sparing_broken_groups(cut)
             if experts:  # the later quality is against the dense model too
                 report = replace(experts.then(report), quality=report.quality)
-        except NothingToCut:
+        except NothingToCut as error:
             if experts is None:
+                if rounding != round_to:
+                    raise NothingToCut(f"{error} At 4 bits, round_to is {rounding}.") from None
                 raise
             report = finish(experts) if finish else session.judge(experts, "a lower ratio")
     if global_ranking and ratio is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunus.base.comparing import difference, rounding
+from prunus.base.comparing import is_same
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs, is_collection
 from prunus.base.sampling import spread
@@ -114,7 +114,7 @@ def _run(model: Any, tokenizer: Any, texts: list[str]) -> list[Tensor]:
 def _require_same(got: list[Tensor], before: list[Tensor], keep: list[int]) -> None:
     pairs = zip(got, before, strict=True)
     want = [old if old.shape == new.shape else old[..., keep] for new, old in pairs]
-    if difference(got, want) > 4 * rounding(want, least=1e-5):
+    if not is_same(got, want):
         raise PrunusError(
             "With fewer tokens the model gives other results, since its code depends on the ids "
             "themselves. Nothing was changed."

@@ -50,6 +50,11 @@ def rounding(tensors: Sequence[Tensor], least: float) -> float:
     return max([least, *steps])
 
 
+def is_same(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
+    """As far as sums in another order allow."""
+    return difference(got, want) <= 4 * rounding(want, least=1e-5)
+
+
 def upcast(tensor: Tensor) -> Tensor:
     """In float32 or better, without a gradient."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))

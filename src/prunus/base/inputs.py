@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
@@ -88,3 +89,7 @@ def listed(more_examples: Iterable[Any]) -> list[Any]:
     if not is_collection(more_examples):
         raise PrunusError("more_examples is a list of examples, even if there is only one.")
     return list(more_examples)
+
+
+def on_device(call: Call, device: torch.device) -> Call:
+    return call.map(lambda tensor: tensor.to(device)) if isinstance(call, Inputs) else call

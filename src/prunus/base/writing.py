@@ -43,3 +43,12 @@ def replacing(file: Path) -> Iterator[Path]:
                 each.replace(target.with_name(each.name))
     except OSError as error:
         raise PrunusError(f"Cannot write {file}: {error}. Choose another path.") from error
+
+
+def write_cached(file: Path, content: bytes) -> None:
+    """Other processes see the whole file or none. A read-only cache only makes them work too."""
+    with suppress(OSError, PrunusError):
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(file) as draft:
+            draft.write_bytes(content)
+            draft.chmod(0o600)

@@ -32,10 +32,7 @@ def running(model: nn.Module, batch: Batch) -> Iterator[Seen]:
     seen = Seen()
     with dry_run(model), reporting_padding(model, seen.masks.extend):
         yield seen
-        try:
-            seen.output = batch.call(model)
-        except Exception as error:
-            raise batch.rejected(error) from error
+        seen.output = batch.run(model)
 
 
 def run(model: nn.Module, batch: Batch) -> Seen:

@@ -42,10 +42,7 @@ def reestimate(calibration: Calibration) -> dict[str, Tensor]:
             module.register_forward_pre_hook(enter)
         for done, batch in enumerate(batches if norms else ()):
             calibration.progress(STAGE, done, len(batches))
-            try:
-                batch.call(model)
-            except Exception as error:
-                raise batch.rejected(error) from error
+            batch.run(model)
     calibration.progress(STAGE, len(batches), len(batches))
     values = {}
     for name, module in norms.items():

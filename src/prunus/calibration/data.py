@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_call, as_calls, is_collection
+from prunus.base.inputs import Call, Inputs, as_call, as_calls, is_collection, on_device
 from prunus.base.nested import is_function, map_tensors, tensors_in
 from prunus.base.running import dry_run
 
@@ -42,6 +42,12 @@ class Batch:
         """With other contents. A piece of good data may be blank, so nothing is checked."""
         (call,) = as_calls([raw], example)
         return Batch(_placed(call, example), raw, self.number)
+
+    def run(self, model: nn.Module) -> Any:
+        try:
+            return self.call(model)
+        except Exception as error:
+            raise self.rejected(error) from error
 
     def rejected(self, error: BaseException) -> PrunusError:
         if isinstance(error, PrunusError):
@@ -141,11 +147,10 @@ def beside(model: nn.Module, example: Call) -> Call:
     own = {tensor.device for tensor in _tensors(example)}
     if len(own) != 1 or device in own or torch.device("meta") in (device, *own):
         return example
-    assert isinstance(example, Inputs)
     with suppress(RuntimeError), dry_run(model):
         example(model)
         return example
-    return example.map(lambda tensor: tensor.to(device))
+    return on_device(example, device)
 
 
 @contextmanager

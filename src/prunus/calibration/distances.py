@@ -50,11 +50,8 @@ def logits_of(model: nn.Module, batches: Sequence[Batch], ranks: Ranks) -> Logit
     """What most of the first batches show, the same on every rank."""
     votes = []
     for batch in (batch for batch in batches if batch.number < VOTES):
-        try:
-            with dry_run(model):
-                output = batch.call(model)
-        except Exception as error:
-            raise batch.rejected(error) from error
+        with dry_run(model):
+            output = batch.run(model)
         votes.append(find_logits(output))
         if not isinstance(output, Tensor) or output.dim() != 2:  # the values have no say
             break

@@ -51,11 +51,8 @@ def batches_that_fit(model: nn.Module, batches: list[Batch], room: int) -> int:
     """Paused batches all hold their activations, so the largest one is measured."""
     largest = max(batches, key=lambda batch: batch.elements)
     meter = _Meter()
-    try:
-        with dry_run(model, meter):
-            largest.call(model)
-    except Exception as error:
-        raise largest.rejected(error) from error
+    with dry_run(model, meter):
+        largest.run(model)
     return max(1, room // max(meter.paused, 1))
 
 

@@ -122,6 +122,8 @@ def _open_part(
     if not location.has(MANIFEST):
         name = location.name if opening.names_an_architecture(location.name) else str(location)
         return opening.from_library(name, location, weights, dtype).eval()
+    if weights == "random":
+        warnings.warn(f"--random-weights does not apply to {location}.", stacklevel=2)
     rebuilds = Manifest.read(fetch(location)).dense is not None
     model = load_saved(location, None if rebuilds else copy.deepcopy(dense))
     if dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from torch import nn
 from typer import Option
 
 import prunus
+from prunus.base.comparing import difference
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call, Inputs
 from prunus.base.nested import tensors_in
@@ -82,12 +84,8 @@ def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
     got = call()
     duration = time.perf_counter() - start
     results = ([x.cpu().double() for x in tensors_in(each)] for each in (got, wanted))
-    errors = [
-        float((ours - want).abs().max() / want.abs().max().clamp(1e-30))
-        for ours, want in zip(*results, strict=True)
-        if want.numel()
-    ]
-    return {"first_call_s": duration, "error": max(errors, default=0.0)}
+    error = min(difference(*results), sys.float_info.max)  # JSON has no infinity
+    return {"first_call_s": duration, "error": error}
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -104,7 +104,8 @@ def prune(
             "--max-ratio, --global-ranking, --round-to, --importance, --refit bias, --steps and "
             "--reestimate-bn are for pruning widths. Add --ratio or a budget, or leave them out."
         )
-    needs_config = target is not None and RUNTIMES[choice("--target", target, RUNTIMES)] is not None
+    target = None if target is None else choice("--target", target, RUNTIMES)
+    needs_config = target is not None and RUNTIMES[target] is not None
     if precision and goal and not (depth or distill_steps or group_size):
         goal["bits"], precision = bits, {}  # in one call, a floor is met by the quantised model
     elif goal and bits == 4 and round_to is None and not needs_config:

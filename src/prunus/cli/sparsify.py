@@ -60,6 +60,8 @@ def sparsify(
     entries = None if config is None else read_entries(config)
     by_channel = Pattern.parse(pattern).kind == "channel"
     calibrates = needs_data(resolve_importance(importance, True)) and bool(importance or data.path)
+    if data.path and not calibrates:
+        output.note(f"--importance {importance} needs no data, so {data.path} is not read.")
     checkpoint.require_free(out)
     with output.working() as progress:
         progress("Loading", 0, 1)

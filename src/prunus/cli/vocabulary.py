@@ -55,8 +55,8 @@ def trim(
     texts: str | list[object] = path
     settings = origin_of(opened.model, download=True).file(SETTINGS)
     prompts = list(read_json(settings).get("prompts", {}).values()) if settings else []
-    if any(prompts) or (data.column and data.path == path):
-        column = data.column if data.path == path else None
+    column = data.column if data.path in (None, path) else None
+    if any(prompts) or column:
         texts = read_samples("text", DataSource(path, column, samples=MAX_TEXTS)).items
         texts += [p + text for p in prompts if p for text in texts if isinstance(text, str)]
     params, tokens = count_parameters(opened.model), vocabulary_size(opened.model)

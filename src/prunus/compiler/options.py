@@ -26,7 +26,7 @@ class Options:
                 f"dynamic={dynamic!r} is not understood. Pass True, False, or a list of input "
                 "dimensions such as [0] for the batch or [0, 1] for batch and sequence."
             )
-        if not isinstance(self.max_graphs, int) or self.max_graphs < 1:
+        if type(self.max_graphs) is not int or self.max_graphs < 1:
             raise PrunusError(
                 f"max_graphs must be a whole number of 1 or more, not {self.max_graphs!r}."
             )

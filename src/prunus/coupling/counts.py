@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prunus.base.errors import PrunusError
+from prunus.base.arguments import whole
 from prunus.coupling.structure import COUNTED_KINDS, Structure
 from prunus.tracing.algebra.layout import Box
 from prunus.tracing.algebra.polynomial import Condition, settle
@@ -37,8 +37,7 @@ def choose_counts(
     With ``once``, a dimension made of several factors with the same share shrinks by that share
     once. Without it, each factor does. No atom keeps less than its entry in ``fewest``.
     """
-    if round_to is not None and (type(round_to) is not int or round_to < 1):
-        raise PrunusError(f"round_to must be a whole number of at least 1, not {round_to!r}.")
+    whole("round_to", round_to, 1)
     fixed = [atom for atom in structure.full if shares.get(atom, 1) >= 1]
     conditions, held = settle(structure.conditions, structure.full, fixed)
     counts = {atom: structure.full[atom] for atom in (*fixed, *held)}

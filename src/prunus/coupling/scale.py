@@ -67,6 +67,8 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
     rows: set[tuple[str, int, int]] = set()
     seen: set[tuple[Value, tuple[Value, ...]]] = set()
     pending: list[tuple[Value, Route]] = [(operand, ())]
+    ends: set[Node] = set()
+    factors: list[Value] = []
     while pending:
         value, path = pending.pop()
         node, pieces = value.source, tuple(out for step, out in path if Trait.PIECE in step.traits)
@@ -84,22 +86,41 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
             if not all(found):
                 return frozenset()
             rows.update(*found)
-        elif node.role is Role.MOVEMENT or _passes_a_factor_on(node):
+            ends.add(node)
+        elif node.role is Role.MOVEMENT or _passes_a_factor_on(node, carriers):
             pending += [(each, ((node, value), *path)) for each in carriers]
         elif node.name in ("mul", "div") and carriers:
             # Rotary tables hold the head size too, but never the heads.
             main = max(carriers, key=lambda each: math.prod(each.shape))
-            if any(_is_norm(each, size, atoms) for each in node.inputs if each is not main):
+            others = list(node.inputs)
+            others.remove(main)
+            is_divisor = node.name == "div" and node.args[0] is not main
+            if is_divisor or any(_is_norm(each, size, atoms) for each in others):
                 return frozenset()
+            factors += others
             pending.append((main, ((node, value), *path)))
         else:
             return frozenset()
-    return frozenset(rows)
+    return frozenset() if _come_from(factors, ends) else frozenset(rows)
 
 
-def _passes_a_factor_on(node: Node) -> bool:
-    """Whether scaling all of a pointwise operator's inputs scales its output alike."""
-    return bool(node.traits & (Trait.ADDS | Trait.SAME_VALUES)) or node.name == "neg"
+def _passes_a_factor_on(node: Node, carriers: list[Value]) -> bool:
+    """Whether scaling these inputs of a pointwise operator scales its output alike."""
+    if Trait.ADDS in node.traits:
+        return len(carriers) == 2
+    return Trait.SAME_VALUES in node.traits or node.name == "neg"
+
+
+def _come_from(values: list[Value], nodes: set[Node]) -> bool:
+    """As the gate does in ``q * sigmoid(q)``, which scaled weights would change too."""
+    seen: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().source
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += node.inputs
+    return not seen.isdisjoint(nodes)
 
 
 def _is_norm(factor: Value, size: set[int], atoms: Atoms) -> bool:

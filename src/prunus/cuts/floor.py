@@ -16,6 +16,12 @@ TRIALS = 7
 NEAR = 1.04  # the search ends when a size that passes is within this factor of one that fails
 SMALLEST = 0.02  # of the MACs
 HELD_OUT_TO_DECIDE = 1 / 4  # of the data, for a floor on the agreement
+AGREEMENTS = {
+    "top-1 agreement": "the same top prediction",
+    "perplexity": "the same next token",
+    "rank correlation": "the rank correlation of similarities",
+    "relative error": "1 less the relative error",
+}
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,8 @@ def smallest_above(pruning: Pruning, floor: Floor) -> Report:
     found = (
         f"The smallest model found above the floor has the {floor.name} {floor.value(best):.4g}."
     )
+    if not floor.score and best.quality:
+        history += f" Agreement means {AGREEMENTS[best.quality.measure]}."
     return best.apply_in(pruning.session.surgery).noting(f"{found} {history}")
 
 

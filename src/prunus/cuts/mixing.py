@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from prunus.base.arguments import did_you_mean
 from prunus.base.errors import PrunusError
 from prunus.calibration.scores import Scores
-from prunus.coupling.selection import Selectors, as_list
+from prunus.coupling.selection import Ratio, Selectors, as_list, check_ratio
 from prunus.coupling.structure import KINDS, Counts, Kind
 from prunus.cuts.analysis import Analysis
 from prunus.cuts.blocks.naming import resolve, touching
@@ -20,7 +20,7 @@ from prunus.cuts.depth.choosing import Candidates
 from prunus.cuts.depth.ranking import Ranking
 from prunus.cuts.session import Session
 from prunus.cuts.width.budgets import Choices
-from prunus.cuts.width.goals import MAX_RATIO, Target
+from prunus.cuts.width.goals import MAX_RATIO, Target, caps_of
 from prunus.cuts.width.method import PruningStep
 from prunus.tracing.algebra.axes import Axis
 from prunus.tracing.algebra.polynomial import Polynomial
@@ -55,11 +55,19 @@ class Depth:
         whole_layers: bool,
         only: Selectors | None,
         ignore: Selectors | None,
+        max_ratio: Ratio | None,
     ) -> None:
+        """One ``max_ratio`` also limits the share of the blocks. A mapping keeps those it caps."""
         self.session, self.analysis = session, analysis
-        self.candidates = Candidates(analysis, _selected(analysis, whole_layers, only, ignore))
+        capped, share = set[str](), MAX_RATIO
+        if isinstance(max_ratio, Mapping):
+            capped = set(caps_of(analysis, max_ratio))
+        elif max_ratio is not None:
+            share = check_ratio(max_ratio, "max_ratio")
+        selected = _selected(analysis, whole_layers, only, ignore, capped)
+        self.candidates = Candidates(analysis, selected)
         units = analysis.depth.layers if whole_layers else analysis.depth.by_name
-        self.most = min(len(self.candidates.stubs), math.floor(MAX_RATIO * len(units)))
+        self.most = min(len(self.candidates.stubs), math.floor(share * len(units) + 1e-9))
         self._ranking: Ranking | None = None
 
     def least(self, target: Target, choices: Choices) -> int:
@@ -153,7 +161,11 @@ class Depth:
 
 
 def _selected(
-    analysis: Analysis, whole_layers: bool, only: Selectors | None, ignore: Selectors | None
+    analysis: Analysis,
+    whole_layers: bool,
+    only: Selectors | None,
+    ignore: Selectors | None,
+    capped: set[str],
 ) -> list[str]:
     blocks = analysis.depth
     chosen = set(blocks.within(resolve(blocks, "*")))
@@ -163,5 +175,6 @@ def _selected(
         own = {name: blocks.by_name[name].groups for name in chosen}
         chosen = {name for name in touching(blocks, only) if groups.issuperset(own[name])}
     chosen -= touching(blocks, ignore)
+    chosen = {name for name in chosen if capped.isdisjoint(blocks.by_name[name].groups)}
     units = blocks.layers if whole_layers else {name: [name] for name in blocks.by_name}
     return [unit for unit, names in units.items() if chosen.issuperset(names)]

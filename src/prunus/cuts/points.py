@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunus.base.comparing import difference, rounding
 from prunus.base.copies import shared_copy
 from prunus.base.errors import PrunusError
 from prunus.base.quantized import stored_bytes
@@ -21,6 +22,8 @@ from prunus.cuts.session import Session
 from prunus.cuts.width.speed import measure_speedup
 from prunus.libraries.registry import network_of
 from prunus.surgery import Quantize, SetValue, Surgery
+
+SAMPLE = 64  # values of each parameter
 
 Score = Callable[[nn.Module], Any]
 
@@ -37,6 +40,7 @@ class Point:
     score: float | None
     quality: Quality | None
     values: dict[str, Tensor] = field(repr=False, compare=False)  # refitted, by their new names
+    dense_sample: list[Tensor] = field(repr=False, compare=False)
 
     def apply(self, model: Any) -> Report:
         """Make the model this one, in place and with its refitted weights. No data is needed.
@@ -46,6 +50,12 @@ class Point:
         """
         model = network_of(model)
         require_supported(unwrap(model))
+        sample = _sample(unwrap(model))
+        if self.values and difference(sample, self.dense_sample) > rounding(sample, 0):
+            raise PrunusError(
+                "This model's weights are not those that the point was refitted to. Nothing was "
+                "changed. Run trade_off again, or apply point.report.plan, which holds no weights."
+            )
         with Surgery(model) as surgery:
             return self.apply_in(surgery)
 
@@ -81,13 +91,13 @@ class Explorer:
 
     def _point(self, cut: Callable[[], Report]) -> Point:
         model, edits = self.session.model, self.session.surgery.edits
-        snapshot, count = Snapshot(model), len(edits)
+        snapshot, count, sample = Snapshot(model), len(edits), _sample(model)
         try:
             report = cut()
             values = _refitted(self.session, snapshot, count)
             size = sum(map(stored_bytes, (*model.parameters(), *model.buffers())))
             figures = report.params_after, report.macs_after, size, self._latency()
-            return Point(report, *figures, self._scored(), report.quality, values)
+            return Point(report, *figures, self._scored(), report.quality, values, sample)
         finally:
             snapshot.restore()
             del edits[count:]
@@ -112,6 +122,11 @@ class Explorer:
         if not isinstance(result, Real):
             raise PrunusError(f"score(model) must return one number, not {result!r}.")
         return self.session.ranks.agree(float(result))
+
+
+def _sample(model: nn.Module) -> list[Tensor]:
+    """Enough of the weights to tell this model from one that was trained further."""
+    return [each.detach().flatten()[:SAMPLE].cpu().clone() for each in model.parameters()]
 
 
 def _refitted(session: Session, before: Snapshot, since: int) -> dict[str, Tensor]:

@@ -46,7 +46,7 @@ class Pruning:
         if depth_kinds:
             whole_layers = bool(uniform) or "blocks" not in depth_kinds
             only, ignore = selectors["only"], selectors["ignore"]
-            self.depth = Depth(session, self.analysis, whole_layers, only, ignore)
+            self.depth = Depth(session, self.analysis, whole_layers, only, ignore, max_ratio)
         selectors = {**selectors, "kinds": kinds}
         has_depth = bool(self.depth and self.depth.most)
         self.target = Target.of(goal, self.analysis, selectors, max_ratio, round_to, has_depth)
@@ -99,6 +99,10 @@ class Pruning:
         if repair:
             with without(analysis.depth, dropped):
                 repair.run(keep, dropped, thorough=self.method.effort == "high")
+        blocks = self.analysis.depth
+        gone = {group for name in blocks.within(dropped) for group in blocks.by_name[name].groups}
+        left_alone = {name: why for name, why in report.left_alone.items() if name not in gone}
+        report = replace(report, left_alone=left_alone)
         return report.then(plan.apply_in(self.session.surgery, {}))
 
     def _advice(self) -> str:

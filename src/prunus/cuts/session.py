@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from prunus.base.arguments import some
 from prunus.base.errors import PrunusError
@@ -173,9 +174,25 @@ def open_session(
         if examples:
             examples += (beside(surgery.model, as_call(each)) for each in listed(more_examples))
         served, progress = as_served(model), partial(_step, progress or silent)
+        heard = _HeardLoss(loss) if loss else None
         yield Session(
-            served, surgery, ranks, examples, batches, loss, int(max_memory), progress, held_out
+            served, surgery, ranks, examples, batches, heard, int(max_memory), progress, held_out
         )
+    if heard and batches and not heard.was_called:
+        warnings.warn(
+            "loss had no effect, since this method needs no gradients. importance='taylor' does.",
+            stacklevel=4,
+        )
+
+
+@dataclass
+class _HeardLoss:
+    loss: Loss
+    was_called: bool = False
+
+    def __call__(self, output: Any, batch: Any) -> Tensor:
+        self.was_called = True
+        return self.loss(output, batch)
 
 
 def _step(progress: Progress, stage: str, done: int, total: int) -> None:

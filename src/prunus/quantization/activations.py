@@ -39,11 +39,8 @@ def measure_sizes(calibration: Calibration, names: Collection[str]) -> Sizes:
         for done, batch in enumerate(batches if layers else ()):
             calibration.progress(STAGE, done, len(batches))
             meter.masks.clear()
-            try:
-                with guard, LayerWatcher(weights, layers, meter.on_layer):
-                    batch.call(model)
-            except Exception as error:
-                raise batch.rejected(error) from error
+            with guard, LayerWatcher(weights, layers, meter.on_layer):
+                batch.run(model)
     calibration.progress(STAGE, len(batches), len(batches))
     peaks = {name: rows.amax(0) for name, rows in _joined(ranks.gather(meter.peaks)).items()}
     for name, peak in peaks.items():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from prunus.base.comparing import difference, rounding
+from prunus.base.comparing import is_same
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs
 from prunus.base.nested import tensors_in
@@ -147,7 +147,7 @@ def _move_outliers(
         with Surgery(model) as trial:
             move_outliers(trial, exponents)
             after = [tensor for call in calls for tensor in outputs(model, call)]
-            is_exact = difference(after, before) <= 4 * rounding(before, 1e-5)
+            is_exact = is_same(after, before)
             if not all(session.ranks.gather(is_exact)):
                 raise _Inexact
     except _Inexact:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from prunus.base.private import schema
 from prunus.tracing.algebra import axes
 from prunus.tracing.algebra.axes import ONE, Axis, Reason
 from prunus.tracing.algebra.polynomial import Polynomial
@@ -88,7 +89,8 @@ class OperatorCall:
         return self.size_arguments.sizes(list(self[name]))
 
     def size(self, name: str) -> int:
-        return self.size_arguments.size(self[name])
+        names = [argument.name for argument in schema(self.node.func).arguments]
+        return self.size_arguments.size(self[name], name, names.index(name))
 
     def width(self, *parts: Axis) -> Polynomial:
         return Polynomial.sum(

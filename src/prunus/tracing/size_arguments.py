@@ -21,6 +21,7 @@ class SizeArguments:
     def __init__(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
         named = [value for key, value in (kwargs or {}).items() if key not in ("dim", "axis")]
         self._args, self._given = args, [*args, *named]
+        self._kwargs = kwargs or {}
         self._everything = [*args, *(kwargs or {}).values()]
         self._used: set[int] = set()
         self._slices: list[slice] | None = None
@@ -34,10 +35,11 @@ class SizeArguments:
                 return self._use([item if isinstance(item, int) else n for item, n in pairs])
         return values
 
-    def size(self, value: int) -> int:
-        same: list[int] = [
-            item for item in self._given if isinstance(item, Size) and plain(item) == value
-        ]
+    def size(self, value: int, name: str, place: int) -> int:
+        """What Python passed under the operator's name or place comes first, if only a literal."""
+        own = (self._kwargs.get(name), *self._args[place : place + 1])
+        sizes = (item for item in self._given if isinstance(item, Size))
+        same = [item for item in (*own, *sizes) if isinstance(item, int) and plain(item) == value]
         return self._use(same[:1])[0] if same else value
 
     def bounds(self, start: int, stop: int) -> tuple[int, int]:

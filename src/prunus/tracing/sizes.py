@@ -143,6 +143,8 @@ def _comparison(name: str, if_true: str, if_false: str) -> Callable[[Size, Any],
 
     def apply(self: Size, other: Any) -> Any:
         result = compare(self, other)
+        if self.shape_env.listening and isinstance(other, float):
+            self.shape_env.pin(self, "the code compares this size with a float")
         if self.shape_env.listening and result is not NotImplemented:
             relation = if_true if result else if_false
             # A test against 1 guards a shortcut for the trivial case, which pruning may reach.
@@ -180,6 +182,9 @@ class Size(int):
     __divmod__, __rdivmod__ = _arithmetic("divmod", _opaque)
     __and__, __rand__ = _arithmetic("and", _opaque)
     __rshift__, __rrshift__ = _arithmetic("rshift", _opaque)
+    __lshift__, __rlshift__ = _arithmetic("lshift", _opaque)
+    __or__, __ror__ = _arithmetic("or", _opaque)
+    __xor__, __rxor__ = _arithmetic("xor", _opaque)
 
     __eq__, __ne__ = _comparison("eq", "==", "!="), _comparison("ne", "!=", "==")
     __lt__, __ge__ = _comparison("lt", "<", ">="), _comparison("ge", ">=", "<")

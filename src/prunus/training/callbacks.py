@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from prunus.base.arguments import choice
-from prunus.base.inputs import Inputs, as_call
+from prunus.base.inputs import as_call, on_device
 from prunus.coupling.selection import Kinds, Ratio, Selectors
 from prunus.cuts.analysis import Analysis
 from prunus.masks.formats import MaskSource
@@ -88,7 +88,7 @@ def _on(device: torch.device, example: Any) -> Any:
     if example is None or isinstance(example, Analysis):
         return example
     call = as_call(example)
-    return call.map(lambda tensor: tensor.to(device)) if isinstance(call, Inputs) else call
+    return on_device(call, device)
 
 
 def advance(pruner: GradualPruner, steps: int) -> bool:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
-from prunus.base.inputs import Call, Inputs, as_call, as_calls
+from prunus.base.inputs import Call, Inputs, as_call, as_calls, on_device
 from prunus.base.running import modes
 from prunus.base.support import unwrap
 from prunus.calibration.data import reporting_padding
 from prunus.calibration.distances import compared, divergence, find_logits, relative_error
 from prunus.coupling.selection import Selectors, as_list, matching
 from prunus.tracing.variants import outputs_of
-from prunus.training.matching import Matcher, repeated_layers
+from prunus.training.matching import Matcher, is_renumbered, repeated_layers
 
 Outputs = Literal["auto", "logits", "values"]
 States = dict[str, list[Tensor]]
@@ -66,9 +66,8 @@ class Distillation:
         self._temperature, self._hidden = temperature, hidden_weight
         self._example = as_call(example)
         self._layers = self._read_layers(layers) if hidden_weight else []
-        self._matcher = Matcher(
-            self._student, self._teacher, _for_model(self._example, self._teacher)
-        )
+        theirs = on_device(self._example, next(self._teacher.parameters()).device)
+        self._matcher = Matcher(self._student, self._teacher, theirs)
 
     def __call__(self, batch: Any) -> tuple[Tensor, Any]:
         """The loss, and the pruned model's output.
@@ -104,6 +103,12 @@ class Distillation:
         unknown = names - theirs.keys()
         if unknown:
             raise PrunusError(f"layers names {min(unknown)!r}, which the teacher lacks.")
+        shifted = tuple(f"{name}." for name in ours if is_renumbered(ours[name], theirs.get(name)))
+        for name in sorted(name for name in names if name.startswith(shifted) or "." in shifted):
+            raise PrunusError(
+                f"layers names {name!r}, in a list that has lost items, so that the teacher's "
+                "layer of that name is another one. Leave layers out, or name what holds the list."
+            )
         return [name for name in ours if name in names]
 
     def _run(self, call: Call, model: nn.Module) -> tuple[Any, States]:
@@ -182,12 +187,6 @@ def _stopped(item: Any) -> Any:
 
 def _isolate(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return tuple(map(_stopped, args)), {key: _stopped(item) for key, item in kwargs.items()}
-
-
-def _for_model(call: Call, model: nn.Module) -> Call:
-    if not isinstance(call, Inputs):
-        return call
-    return call.map(lambda tensor: tensor.to(next(model.parameters()).device))
 
 
 def _suited(weight: Tensor, tensor: Tensor) -> Tensor:

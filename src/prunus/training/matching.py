@@ -17,12 +17,19 @@ from prunus.surgery import history
 from prunus.tracing.algebra.layout import Layout, positions
 
 
+def is_renumbered(student: nn.Module, teacher: nn.Module | None) -> bool:
+    """Whether items of a list were deleted, so that the names no longer pair up."""
+    if teacher is None or not isinstance(student, nn.ModuleList | nn.Sequential):
+        return False
+    return dict(student.named_children()).keys() != dict(teacher.named_children()).keys()
+
+
 def repeated_layers(student: nn.Module, teacher: nn.Module, prefix: str = "") -> Iterator[str]:
     """The outermost items of lists of modules: a transformer's layers, or a ResNet's blocks."""
     is_list = isinstance(student, nn.ModuleList | nn.Sequential)
     theirs, ours = dict(teacher.named_children()), dict(student.named_children())
-    if is_list and ours.keys() != theirs.keys():
-        return  # items were deleted, so the names no longer pair up
+    if is_renumbered(student, teacher):
+        return
     for key, child in ours.items():
         if key not in theirs or next(child.parameters(), None) is None:
             continue

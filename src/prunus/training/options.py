@@ -219,6 +219,12 @@ class PrunerOptions:
     def _read_method(self) -> None:
         if self.regularizer is not None:
             self.regularizer = choice("regularizer", self.regularizer, get_args(Regularizer))
+        if self.goal == "masks" and (self.start or self.importance or self.global_ranking):
+            warnings.warn(
+                "Given masks hold from the first step, so start, importance and global_ranking "
+                "have no effect.",
+                stacklevel=2,
+            )
         default = "bn_scale" if self.regularizer == "bn_slimming" else "magnitude"
         self.importance = choice("importance", self.importance or default, get_args(Ranking))
         self.importance = "magnitude" if self.importance == "l2" else self.importance

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prunus.base.nested import map_leaves
 from prunus.base.state import named_tensors
 from prunus.training.parallel import full, local, placed_like
 
@@ -24,7 +25,10 @@ class Ticket:
         tensors = named_tensors(self._model)
         self.values = {name: _stored(tensors[name]) for name in names}
         self._states = [
-            {name: _map(optimizer.state.get(tensors[name], {}), _stored) for name in self.values}
+            {
+                name: map_leaves(optimizer.state.get(tensors[name], {}), Tensor, _stored)
+                for name in self.values
+            }
             for optimizer in self._optimizers
         ]
 
@@ -56,13 +60,5 @@ def _stored(tensor: Tensor) -> Tensor:
 
 def _revived(value: Any, like: Any) -> Any:
     if not isinstance(value, Tensor):
-        return _map(value, Tensor.clone)
+        return map_leaves(value, Tensor, Tensor.clone)
     return placed_like(value.clone(), like if isinstance(like, Tensor) else value)
-
-
-def _map(item: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(item, dict):
-        return {key: _map(value, change) for key, value in item.items()}
-    if isinstance(item, list):
-        return [_map(value, change) for value in item]
-    return change(item) if isinstance(item, Tensor) else item

@@ -112,3 +112,18 @@ def test_each_list_has_its_own_share_and_cap(options, counts):
     model = net("list")
     prunus.prune(model, X, **options)
     assert (len(model[1].experts), len(model[2].experts)) == counts
+
+
+def test_a_budget_says_that_it_keeps_the_experts_of_a_list():
+    with pytest.warns(UserWarning, match="only for a ratio"):
+        prunus.prune(
+            net("list"), torch.randn(2, 5, 8), keep_params=0.7, kinds=["hidden", "experts"]
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Left as they were")
+def test_widths_that_are_cut_after_the_experts_are_not_left_alone():
+    report = prunus.prune(
+        net("dense"), torch.randn(2, 5, 8), ratio=0.5, kinds=["hidden", "experts"]
+    )
+    assert report.plan.cuts[-1].keep and not report.plan.cuts[-1].keep.keys() & report.left_alone

@@ -48,7 +48,10 @@ class Flat(nn.Module):
 
     def results(self, *tensors: Tensor) -> dict[str, Tensor]:
         args, kwargs = map_leaves(self._template, _Slot, lambda slot: tensors[slot.index])
-        found = dict(_named(self.model(*args, **kwargs), ""))
+        output = self.model(*args, **kwargs)
+        found = dict(_named(output, ""))
+        if len(found) < len(list(_named(output, ""))):  # several dicts have the same key
+            found = dict(_named(output, "", by_path=True))
         # Some models hand their inputs on.
         found = {name: x for name, x in found.items() if not any(x is own for own in tensors)}
         return {
@@ -65,18 +68,18 @@ class _Slot:
     index: int
 
 
-def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def _named(value: Any, name: str, by_path: bool = False) -> Iterator[tuple[str, Tensor]]:
     """A tensor in a dict is known by its key, and one in a list by its place."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _named(item, str(key))
+            yield from _named(item, f"{name}_{key}" if name and by_path else str(key), by_path)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _named(item, f"{name}_{index}" if name else str(index))
+            yield from _named(item, f"{name}_{index}" if name else str(index), by_path)
     elif hasattr(value, "__dict__") and not callable(value):
-        yield from _named(vars(value), name)
+        yield from _named(vars(value), name, by_path)
 
 
 @dataclass(frozen=True)

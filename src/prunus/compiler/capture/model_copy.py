@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Size, Tensor, nn
+from torch import Size, SymInt, Tensor, nn
 
 from prunus.compiler.capture import adapters, structure
 from prunus.compiler.capture.structure import SCALARS, SLOTS, ModelWalk, Transparent
@@ -25,6 +25,7 @@ class Assignment:
     name: str
     old: list[Tensor]
     new: list[Tensor]
+    is_first: bool
 
 
 class ModelCopy:
@@ -56,8 +57,17 @@ class ModelCopy:
                 is_first = old is None and (key in before or isinstance(container, dict))
                 if not is_first and _differ(old, new):
                     raise Uncapturable(f"each call changes {name!r}")
-                found.append(Assignment(name, _tensors_of(old), _tensors_of(new)))
+                found.append(Assignment(name, _tensors_of(old), _tensors_of(new), is_first))
         return found
+
+    def settle(self) -> None:
+        """From here on, assignments count against what the copy holds now."""
+        earlier, self._containers = self._containers, []
+        for path, container, before in earlier:
+            self._remember(path, container)
+            for key, new in structure.items_of(container):
+                if new is not before.get(key) and isinstance(new, list | dict):
+                    self._remember(f"{path}.{key}", new)
 
     def _module(self, module: nn.Module, path: str) -> nn.Module:
         if isinstance(module, Transparent):
@@ -136,6 +146,8 @@ def _differ(old: Any, new: Any) -> bool:
         return old.tobytes() != new.tobytes()
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
         return len(old) != len(new) or any(map(_differ, old, new))
+    if isinstance(old, SymInt) or isinstance(new, SymInt):
+        return str(old) != str(new)  # as text, which adds no guard
     return isinstance(old, SCALARS) and isinstance(new, SCALARS) and bool(old != new)
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import traceback
 import warnings
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +60,7 @@ class _GraphRecorder:
         self.float_positions = [p for p in dynamic if type(numbers[p]) is float]
         self.int_positions = [p for p in dynamic if type(numbers[p]) is int]
         self.float_guards: list[str] = []
+        self.reassignments: list[Assignment] = []
 
     def run(
         self, weights: list[Tensor], inputs: list[Tensor], packed: list[Tensor], ints: list[int]
@@ -71,11 +75,7 @@ class _GraphRecorder:
         args, kwargs = arguments.build(signature.outline)
         outcome = trees.ResultSplitter(arguments)
         method = getattr(model.modules[signature.path], signature.method)
-        if self.float_positions:
-            with floats.FloatsToTensors():
-                result = method(*args, **kwargs)
-        else:
-            result = method(*args, **kwargs)
+        result = self._call(method, args, kwargs)
         self.edits = outcome.edits()
         self.state_outputs = len(outcome.tensors) - len(inputs)
         self.result = outcome.split(result)
@@ -83,7 +83,32 @@ class _GraphRecorder:
         self.assignments = model.assignments()
         self.weight_places = {id(weight): place for place, weight in enumerate(weights)}
         kept = [tensor for assignment in self.assignments for tensor in assignment.new]
+        if any(assignment.is_first for assignment in self.assignments):
+            arguments = trees.Leaves(inputs, numbers[signature.count_sizes() :])
+            self._call_again(
+                model, partial(self._call, method, *arguments.build(signature.outline))
+            )
+        kept += [tensor for each in self.reassignments for tensor in (*each.old, *each.new)]
         return outcome.tensors[len(inputs) :] + kept
+
+    def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with floats.FloatsToTensors() if self.float_positions else nullcontext():
+            return method(*args, **kwargs)
+
+    def _call_again(self, model: ModelCopy, call: Callable[[], Any]) -> None:
+        """Only a second call shows whether a first value fills a cache or starts a state."""
+
+        def versions() -> list[list[int]]:
+            return [list(map(private.version, each.new)) for each in self.assignments]
+
+        before = versions()
+        model.settle()
+        with suppress(Exception):  # a check of the cache's values, which no graph needs
+            call()
+        self.reassignments = model.assignments()
+        for assignment, old, new in zip(self.assignments, before, versions(), strict=True):
+            if old != new:
+                raise Uncapturable(f"each call changes {assignment.name!r}")
 
     def _symbolic_numbers(
         self, inputs: list[Tensor], packed: list[Tensor], ints: list[int]
@@ -127,6 +152,7 @@ def capture(model: nn.Module, walk: ModelWalk, request: TraceRequest) -> Capture
     _refuse_writes(program, given)
     if graph.find_nodes(op="get_attr"):
         raise Uncapturable("it uses a control-flow operator such as torch.cond")
+    _refuse_states(graph, recorder.reassignments)
     _drop_caches(graph, given, recorder.assignments, recorder.weight_places)
     return Captured(
         graph,
@@ -225,6 +251,18 @@ def _constant(value: Any, weights: list[Tensor]) -> Tensor:
         raise Uncapturable("it reaches a weight through a closure or a global, not an attribute")
     mark(value)  # first, since that may move it to other memory
     return value.detach()  # shares later writes, but keeps the shape that was traced
+
+
+def _refuse_states(graph: fx.Graph, reassignments: list[Assignment]) -> None:
+    """Takes the last outputs off the graph: what a second call found in each place, and left."""
+    results = list(graphs.outputs(graph))
+    for assignment in reversed(reassignments):
+        new = [results.pop() for _ in assignment.new]
+        old = {results.pop() for _ in assignment.old}
+        for node in set(new) - old:
+            if old.intersection(graphs.ancestors(node, through_sizes=False)):
+                raise Uncapturable(f"each call changes {assignment.name!r}")
+    graph.output_node().args = (tuple(results),)
 
 
 def _drop_caches(

@@ -120,7 +120,7 @@ class OneDnnQuantized:
         return is_rounded and private.onednn_has_integers()
 
     def pack(self, emit: Emit, layer: FusedLayer) -> Any:
-        geometry, shape = layer.geometry, list(self.shape)
+        geometry, shape = layer.geometry, self.packed_for()
         integers = emit(aten.reshape.default, self.operands.integers, list(geometry.weight))
         integers = emit(aten.contiguous.default, integers)
         pack, _ = private.onednn_integers(is_linear=geometry.is_linear)
@@ -134,6 +134,9 @@ class OneDnnQuantized:
         weight = packed, scales, emit(aten.zeros_like.default, scales, dtype=torch.int64)
         multiply = self._linear if layer.geometry.is_linear else self._convolution
         return finish(emit, layer, multiply(emit, layer, weight))
+
+    def packed_for(self) -> list[int] | None:
+        return list(self.shape)
 
     def round_rows(self, emit: Emit, layer: FusedLayer) -> tuple[Any, Any]:
         """The input as unsigned integers, and each row's step."""

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from prunus.base.writing import write_cached
 from prunus.compiler import private
 from prunus.compiler.errors import summary
 
@@ -75,7 +76,8 @@ class NativeLibrary:
         with tempfile.TemporaryDirectory() as scratch:
             built = self._build(Path(scratch))
             ctypes.CDLL(str(built))
-            _publish(built, folder / f"{self._name}-{self.key()}-{_checksum(built)}.so")
+            name = f"{self._name}-{self.key()}-{_checksum(built)}.so"
+            write_cached(folder / name, built.read_bytes())
 
     def _build(self, folder: Path) -> Path:
         source, library = folder / "kernels.cpp", folder / f"{self._name}.so"
@@ -88,18 +90,6 @@ class NativeLibrary:
             lines = finished.stderr.splitlines() or ["the compiler was stopped"]
             raise RuntimeError(next((line for line in lines if "error" in line), lines[-1]))
         return library
-
-
-def _publish(built: Path, path: Path) -> None:
-    """Other processes see the whole file or none. A read-only cache only makes them build too."""
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
-        with open(descriptor, "wb") as file:
-            file.write(built.read_bytes())
-        os.replace(draft, path)
-    except OSError:
-        return
 
 
 def _checksum(path: Path) -> str:

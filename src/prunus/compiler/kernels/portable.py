@@ -79,6 +79,9 @@ class PlainlyRounded(OneDnnQuantized):
 
     scheme: Scheme
 
+    def packed_for(self) -> None:
+        """No shape, so that the graphs for all sizes share one copy."""
+
     def round_rows(self, emit: Emit, layer: FusedLayer) -> tuple[Any, Any]:
         numbers, steps = in_steps(emit, layer.x, None)
         return _unsigned(emit, numbers), steps

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from prunus.base.quantized import QuantizedParts, Scheme
 from prunus.base.rounding import round_weight, with_span
+from prunus.base.writing import write_cached
 from prunus.compiler import graphs, private
 from prunus.compiler.graphs import value
 from prunus.compiler.kernels import backends, native
@@ -99,9 +100,7 @@ def fastest(layer: FusedLayer, race: object, rivals: Rivals) -> int:
     for index, seconds in enumerate(times):
         margin = MARGIN if isinstance(options[index], backends.Native) else FOREIGN_MARGIN
         best = index if seconds * margin < times[best] else best
-    with suppress(OSError):  # with a read-only cache, the next process measures again
-        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        note.write_text(str(best))
+    write_cached(note, str(best).encode())
     return best
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from prunus.compiler import graphs, private
-from prunus.compiler.kernels import native
+from prunus.compiler.kernels import native, portable
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def layer_seconds(graph: fx.Graph) -> float:
 
 def is_worth_fusing(graph: fx.Graph, layer_seconds: float) -> bool:
     # Inductor would copy a cache that grows in place, and fix the rank of LoRAs.
-    unfit = native.append, native.linear_quantized, native.add_low_rank
+    unfit = native.append, native.linear_quantized, native.add_low_rank, portable.add_lora
     if any(node.target in unfit for node in graph.nodes):
         return False
     moved = 0

@@ -45,8 +45,9 @@ def _lower_embedding(node: fx.Node, weights: Mapping[str, AdaptedWeight]) -> Non
     if use is None or use.has_lora or use.scheme.inputs != (1,) or graphs.identity(indices):
         return
     with graphs.emitting_before(node) as emit:
-        rows = (emit(aten.embedding.default, part, indices) for part in _stored(emit, node, use))
-        values = _values(emit, use, *rows, value(table).shape[1], value(table).device)
+        stored = _stored(emit, node, use)
+        integers, scales = (emit(aten.embedding.default, part, indices) for part in stored)
+        values = _values(emit, use, integers, scales, value(table).shape[1], value(table).device)
         graphs.replace(node, emit(aten._to_copy.default, values, dtype=value(table).dtype))
 
 

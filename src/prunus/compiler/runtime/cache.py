@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 
 import torch
 
+from prunus.base.writing import write_cached
 from prunus.compiler import expressions, private
 from prunus.compiler.capture.calls import TraceRequest
 from prunus.compiler.capture.structure import ModelWalk
@@ -63,13 +63,10 @@ class ProgramCache:
         lacks_source = blueprint.generated is not None and blueprint.generated.source is None
         if blueprint.has_globals or blueprint.is_random or lacks_source:
             return
-        with suppress(OSError, encoding.Unencodable):  # then the next process traces again
+        with suppress(encoding.Unencodable):  # then the next process traces again
             body = f"{json.dumps(blueprint.guards)}\n{json.dumps(encoding.encode(blueprint))}"
-            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=folder())
-            with open(descriptor, "w", encoding="ascii") as file:
-                file.write(f"{self._checksum(body)}\n{body}")
-            os.replace(draft, self._path(program))
+            write_cached(self._path(program), f"{self._checksum(body)}\n{body}".encode("ascii"))
+        with suppress(OSError):
             _drop_oldest()
 
     def remove(self, program: Program) -> None:
@@ -107,6 +104,6 @@ def _without_hashes(signature: list[Any]) -> Iterator[Any]:
 
 
 def _drop_oldest() -> None:
-    paths = sorted(folder().iterdir(), key=os.path.getmtime)
+    paths = sorted(filter(Path.is_file, folder().iterdir()), key=os.path.getmtime)
     for path in paths[:-MAX_ENTRIES]:
         path.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from prunus.base.comparing import difference, rounding
+from prunus.base.comparing import is_same
 from prunus.coupling.findings import Findings
 from prunus.surgery.checks import outputs
 from prunus.surgery.transaction import undone
@@ -42,7 +42,7 @@ def find_expert_lists(model: nn.Module, findings: Findings) -> list[ExpertList]:
             assert isinstance(modules, nn.ModuleList)
             for index, module in enumerate([modules[-1], *modules[:-1]] if with_list else []):
                 modules[index] = module
-            return difference(outputs(model, call), want) > 4 * rounding(want, least=1e-5)
+            return not is_same(outputs(model, call), want)
 
     return [
         each

@@ -31,10 +31,7 @@ def rank_experts(session: Session, lists: Sequence[ExpertList]) -> dict[str, Ten
             for index, expert in enumerate(model.get_submodule(each.name).children()):
                 expert.register_forward_hook(partial(usage.add_output, each.name, index))
         for batch in session.batches:
-            try:
-                batch.call(model)
-            except Exception as error:
-                raise batch.rejected(error) from error
+            batch.run(model)
     scores = {}
     for name, (gates, squares, count) in session.ranks.add_up(usage.totals).items():
         sizes = (squares / count).sqrt()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -63,7 +64,18 @@ def remove_experts(
     }
     plan = analysis.plan_for({}, ())
     cut = _working_cut(session, analysis, kept, is_everywhere=lists == found)
-    return replace(plan, cuts=[*plan.cuts, cut]).apply_in(session.surgery, {})
+    return replace(plan, cuts=[*plan.cuts, cut], left_alone={}).apply_in(session.surgery, {})
+
+
+def warn_of_lists(session: Session, selectors: Mapping[str, Any]) -> None:
+    """For any goal but a plain ratio."""
+    is_named = KIND in as_list(selectors["kinds"])
+    if is_named and find_expert_lists(session.model, session.analyze().findings):
+        warnings.warn(
+            "The experts in a list all stay. They are removed only for a ratio, without "
+            "global_ranking and uniform.",
+            stacklevel=3,
+        )
 
 
 def _count(experts: ExpertList, analysis: Analysis, ratio: Ratio, max_ratio: Ratio | None) -> int:

@@ -70,7 +70,7 @@ class Target:
     ) -> Target:
         """Raises if nothing is selected, unless there are blocks to drop."""
         groups = analysis.structure.by_name
-        caps = {} if max_ratio is None else _caps(analysis, max_ratio)
+        caps = {} if max_ratio is None else caps_of(analysis, max_ratio)
         if goal.option == "ratio":
             ratios = analysis.selection.ratios(goal.value, **selectors)
             ratios = {name: min(ratio, caps.get(name, 1)) for name, ratio in ratios.items()}
@@ -126,7 +126,7 @@ class Target:
         require_reachable(least, self.dense_cost, self.share, self.goal.option)
 
 
-def _caps(analysis: Analysis, max_ratio: Ratio) -> dict[str, float]:
+def caps_of(analysis: Analysis, max_ratio: Ratio) -> dict[str, float]:
     if not isinstance(max_ratio, Mapping):
         return dict.fromkeys(analysis.structure.by_name, check_ratio(max_ratio, "max_ratio"))
     return {

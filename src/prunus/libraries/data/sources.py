@@ -110,7 +110,8 @@ def _read_table(path: Path, medium: Medium, options: DataSource) -> Table:
     if path.suffix.lower() in DELIMITED:
         asked = [options.column, *options.column.split(",")] if options.column else []
         pairs = ",".join(PAIR_COLUMNS).split(",") if medium == "text" else []
-        return tables.read_delimited(path, asked or [*COLUMNS[medium], *pairs])
+        expected = asked or [*COLUMNS[medium], *pairs]
+        return tables.read_delimited(path, expected, _row_limit(medium, options))
     if path.suffix.lower() == ".parquet":
         return tables.read_parquet([path], _row_limit(medium, options))
     return tables.read_json_rows(path, _row_limit(medium, options))

@@ -83,17 +83,21 @@ def read_text(path: Path, most: int | None = None) -> str:
         raise PrunusError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:
         raise PrunusError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    return text if len(text) < most else text.rpartition("\n")[0] or text
+    if len(text) < most:
+        return text
+    warnings.warn(f"Only the first {most:,} characters of {path} were read.", stacklevel=2)
+    return text.rpartition("\n")[0] or text
 
 
-def read_delimited(path: Path, expected: Sequence[str]) -> Table:
+def read_delimited(path: Path, expected: Sequence[str], limit: int = 0) -> Table:
     """A CSV or TSV file. ``expected`` names columns by which to know the header."""
     text = read_text(path)
     csv.field_size_limit(MAX_CHARACTERS)
     default = "\t" if path.suffix.lower() == ".tsv" else ","
     separator, start = _find_header(text, default, {plain(name) for name in expected})
     body = "".join(islice(io.StringIO(text), start, None))
-    records = [(line + start, cells) for line, cells in _records(path, body, separator)]
+    found = _records(path, body, separator, max(limit, MAX_ROWS))
+    records = [(line + start, cells) for line, cells in found]
     if not records:
         return Table(str(path), [], [])
     header = [cell.strip() for cell in records[0][1]]
@@ -138,13 +142,13 @@ def _find_header(text: str, default: str, expected: set[str]) -> tuple[str, int]
     return separator, rank[3]
 
 
-def _records(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+def _records(path: Path, text: str, separator: str, limit: int) -> list[tuple[int, list[str]]]:
     """The rows that hold something, each with its line."""
 
     def read(**options: Any) -> list[tuple[int, list[str]]]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, **options)
         rows = ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
-        return list(islice(rows, MAX_ROWS + 1))
+        return list(islice(rows, limit + 1))
 
     try:
         return read(strict=True, skipinitialspace=True)
