@@ -57,8 +57,8 @@ def drop_blocks(
             An eighth stays out of the ranking and the refit, for the report's quality.
         refit: Refit the branches that stay, so that the residual stream meets the dense model's
             again. It needs data. By default only with ``effort="high"``.
-        effort: "high" refits, and then tunes each layer against the dense model. "quick" and
-            "normal" add nothing to what ``refit`` asks for.
+        effort: After a refit, "normal" also tunes the norms and biases of a model that predicts
+            each token, and "quick" does not. "high" refits, and tunes each layer too.
         whole_layers: Let ``ratio`` count repeated layers, so that a config can state the result.
         kinds: The kinds of block that ``ratio`` counts. By default all.
         only: Names, globs or modules of the only blocks that ``ratio`` counts.
@@ -107,7 +107,7 @@ def drop_blocks(
         repair = Repair.before_cut(session, analysis, calibration) if calibration else None
         if repair:
             with without(analysis.depth, chosen):
-                repair.run({}, chosen, thorough=level == "high")
+                repair.run({}, chosen, level)
         session.progress("Dropping", 0, 1)
         report = plan.apply_in(session.surgery, {}).noting(*session.notes)
         session.progress("Dropping", 1, 1)

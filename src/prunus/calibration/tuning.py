@@ -6,9 +6,7 @@ stage then learns to turn the first into the second, so it also makes up for the
 
 from __future__ import annotations
 
-import itertools
 import math
-import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,16 +18,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from prunus.base.comparing import upcast
 from prunus.base.inputs import Inputs
 from prunus.base.nested import tensors_in
-from prunus.base.out_of_memory import note_if_out_of_memory
 from prunus.base.parking import parked
 from prunus.base.ranks import Ranks
 from prunus.base.running import Watcher
 from prunus.base.state import join, named_tensors, point_at
 from prunus.base.stream.journal import Journal, Task
 from prunus.calibration.data import Batch, reporting_padding
+from prunus.calibration.descent import descend, on_all_ranks, trainable_copies
 from prunus.calibration.distances import relative_error
 from prunus.calibration.gradients import NoGradient
 from prunus.calibration.passes import Calibration
@@ -41,7 +38,6 @@ from prunus.tracing.variants import outputs_of
 
 STAGE = "Tuning block by block"
 PASSES, FEWEST_STEPS, MOST_STEPS = 4, 100, 360  # for each stage
-WARM_UP = 10  # steps
 RATES = (0.015, 0.005, 0.0015, 0.0005)  # of each tensor's root mean square
 UNCHANGED = 1e-9  # a relative squared error that is only rounding
 LOSS_SCALE = 1024.0  # keeps the gradients of fp16 from vanishing. Adam does not notice it.
@@ -206,7 +202,7 @@ class _Pupil:
             for name, tensor in module.named_parameters(prefix)
             if name in stage.tensors and tensor.is_floating_point() and tensor.numel()
         }
-        self.new = self._copies()
+        self.new = trainable_copies(self.old)
 
     def improve(
         self, lessons: list[_Lesson], unseen: list[_Lesson], pace: _Pace
@@ -222,7 +218,7 @@ class _Pupil:
         steps = min(max(PASSES * most, FEWEST_STEPS), max(MOST_STEPS, most))
         best: dict[str, Tensor] = {}
         for rate in pace.to_try():
-            self.new = self._copies()
+            self.new = trainable_copies(self.old)
             self._learn(lessons, steps, rate)
             loss = self._mean_loss(unseen)
             if loss < least:
@@ -233,36 +229,15 @@ class _Pupil:
         pace.is_settled = pace.is_settled or bool(best)
         return best
 
-    def _copies(self) -> dict[str, Tensor]:
-        return {name: upcast(old).clone().requires_grad_() for name, old in self.old.items()}
-
     def _learn(self, lessons: list[_Lesson], steps: int, rate: float) -> None:
-        rates = {name: rate * _size(new) for name, new in self.new.items()}
-        groups = [{"params": [new], "lr": rates[name]} for name, new in self.new.items()]
-        on_cpu_or_cuda = all(new.device.type in ("cpu", "cuda") for new in self.new.values())
-        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=on_cpu_or_cuda)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps)
-        )
-        for lesson in itertools.islice(_shuffled(lessons), steps):
-            gradients = self._on_all_ranks(partial(self._gradients, lesson))
-            for new, gradient in zip(self.new.values(), gradients, strict=True):
-                self.ranks.all_reduce(gradient)
-                new.grad = gradient
-            optimizer.step()
-            schedule.step()
+        def gradients(lesson: _Lesson | None) -> list[Tensor]:
+            return self._on_all_ranks(partial(self._gradients, lesson))
+
+        descend(list(self.new.values()), lessons, gradients, steps, rate, self.ranks)
 
     def _on_all_ranks(self, work: Callable[[], T]) -> T:
-        """The model's own code may fail outside its usual call, or have no gradient."""
-        result, problem = [], None
-        try:
-            result.append(work())
-        except Exception as error:
-            note_if_out_of_memory(error)
-            problem = f"{next(iter(self.modules))} cannot be trained by itself: {error}"
-        for each in filter(None, self.ranks.gather(problem)):
-            raise NoGradient(each)
-        return result[0]
+        what = f"{next(iter(self.modules))} cannot be trained by itself"
+        return on_all_ranks(self.ranks, what, work)
 
     def _gradients(self, lesson: _Lesson | None) -> list[Tensor]:
         parameters = list(self.new.values())
@@ -271,11 +246,7 @@ class _Pupil:
         if loss is None or not loss.requires_grad:
             return [torch.zeros_like(each) for each in parameters]
         found = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        # The fused step reads a gradient in its parameter's order.
-        return [
-            gradient if gradient.stride() == new.stride() else torch.empty_like(new).copy_(gradient)
-            for new, gradient in zip(parameters, (each.to_dense() for each in found), strict=True)
-        ]
+        return [gradient.to_dense() for gradient in found]
 
     def _mean_loss(self, lessons: list[_Lesson]) -> float:
         own = self._on_all_ranks(lambda: [float(self._loss(lesson)) for lesson in lessons])
@@ -301,15 +272,3 @@ class _Pupil:
 
     def _cast(self, name: str) -> Tensor:
         return self.new[name].to(self.old[name].dtype)
-
-
-def _size(tensor: Tensor) -> float:
-    return float(tensor.detach().square().mean().sqrt())
-
-
-def _shuffled(lessons: list[_Lesson]) -> Iterator[_Lesson | None]:
-    """For ever. A rank without lessons still takes part in each step."""
-    generator = random.Random(0)
-    while lessons:
-        yield from generator.sample(lessons, len(lessons))
-    yield from itertools.repeat(None)

@@ -76,7 +76,7 @@ class Pruning:
         if dropped:
             report = self._drop(report, dropped, repair)
         elif repair and report.plan.keep:
-            repair.run(report.plan.keep, [], thorough=self.method.effort == "high")
+            repair.run(report.plan.keep, [], self.method.effort)
         if repair:
             for check in report.plan.checks:
                 check.run(self.session.model)
@@ -98,7 +98,7 @@ class Pruning:
         plan.harm, plan.left_alone = self.depth.harm(), dict(self.depth.candidates.refused)
         if repair:
             with without(analysis.depth, dropped):
-                repair.run(keep, dropped, thorough=self.method.effort == "high")
+                repair.run(keep, dropped, self.method.effort)
         blocks = self.analysis.depth
         gone = {group for name in blocks.within(dropped) for group in blocks.by_name[name].groups}
         left_alone = {name: why for name, why in report.left_alone.items() if name not in gone}

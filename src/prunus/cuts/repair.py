@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from prunus.base.arguments import choice
 from prunus.base.errors import PrunusError
 from prunus.base.parking import parked
+from prunus.base.stream.state import current_stream
 from prunus.calibration.passes import Calibration
+from prunus.calibration.polishing import polish
 from prunus.calibration.quality import Quality
 from prunus.calibration.splitting import Splitter
 from prunus.calibration.stages import find_stages
@@ -53,18 +55,27 @@ class Repair:
             return None
         return Repair(session, analysis, calibration, dense)
 
-    def run(self, keep: Mapping[str, list[int]], dropped: Sequence[str], thorough: bool) -> None:
+    def run(self, keep: Mapping[str, list[int]], dropped: Sequence[str], effort: str) -> None:
         """``dropped`` are blocks and layers for which stubs stand in by now."""
         survivors = Survivors(self.analysis.findings, keep)
         junctions = list(self._junctions(self.analysis.depth.within(dropped)))
-        if not junctions and not thorough:
+        thorough = effort == "high"
+        # Each step is a pass through the whole model, which a stream would read from disk.
+        polishes = (thorough or (bool(dropped) and effort == "normal")) and not current_stream()
+        if not (junctions or thorough or polishes):
             return
         quality = self._quality()
         if junctions:
             values = fit_stream(self.calibration, self.dense, junctions, survivors)
             quality = self._keep_if_better(values, quality)
         if thorough:
-            self._keep_if_better(self._tuned(survivors, dropped), quality)
+            quality = self._keep_if_better(self._tuned(survivors, dropped), quality)
+        if polishes:
+            pieces = self._splitter().for_steps(self.calibration.batches)
+            self._keep_if_better(polish(self.calibration, self.dense, pieces), quality)
+
+    def _splitter(self) -> Splitter:
+        return Splitter(self.dense, self.session.examples[0])
 
     def _quality(self) -> Quality | None:
         reference = self.session.reference()
@@ -91,7 +102,7 @@ class Repair:
         if not stages:
             calibration.note("The blocks were not tuned, since no module can run by itself.")
             return {}
-        splitter = Splitter(self.dense, self.session.examples[0])
+        splitter = self._splitter()
         whole = calibration.fitting(share=0.4)
         pieces = splitter.for_steps(whole)
         room = int(0.4 * calibration.room * len(pieces) / max(len(whole), 1))

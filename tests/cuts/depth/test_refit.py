@@ -74,6 +74,21 @@ def test_a_language_model_comes_nearer_and_its_layers_can_be_tuned(name):
     assert not cuts[2][1].notes
 
 
+@pytest.mark.parametrize("windows", [8, 160])
+def test_with_enough_tokens_the_norms_and_biases_are_tuned_too(windows):
+    dense = CASES["transformers/llama"]().model.eval().requires_grad_(False)
+    ids = torch.randint(3, 60, (windows, 32), generator=torch.Generator().manual_seed(0))
+    options = dict(ratio=0.5, whole_layers=True, refit=True)
+    (quick, before), (normal, after) = (
+        dropped(dense, ids.split(4), effort=effort, **options) for effort in ("quick", "normal")
+    )
+    pairs = zip(quick.parameters(), normal.parameters(), strict=True)
+    changed = {ours.dim() for ours, theirs in pairs if not torch.equal(ours, theirs)}
+    assert changed == ({1} if windows == 160 else set())
+    assert (after.quality.distance < before.quality.distance) == (windows == 160)
+    assert not any(each.requires_grad or each.grad is not None for each in normal.parameters())
+
+
 def test_an_interrupted_refit_changes_nothing():
     def progress(stage, done, total):
         if (stage, done) == ("Tuning block by block", 1):
