@@ -2,8 +2,7 @@
 
     python examples/classifier.py resnet50.a1_in1k PHOTOS small.onnx
 
-PHOTOS is a folder of JPEG images, with no labels. Needs the vision and distill extras, and
-`pip install onnx onnxscript`.
+PHOTOS is a folder of JPEG images, with no labels. Needs the vision, distill and onnx extras.
 
 So deep a cut costs a ResNet most of its accuracy, and a few hundred photos win back only a part
 (see docs/training.md). The script prints how far yours got. Without the data for a long
@@ -54,6 +53,4 @@ recovery = prunus.distill(model, example, teacher=dense, data=loader, steps=argu
 print(recovery)
 print(f"Distilled: the dense model's class for {(classes(model) == wanted).float().mean():.0%}")
 
-torch.onnx.export(
-    model, (example,), arguments.out, input_names=["image"], external_data=False, verbose=False
-)
+print(prunus.export(model, arguments.out, example))

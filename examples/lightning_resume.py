@@ -1,4 +1,4 @@
-"""Shrink a model to half of its MACs while Lightning trains it.
+"""Shrink a model to half of its MACs while Lightning trains it, with a moving average.
 
     python examples/lightning_resume.py run
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -54,6 +54,7 @@ torch.manual_seed(0)
 model, loader = Classifier(), DataLoader(TensorDataset(*stripes(256)), batch_size=32)
 images, labels = stripes(1000)
 callbacks = [StructuredPruning(keep_macs=0.5), ModelCheckpoint(arguments.folder, "{epoch:03}")]
+callbacks.append(EMAWeightAveraging(decay=0.8))  # the average is cut with the model
 trainer = lightning.Trainer(max_epochs=arguments.epochs, callbacks=callbacks, logger=False)
 trainer.fit(model, loader, ckpt_path=max(arguments.folder.glob("*.ckpt"), default=None))
 

@@ -96,7 +96,7 @@ def test_classifier(run):
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession("small.onnx", providers=["CPUExecutionProvider"])
     image = done["held_out"][:1]
-    (got,) = session.run(None, {"image": image.numpy()})
+    (got,) = session.run(None, {"x": image.numpy()})
     torch.testing.assert_close(torch.from_numpy(got), done["model"](image), rtol=1e-3, atol=1e-4)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.running import dry_run
+from prunus.base.widening import Widening
 from prunus.calibration.data import Batch, reporting_padding
 from prunus.calibration.distances import ROWS, Logits, compared, real_rows, relative_error
 
@@ -30,7 +31,7 @@ class Seen:
 def running(model: nn.Module, batch: Batch) -> Iterator[Seen]:
     """Runs the batch as the block ends, so hooks that the block adds last for just this call."""
     seen = Seen()
-    with dry_run(model), reporting_padding(model, seen.masks.extend):
+    with dry_run(model, Widening()), reporting_padding(model, seen.masks.extend):
         yield seen
         seen.output = batch.run(model)
 

@@ -9,6 +9,7 @@ from prunus.base.comparing import upcast
 from prunus.base.private import BatchNorm
 from prunus.base.running import dry_run
 from prunus.base.state import join
+from prunus.base.widening import Widening
 from prunus.calibration.passes import Calibration
 from prunus.calibration.statistics import Statistics
 
@@ -37,7 +38,7 @@ def reestimate(calibration: Calibration) -> dict[str, Tensor]:
             )
             module.running_mean, module.running_var = mean, variance
 
-    with dry_run(model):
+    with dry_run(model, Widening()):
         for module in norms.values():
             module.register_forward_pre_hook(enter)
         for done, batch in enumerate(batches if norms else ()):

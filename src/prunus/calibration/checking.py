@@ -17,7 +17,7 @@ from torch import Tensor
 
 from prunus.base.comparing import upcast
 from prunus.base.out_of_memory import note_if_out_of_memory
-from prunus.base.running import Watcher
+from prunus.base.widening import Widening
 from prunus.calibration.baseline import Baseline, run
 from prunus.calibration.data import Batch
 from prunus.calibration.layers import Layer
@@ -99,7 +99,7 @@ class _Parts:
             self.anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def add(self, batch: Batch) -> None:
-        model, guard = self.calibration.model, Watcher()
+        model, guard = self.calibration.model, Widening()
         baseline = Baseline(run(model, batch), self.calibration.logits)
         with opened(model, guard) as weights:
             weights.values = self.values

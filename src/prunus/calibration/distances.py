@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prunus.base.comparing import upcast
 from prunus.base.ranks import Ranks
 from prunus.base.running import dry_run
+from prunus.base.widening import Widening
 from prunus.calibration.data import Batch, real_positions
 from prunus.tracing.variants import outputs_of
 
@@ -50,7 +51,7 @@ def logits_of(model: nn.Module, batches: Sequence[Batch], ranks: Ranks) -> Logit
     """What most of the first batches show, the same on every rank."""
     votes = []
     for batch in (batch for batch in batches if batch.number < VOTES):
-        with dry_run(model):
+        with dry_run(model, Widening()):
             output = batch.run(model)
         votes.append(find_logits(output))
         if not isinstance(output, Tensor) or output.dim() != 2:  # the values have no say

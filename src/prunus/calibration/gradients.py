@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.out_of_memory import note_if_out_of_memory
-from prunus.base.running import Watcher
+from prunus.base.widening import Widening, widening
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.distances import Logits, compared
 from prunus.calibration.layers import Layer
@@ -48,7 +49,7 @@ def backpropagate(
     square is the curvature of the distance from that output. ``recorder`` hears that of ``layers``.
     The model keeps its mode, its ``.grad`` and its ``requires_grad``.
     """
-    guard, masks = Watcher(), list[Tensor]()
+    guard, masks = Widening(), list[Tensor]()
     recorder = recorder or GradientRecorder()
     with (
         opened(model, guard) as weights,
@@ -62,6 +63,7 @@ def backpropagate(
             if tensor.is_leaf and tensor.requires_grad != (name in wanted):
                 stack.callback(tensor.requires_grad_, tensor.requires_grad)
                 tensor.requires_grad_(name in wanted)
+        differentiate = partial(_differentiate, weights.tensors.values())
         for done, batch in enumerate(batches):
             progress(STAGE, done, len(batches))
             recorder.start(batch.number)
@@ -78,23 +80,26 @@ def backpropagate(
                     else _projection(output, logits, batch, masks)
                 )
             repeats = loss is None and batch.number in recorder.kept
-            *gradients, _ = _differentiate(value, [*wanted.values(), recorder.anchor], repeats)
+            *gradients, _ = differentiate(value, [*wanted.values(), recorder.anchor], repeats)
             for name, gradient in zip(wanted, gradients, strict=True):
                 if gradient is not None:
                     visit(name, _finite(gradient.to_dense()))
             while repeats and (probe := recorder.next_probe()):
                 with torch.enable_grad():
                     value = _projection(output, logits, batch, masks, probe)
-                _differentiate(value, [recorder.anchor], True)
+                differentiate(value, [recorder.anchor], True)
             del output, value
         progress(STAGE, len(batches), len(batches))
     for total in recorder.found.outputs.values():
         _finite(total)
 
 
-def _differentiate(value: Tensor, inputs: list[Tensor], again: bool) -> Sequence[Tensor | None]:
+def _differentiate(
+    weights: Iterable[Tensor], value: Tensor, inputs: list[Tensor], again: bool
+) -> Sequence[Tensor | None]:
     try:
-        return torch.autograd.grad(value, inputs, retain_graph=again, allow_unused=True)
+        with widening(weights):
+            return torch.autograd.grad(value, inputs, retain_graph=again, allow_unused=True)
     except RuntimeError as error:
         note_if_out_of_memory(error)
         raise NoGradient(f"The model cannot be differentiated: {error}") from error

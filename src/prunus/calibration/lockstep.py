@@ -20,8 +20,8 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.ranks import ALONE, Ranks
-from prunus.base.running import Watcher
 from prunus.base.stream.journal import Journal, Task
+from prunus.base.widening import Widening
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.layers import Layer
 from prunus.calibration.sensitivity import Sensitivity
@@ -152,7 +152,7 @@ class Lockstep:
         widest: int,
         kind: type[BatchThread] = BatchThread,
     ) -> Iterator[Lockstep]:
-        guard = Watcher()
+        guard = Widening()
         with (
             opened(model, guard) as weights,
             reporting_padding(model, note_masks),

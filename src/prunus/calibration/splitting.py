@@ -15,6 +15,7 @@ from prunus.base.inputs import Call, Inputs
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.running import dry_run
 from prunus.base.sampling import spread
+from prunus.base.widening import Widening
 from prunus.calibration.data import Batch
 
 HELD_OUT = 1 / 8
@@ -53,7 +54,7 @@ class Splitter:
 
     def accepts(self, batch: Batch) -> bool:
         try:
-            with dry_run(self.model):
+            with dry_run(self.model, Widening()):
                 batch.call(self.model)
         except Exception:
             return False

@@ -22,9 +22,9 @@ from prunus.base.inputs import Inputs
 from prunus.base.nested import tensors_in
 from prunus.base.parking import parked
 from prunus.base.ranks import Ranks
-from prunus.base.running import Watcher
 from prunus.base.state import join, named_tensors, point_at
 from prunus.base.stream.journal import Journal, Task
+from prunus.base.widening import Widening, widening
 from prunus.calibration.data import Batch, reporting_padding
 from prunus.calibration.descent import descend, on_all_ranks, trainable_copies
 from prunus.calibration.distances import relative_error
@@ -144,7 +144,7 @@ class _Pauses:
 def _paused(
     model: nn.Module, batches: list[Batch], modules: list[str], after: bool
 ) -> Iterator[_Pauses]:
-    guard = Watcher()
+    guard = Widening()
     with opened(model, guard), reporting_padding(model, note_masks), ExitStack() as stack:
         for index, name in enumerate(modules):
             module = model.get_submodule(name)
@@ -237,7 +237,8 @@ class _Pupil:
 
     def _on_all_ranks(self, work: Callable[[], T]) -> T:
         what = f"{next(iter(self.modules))} cannot be trained by itself"
-        return on_all_ranks(self.ranks, what, work)
+        with widening(self.old.values()):
+            return on_all_ranks(self.ranks, what, work)
 
     def _gradients(self, lesson: _Lesson | None) -> list[Tensor]:
         parameters = list(self.new.values())

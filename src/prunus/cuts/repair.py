@@ -61,7 +61,7 @@ class Repair:
         junctions = list(self._junctions(self.analysis.depth.within(dropped)))
         thorough = effort == "high"
         # Each step is a pass through the whole model, which a stream would read from disk.
-        polishes = (thorough or (bool(dropped) and effort == "normal")) and not current_stream()
+        polishes = bool(dropped) and effort != "quick" and not current_stream()
         if not (junctions or thorough or polishes):
             return
         quality = self._quality()

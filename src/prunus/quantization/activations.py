@@ -13,7 +13,7 @@ from torch import Tensor
 from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.rounding import Span
-from prunus.base.running import Watcher
+from prunus.base.widening import Widening
 from prunus.calibration.data import real_positions, reporting_padding
 from prunus.calibration.passes import Calibration
 from prunus.calibration.watching import LayerWatcher, Use, opened
@@ -34,7 +34,7 @@ class Sizes:
 def measure_sizes(calibration: Calibration, names: Collection[str]) -> Sizes:
     model, batches, ranks = calibration.model, calibration.batches, calibration.ranks
     layers = {name: each for name, each in calibration.consumers.layers.items() if name in names}
-    meter, guard = _RangeMeter(), Watcher()
+    meter, guard = _RangeMeter(), Widening()
     with opened(model, guard) as weights, reporting_padding(model, meter.masks.extend):
         for done, batch in enumerate(batches if layers else ()):
             calibration.progress(STAGE, done, len(batches))
