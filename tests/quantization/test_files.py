@@ -93,5 +93,8 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert both["params_after"] < both["params_before"]
     sides = run("compare dense small --seconds 0 --json")
     assert sides["pruned"]["weight_bytes"] < 0.3 * sides["dense"]["weight_bytes"]
+    with pytest.raises(SystemExit):
+        main(["compare", "dense", "small", "--seconds", "0"])
+    assert "eager mode" in capsys.readouterr().err
     assert "comes last" in run(f"prune small --ratio 0.5 --out again {quick}")
     assert "8 or 4" in run("prune dense --ratio 0.5 --bits 2 --out again")

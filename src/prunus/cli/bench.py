@@ -20,7 +20,7 @@ from prunus.base.inputs import Call, Inputs
 from prunus.base.nested import tensors_in
 from prunus.base.timing import compare
 from prunus.cli import measures, options, output
-from prunus.cli.examples import describe, open_with_example
+from prunus.cli.examples import describe, open_with_example, shapes_text
 
 
 def bench(
@@ -89,7 +89,7 @@ def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
 
 
 def _show(report: dict[str, Any]) -> None:
-    shapes = ", ".join("x".join(map(str, shape)) for shape in report["example"].values())
+    shapes = shapes_text(report["example"])
     output.show(f"{report['model']} on {report['device']}, threads: {report['threads']}, {shapes}")
     table = Table("", box=None)
     for heading in "Latency", "Spread", "Speed-up", "First call", "Error":

@@ -15,8 +15,9 @@ import prunus
 from prunus.base import timing
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
+from prunus.base.quantized import is_quantized
 from prunus.cli import measures, options, output, speech
-from prunus.cli.examples import describe, open_with_example, with_input_advice
+from prunus.cli.examples import describe, open_with_example, shapes_text, with_input_advice
 from prunus.libraries.data.batches import read_data
 from prunus.libraries.examples import make_example
 from prunus.libraries.opening import MODEL_FORMS, Opened
@@ -68,6 +69,11 @@ def compare(
     else:
         output.show(table(result))
         output.show(_footnotes(result))
+    if is_quantized(second.model):
+        output.note(
+            f"These times are of eager mode. Quantised weights are fast once they are compiled: "
+            f"see prunus bench {pruned}."
+        )
 
 
 def _vocabulary(opened: Opened) -> int | None:
@@ -119,7 +125,7 @@ def table(result: dict[str, Any]) -> Table:
 
 def _footnotes(result: dict[str, Any]) -> str:
     agreement = result.get("agreement", {})
-    lines = [f"Speed-up: {result['speedup']:.2f}x on {result['example']}."]
+    lines = [f"Speed-up: {result['speedup']:.2f}x on {shapes_text(result['example'])}."]
     if "top1" in agreement:
         lines.append(f"Same top prediction as the dense model: {agreement['top1']:.1%}.")
     if "rank_correlation" in agreement:

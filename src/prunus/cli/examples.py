@@ -65,3 +65,7 @@ def with_input_advice(opened: Opened, example: Call) -> Iterator[None]:
                 advice += " If it cannot run on meta, pass --weights or --random-weights."
             raise PrunusError(f"{error}\n{advice}") from error
         raise
+
+
+def shapes_text(described: dict[str, list[int]]) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in described.values())
