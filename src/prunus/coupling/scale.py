@@ -18,7 +18,7 @@ from prunus.coupling.structure import Rescale
 from prunus.tracing.algebra.axes import Axis, Reason, find
 from prunus.tracing.algebra.layout import Atoms
 from prunus.tracing.algebra.polynomial import Polynomial
-from prunus.tracing.tape import Node, Role, Tape, Trait, Value
+from prunus.tracing.tape import Node, Role, Tape, Trait, Value, ancestors
 
 Route = tuple[tuple[Node, Value], ...]  # operators in order, each with the output that goes on
 WeightRows = frozenset[tuple[str, int, int]]  # tensor, dimension and position
@@ -101,7 +101,8 @@ def _last_weights(operand: Value, size: set[int], atoms: Atoms) -> WeightRows:
             pending.append((main, ((node, value), *path)))
         else:
             return frozenset()
-    return frozenset() if _come_from(factors, ends) else frozenset(rows)
+    # In ``q * sigmoid(q)``, scaled weights would change the other factor too.
+    return frozenset(rows) if ancestors(factors).isdisjoint(ends) else frozenset()
 
 
 def _passes_a_factor_on(node: Node, carriers: list[Value]) -> bool:
@@ -109,18 +110,6 @@ def _passes_a_factor_on(node: Node, carriers: list[Value]) -> bool:
     if Trait.ADDS in node.traits:
         return len(carriers) == 2
     return Trait.SAME_VALUES in node.traits or node.name == "neg"
-
-
-def _come_from(values: list[Value], nodes: set[Node]) -> bool:
-    """As the gate does in ``q * sigmoid(q)``, which scaled weights would change too."""
-    seen: set[Node] = set()
-    pending = list(values)
-    while pending:
-        node = pending.pop().source
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += node.inputs
-    return not seen.isdisjoint(nodes)
 
 
 def _is_norm(factor: Value, size: set[int], atoms: Atoms) -> bool:

@@ -67,7 +67,7 @@ class Diffusers(Configured):
             subfolder=location.subfolder or None,
             revision=location.revision,
             variant=location.variant("diffusion_pytorch_model"),
-            torch_dtype=dtype,
+            dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
         )

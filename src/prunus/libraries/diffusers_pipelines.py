@@ -111,7 +111,7 @@ def assemble(location: Location, parts: dict[str, nn.Module]) -> Any:
     return getattr(diffusers, str(name)).from_pretrained(
         location.name,
         revision=location.revision,
-        torch_dtype=dtypes[0] if dtypes else None,
+        dtype=dtypes[0] if dtypes else None,
         use_safetensors=True,
         **parts,
     )
