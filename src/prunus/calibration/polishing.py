@@ -8,6 +8,7 @@ sample is too little to go by.
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 from prunus.base.running import Watcher
 from prunus.base.sampling import spread
 from prunus.base.state import point_at
-from prunus.calibration.baseline import Baseline, run
+from prunus.calibration.baseline import Baseline, Seen, run
 from prunus.calibration.data import Batch
 from prunus.calibration.descent import descend, on_all_ranks, trainable_copies
+from prunus.calibration.distances import Logits, compared, divergence
 from prunus.calibration.gradients import NoGradient, backpropagate
 from prunus.calibration.passes import Calibration
 from prunus.calibration.watching import opened
@@ -78,8 +80,12 @@ def _gradients(
         found[name].copy_(gradient)
 
     if batch is not None:
-        wanted = Baseline(run(dense, batch), calibration.logits)
-        backpropagate(
-            calibration.model, [batch], new, keep, loss=lambda output, _: wanted.distance(output)
-        )
+        loss = partial(_loss, run(dense, batch), calibration.logits)
+        backpropagate(calibration.model, [batch], new, keep, loss=loss)
     return list(found.values())
+
+
+def _loss(dense: Seen, logits: Logits, output: Any, _: Any) -> Tensor:
+    ours, theirs = compared(output), compared(dense.output)
+    keys = [key for key in theirs if key in logits]
+    return torch.stack([divergence(ours[key], theirs[key], dense.masks) for key in keys]).sum()
