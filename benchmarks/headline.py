@@ -76,8 +76,9 @@ def by_prunus(task, example, sizes):
 def on_runtime(tool, runtime, model, macs, task, example):
     data = [tensors_of(batch) for batch in task.calibration]
     loaded = runtime(Positional(model).eval(), tensors_of(example), data=data)
-    files = loaded.path, loaded.path.with_suffix(".bin")
-    size = sum(file.stat().st_size for file in files if file.exists())
+    size = loaded.path.stat().st_size
+    if loaded.path.suffix == ".xml":
+        size += loaded.path.with_suffix(".bin").stat().st_size
     return Served(tool, macs, size, lambda *given, **named: loaded(*given, *named.values()))
 
 
