@@ -25,18 +25,19 @@ from prunus.calibration.passes import Calibration
 from prunus.calibration.watching import opened
 
 STAGE = "Tuning norms and biases"
-RATE = 0.01
-MOST_STEPS = 128
+RATE = 0.007
+PASSES, MOST_STEPS = 2, 128
 FEWEST_PREDICTIONS = 4096
 
 
 def polish(calibration: Calibration, dense: nn.Module, batches: list[Batch]) -> dict[str, Tensor]:
-    """New values for the tensors of ``calibration.model``, from one pass over the batches."""
+    """New values for the tensors of ``calibration.model``."""
     model, ranks, batches = calibration.model, calibration.ranks, spread(batches, MOST_STEPS)
     old = {name: each for name, each in model.named_parameters() if _is_vector(each)}
     if not old or not _has_enough_predictions(calibration, dense, batches):
         return {}
-    new, steps, done = trainable_copies(old), max(ranks.gather(len(batches))), 0
+    new, done = trainable_copies(old), 0
+    steps = min(PASSES * max(ranks.gather(len(batches))), MOST_STEPS)
 
     def gradients(batch: Batch | None) -> list[Tensor]:
         nonlocal done
