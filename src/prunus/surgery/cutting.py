@@ -15,6 +15,7 @@ from prunus.base.comparing import difference
 from prunus.base.errors import PrunusError
 from prunus.base.state import named_tensors
 from prunus.coupling.structure import Counts, Structure
+from prunus.surgery.attention_scale import keeping_attention_scale
 from prunus.surgery.checks import Check, CheckFailed
 from prunus.surgery.edits import CACHE_SHAPE, Edit, Restructure, SetAttribute, Slice
 from prunus.surgery.transaction import Surgery
@@ -49,8 +50,27 @@ def cut(
 
     ``earlier`` is what a previous cut with this structure kept. It must include ``keep``.
     """
-    counts, present = structure.counts(keep), structure.kept_positions(earlier or {})
-    _keep_attention_scale(surgery, structure, counts, structure.counts(earlier or {}), present)
+    with keeping_attention_scale(surgery, structure, keep, earlier or {}, checks):
+        stale = _edit(surgery, structure, keep, earlier or {}, checks)
+    if not stale:
+        return []
+    note = (
+        f"Left as they were, although each equals a width that changed: {some(stale, 6)}. No "
+        "example made the model use them as sizes. If other inputs do, add one to more_examples."
+    )
+    warnings.warn(note, stacklevel=2)
+    return [note]
+
+
+def _edit(
+    surgery: Surgery,
+    structure: Structure,
+    keep: Mapping[str, list[int]],
+    earlier: Mapping[str, list[int]],
+    checks: Sequence[Check],
+) -> list[str]:
+    """Returns the attributes that may be stale."""
+    counts, present = structure.counts(keep), structure.kept_positions(earlier)
     missing = set(structure.optional).difference(named_tensors(surgery.model))
     for (name, dim), kept in structure.kept_positions(keep).items():
         there = present.get((name, dim), torch.arange(structure.shapes[name][dim], device="cpu"))
@@ -68,14 +88,7 @@ def cut(
         )
     if not _try_guesses(surgery, guesses, checks):
         stale += [f"{edit.attribute} = {edit.old}" for edit in guesses]
-    if not stale:
-        return []
-    note = (
-        f"Left as they were, although each equals a width that changed: {some(stale, 6)}. No "
-        "example made the model use them as sizes. If other inputs do, add one to more_examples."
-    )
-    warnings.warn(note, stacklevel=2)
-    return [note]
+    return stale
 
 
 def _try_guesses(surgery: Surgery, guesses: list[SetAttribute], checks: Sequence[Check]) -> bool:
@@ -118,25 +131,6 @@ def _attribute_edits(
             edits = rewrites if binding.evidence == "read" else guesses
             edits.append(SetAttribute(attribute, old, new))
     return rewrites, guesses, stale
-
-
-def _keep_attention_scale(
-    surgery: Surgery,
-    structure: Structure,
-    counts: Counts,
-    before: Counts,
-    present: Mapping[tuple[str, int], torch.Tensor],
-) -> None:
-    for rescale in structure.rescales:
-        factor = (rescale.width(counts) / rescale.width(before)) ** 0.5
-        if factor != 1:
-            value = surgery.tensor(rescale.tensor).clone()
-            index = torch.tensor(rescale.positions, device="cpu")
-            if (there := present.get((rescale.tensor, rescale.dim))) is not None:
-                index = torch.isin(there, index).nonzero().flatten()
-            index = index.to(value.device)
-            value.index_copy_(rescale.dim, index, value.index_select(rescale.dim, index) * factor)
-            surgery.set_value(rescale.tensor, value)
 
 
 def _free_heads(model: nn.Module) -> Iterator[Edit]:

@@ -1,0 +1,65 @@
+"""Narrower heads give the same scores, whichever way the code scales them, or they stay whole."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import prunus
+
+
+class Attention(nn.Module):
+    """Half of each head is dead, so cutting that half must change nothing."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.inputs = attend, nn.ModuleList(nn.Linear(8, 32) for _ in range(3))
+        self.out = nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 8))
+        with torch.no_grad():
+            for tensor in (*self.inputs.parameters(), *self.out[0].parameters()):
+                tensor[::2] = 0
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(-1, (2, -1)).transpose(1, 2) for each in self.inputs)
+        return self.out(self.attend(q, k, v, q.shape[-1]).transpose(1, 2).flatten(2))
+
+
+def by_hand(scores):
+    return lambda q, k, v, d: scores(q, k.mT, d).softmax(-1) @ v
+
+
+FOLLOWED = [
+    by_hand(lambda q, k, d: q @ k / math.sqrt(d)),
+    by_hand(lambda q, k, d: (q * d**-0.25) @ (k * d**-0.25)),
+    by_hand(lambda q, k, d: (q @ k).mul_(0.5 * d**-0.5) + 1),
+    by_hand(lambda q, k, d: q @ k * 0.1),
+    lambda q, k, v, d: F.scaled_dot_product_attention(q, k, v),
+    lambda q, k, v, d: F.scaled_dot_product_attention(q, k, v, scale=0.1),
+]
+OTHERS = [
+    by_hand(lambda q, k, d: q @ k / d),
+    by_hand(lambda q, k, d: (q / math.sqrt(2.0 * d)) @ k),
+    by_hand(lambda q, k, d: q @ k * torch.full([], 1 / d)),
+    lambda q, k, v, d: F.scaled_dot_product_attention(q, k, v, scale=1 / d),
+]
+
+
+@pytest.mark.parametrize("attend", FOLLOWED + OTHERS)
+def test_the_output_stays_the_same(attend):
+    model, x = Attention(attend), torch.randn(2, 5, 8) * 3
+    want = model(x)
+    report = prunus.prune(model, x, ratio=0.5, kinds=["head_dim", "hidden"])
+    assert torch.allclose(model(x), want, atol=1e-4)
+    assert model.out[0].out_features == 8
+    assert model.inputs[0].out_features == (16 if attend in FOLLOWED else 32)
+    assert any("scales attention's scores" in note for note in report.notes) == (attend in OTHERS)
+
+
+def test_a_plan_that_would_change_the_scale_is_refused():
+    model, x = Attention(OTHERS[0]), torch.randn(2, 5, 8)
+    want = model(x)
+    with pytest.raises(prunus.PrunusError, match=r"by 0\.125 in place of 0\.0625"):
+        prunus.analyze(model, x).plan(ratio=0.5, kinds="head_dim").apply(model)
+    assert torch.equal(model(x), want)
