@@ -29,6 +29,7 @@ from prunus.base.inputs import as_call
 from prunus.base.state import count_bytes
 from prunus.base.timing import compare
 
+TASKS = "sst2", "minilm", "resnet18", "resnet50", "vit"
 POINTS = 1, 3
 
 
@@ -124,7 +125,7 @@ def show(name, models):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("tasks", nargs="+", choices=["sst2", "minilm", "resnet50", "vit"])
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--keep-macs", nargs="*", type=float, default=[0.85, 0.65, 0.45])
     options = parser.parse_args()
     torch.set_num_threads(1)
