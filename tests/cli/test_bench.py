@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 
+import prunus
 from prunus.cli import main
 
 FACTORIES = """
@@ -49,3 +51,15 @@ def test_the_table_says_when_nothing_was_compiled(bench):
 def test_an_input_that_does_not_fit_is_named(bench):
     code, _, err = bench("plain", "--input", "2x5")
     assert code == 1 and "--input" in err
+
+
+def test_nan_from_the_compiled_model_is_the_largest_error(bench, monkeypatch):
+    def spoiled(model):
+        fast = real(model)
+        fast.register_forward_hook(lambda _, args, output: output * torch.nan)
+        return fast
+
+    real = prunus.compile
+    monkeypatch.setattr(prunus, "compile", spoiled)
+    _, out, _ = bench("plain", "--input", "2x3", "--json")
+    assert json.loads(out)["results"]["prunus"]["error"] > 1e300

@@ -120,7 +120,14 @@ def test_samples_counts_the_rows_of_a_function_s_batches(run):
 
 
 def test_contradictions_are_refused(run):
-    for_llama = "prune MINE --ratio 0.5 --target llama.cpp --bits 8 --out small"
+    for_llama = "prune MINE --ratio 0.5 --target Llama.CPP --bits 8 --out small"
     assert "quantiser of its own" in run(for_llama, status=1)
     unfitted = "prune MINE --drop-blocks 0.3 --effort high --refit false --out small"
     assert "refit" in run(unfitted, status=1)
+
+
+def test_data_that_is_not_needed_is_pointed_out(run, capsys):
+    line = "sparsify mine.py:model --data mine.py:data --importance l1 --sparsity 0.5 --out sparse"
+    with pytest.raises(SystemExit):
+        main(line.split())
+    assert "is not read" in " ".join(capsys.readouterr().err.split())

@@ -127,3 +127,10 @@ def test_widths_that_are_cut_after_the_experts_are_not_left_alone():
         net("dense"), torch.randn(2, 5, 8), ratio=0.5, kinds=["hidden", "experts"]
     )
     assert report.plan.cuts[-1].keep and not report.plan.cuts[-1].keep.keys() & report.left_alone
+
+
+def test_a_budget_says_that_it_leaves_the_experts_of_a_list():
+    model = net("list")
+    with pytest.warns(UserWarning, match="all stay"):
+        prunus.prune(model, X, keep_params=0.8, kinds=["experts", "hidden"])
+    assert len(model[1].experts) == 8
