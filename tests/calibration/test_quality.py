@@ -15,7 +15,8 @@ from torch import nn
 
 import prunus
 from prunus.calibration.baseline import Baseline, Seen
-from prunus.calibration.quality import Quality, _Tally
+from prunus.calibration.quality import Quality
+from prunus.calibration.tally import Tally
 
 HELD = 4  # of eight batches
 
@@ -128,9 +129,9 @@ def test_a_nearer_model_with_a_higher_perplexity_is_worse():
 def test_a_model_agrees_with_itself_where_its_top_scores_are_tied():
     logits = {"logits": torch.randint(3, (64, 500)).float()}
     baseline = Baseline(Seen(logits), frozenset(["logits"]))
-    tally = _Tally()
-    tally.add(Seen(logits), baseline, None)
-    assert tally.sums["same"] == 64
+    tally = Tally()
+    tally.add_answers(logits["logits"], baseline.answers["logits"], [])
+    assert tally.top1() == 1
 
 
 def test_a_held_out_piece_may_be_one_value():

@@ -191,6 +191,19 @@ def assert_near(fast, model, *args, tolerance=1e-4):
         assert_close(fast(*args), model(*args), tolerance)
 
 
+def assert_follows(fast, model, other, x, operator):
+    assert_near(fast, model, x, tolerance=2e-2)
+    model.load_state_dict(other.state_dict())
+    assert_near(fast, model, x, tolerance=2e-2)
+    assert any(operator in name for name in operators(fast))
+
+
+def assert_nan_stays_in_its_sample(fast, x):
+    x[1].view(-1)[0] = torch.nan
+    assert tensors_in(fast(x))[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
+    assert fast.compilations == 1
+
+
 OPTIONS = [{"bits": 8}, {"bits": 8, "activations": "dynamic"}, {"bits": 4}]
 
 
@@ -285,15 +298,10 @@ def test_onednn_runs_the_layers_where_it_is_faster(kernels, kind, request, monke
     x = torch.randn(shape)
     model, other = (quantized(build(), x, data=[x]) for _ in range(2))
     for fast in prunus.compile(model), prunus.compile(model):  # the second is from the disk
-        assert_near(fast, model, x, tolerance=2e-2)
-        model.load_state_dict(other.state_dict())
-        assert_near(fast, model, x, tolerance=2e-2)
-        assert any("onednn_q" in name for name in operators(fast))
+        assert_follows(fast, model, other, x, "onednn_q")
     if kind == "linear":
         assert_near(fast, add_lora(model, "a", ["first", "second"]), x, tolerance=2e-2)
-    x[1].view(-1)[0] = torch.nan
-    assert tensors_in(fast(x))[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
-    assert fast.compilations == 1
+    assert_nan_stays_in_its_sample(fast, x)
 
 
 @pytest.fixture
@@ -337,9 +345,7 @@ def test_other_cpus_multiply_in_integers_and_stay_live(other_cpu, options, place
     for name, rank in ("a", 2), ("b", 5):
         add_lora(model, name, ["first", "second"], rank)
         assert_near(fast, model, x, tolerance=tolerance)
-    x[1, 0, 0] = torch.nan
-    assert fast(x)[0].flatten(1).isnan().any(1).tolist() == [False, True, False]
-    assert fast.compilations == 1
+    assert_nan_stays_in_its_sample(fast, x)
 
 
 def test_other_cpus_convolve_in_integers(other_cpu):
@@ -347,13 +353,9 @@ def test_other_cpus_convolve_in_integers(other_cpu):
     x = torch.randn(3, 3, 21, 21)
     model, other = (quantized(residual_network(), x, data=[x * size]) for size in (1, 2))
     fast = prunus.compile(model, dynamic=[0])
-    assert_near(fast, model, x, tolerance=2e-2)
-    model.load_state_dict(other.state_dict())
+    assert_follows(fast, model, other, x, "onednn_qconv")
     assert_near(fast, model, x[:2], tolerance=2e-2)
-    assert any("onednn_qconv" in name for name in operators(fast))
-    x[1, 0, 0, 0] = torch.nan
-    assert fast(x).flatten(1).isnan().any(1).tolist() == [False, True, False]
-    assert fast.compilations == 1
+    assert_nan_stays_in_its_sample(fast, x)
 
 
 @pytest.mark.parametrize("fault", ["slow", "wrong", "missing"])

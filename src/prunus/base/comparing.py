@@ -16,30 +16,36 @@ from prunus.base.running import Watcher
 HALF = (torch.float16, torch.bfloat16)
 
 
-def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
+def difference(
+    got: Sequence[Tensor], want: Sequence[Tensor], order: float = math.inf, least: float = 1e-30
+) -> float:
     """The largest error of any tensor, as a share of that tensor's largest wanted value.
 
-    It is infinite if shapes or integers differ, or a NaN or an infinity does.
+    With ``order=2``, both are norms. A wanted value counts as ``least`` if it is smaller. The
+    result is infinite if shapes or integers differ, or a NaN or an infinity does.
     """
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in want]:
         return math.inf
-    return max(map(_difference, got, want), default=0.0)
+    return max(
+        (_difference(*pair, order, least) for pair in zip(got, want, strict=True)), default=0.0
+    )
 
 
-def _difference(got: Tensor, want: Tensor) -> float:
+def _difference(got: Tensor, want: Tensor, order: float, least: float) -> float:
     if want.is_meta or not want.numel():
         return 0.0
     got, want = got.to_dense(), want.to_dense()
     if torch.equal(got, want):
         return 0.0
     is_inexact = want.is_floating_point() or want.is_complex()
-    if not is_inexact or not same_where_not_finite(got, want):
+    if not is_inexact or not _same_where_not_finite(got, want):
         return math.inf
     got, want = (upcast(tensor).nan_to_num(0, 0, 0) for tensor in (got, want))
-    return float((got - want).abs().max() / want.abs().max().clamp(min=1e-30))
+    error, size = (torch.linalg.vector_norm(each, order) for each in (got - want, want))
+    return float(error / size.clamp(min=least))
 
 
-def same_where_not_finite(got: Tensor, want: Tensor) -> bool:
+def _same_where_not_finite(got: Tensor, want: Tensor) -> bool:
     odd = ~(got.isfinite() & want.isfinite())
     return bool(((got == want) | (got.isnan() & want.isnan()))[odd].all())
 

@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from prunus.base.dims import Dims
+
 Activations = Literal["float", "dynamic", "static"]
 
 MAX_GROUP_SIZE = 4096
@@ -39,13 +41,11 @@ class Scheme:
         return (-127, 127) if self.activations == "float" else (-63, 63)
 
     def matrix(self, weight: Tensor) -> Tensor:
-        columns = math.prod(weight.shape[dim] for dim in self.inputs)
-        return weight.movedim(self.inputs, self._last).reshape(-1, columns)
+        return Dims((), self.inputs).as_matrix(weight)
 
     def unfolded(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
         """The inverse of ``matrix``."""
-        columns = [shape[dim] for dim in self.inputs]
-        return matrix.reshape(*self.rows(shape), *columns).movedim(self._last, self.inputs)
+        return Dims((), self.inputs).from_matrix(matrix, shape)
 
     def grouped(self, matrix: Tensor) -> Tensor:
         """As (rows, groups, columns of a group). Zeros fill up the last group."""
@@ -74,10 +74,6 @@ class Scheme:
 
     def nbytes(self, shape: Sequence[int]) -> int:
         return sum(math.prod(size) * dtype.itemsize for size, dtype in self.layout(shape).values())
-
-    @property
-    def _last(self) -> tuple[int, ...]:
-        return tuple(range(-len(self.inputs), 0))
 
     @staticmethod
     def from_json(data: dict[str, Any], shape: Sequence[int]) -> Scheme:

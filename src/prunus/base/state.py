@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -44,6 +44,18 @@ def count_parameters(model: nn.Module) -> int:
 def count_bytes(model: nn.Module) -> int:
     """Of the parameters, as they are stored."""
     return sum(map(stored_bytes, model.parameters()))
+
+
+def misfit(names: Iterable[str], own: Mapping[str, Any], stored: Mapping[str, Any]) -> str | None:
+    """The first of these tensors whose shape is not the stored one, as part of a sentence."""
+    for name in names:
+        here, there = (
+            tuple(getattr(each[name], "shape", ())) if name in each else "absent"
+            for each in (own, stored)
+        )
+        if here != there:
+            return f"{name} is {here} here and {there}"
+    return None
 
 
 def point_at(tensor: Tensor, values: Tensor) -> None:

@@ -104,16 +104,20 @@ def _copied(item: Any) -> Any:
 
 
 def _is_blank(batches: list[list[Tensor]]) -> bool:
-    values: dict[int, set[float]] = defaultdict(set)
+    """Whatever was fitted to such data would ruin the model."""
+    values: dict[tuple[int, int], set[float]] = defaultdict(set)
     for tensors in batches:
         if not tensors:  # a function of the model, whose inputs are out of sight
             return False
         for place, tensor in enumerate(tensors):
             if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
                 return False
-            values[place].update(tensor.unique()[:2].tolist())
-            if len(values[place]) > 1:
-                return False
+            # A blank image has another value in each channel once it is normalised.
+            is_image = tensor.dim() > 3 and math.prod(tensor.shape[2:]) > 1
+            for channel, part in enumerate(tensor.unbind(1) if is_image else [tensor]):
+                values[place, channel].update(part.unique()[:2].tolist())
+                if len(values[place, channel]) > 1:
+                    return False
     return True
 
 

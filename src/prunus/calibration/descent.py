@@ -13,7 +13,7 @@ from torch import Tensor
 from prunus.base.comparing import upcast
 from prunus.base.out_of_memory import note_if_out_of_memory
 from prunus.base.ranks import Ranks
-from prunus.calibration.gradients import NoGradient
+from prunus.calibration.gradients import NoGradient, on_all_ranks
 
 WARM_UP = 10  # steps
 
@@ -53,17 +53,14 @@ def descend(
         schedule.step()
 
 
-def on_all_ranks(ranks: Ranks, what: str, work: Callable[[], T]) -> T:
-    """The model's own code may fail outside its usual call, or have no gradient. Then all raise."""
-    result, problem = [], None
-    try:
-        result.append(work())
-    except Exception as error:
-        note_if_out_of_memory(error)
-        problem = f"{what}: {error}"
-    for each in filter(None, ranks.gather(problem)):
-        raise NoGradient(each)
-    return result[0]
+def attempt(ranks: Ranks, what: str, work: Callable[[], T]) -> T:
+    """The model's own code may fail outside its usual call. That counts as having no gradient."""
+    with on_all_ranks(ranks):
+        try:
+            return work()
+        except Exception as error:
+            note_if_out_of_memory(error)
+            raise NoGradient(f"{what}: {error}") from error
 
 
 def _size(tensor: Tensor) -> float:

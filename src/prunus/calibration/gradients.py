@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from prunus.base.comparing import upcast
 from prunus.base.errors import PrunusError
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.out_of_memory import note_if_out_of_memory
+from prunus.base.ranks import Ranks
 from prunus.base.widening import Widening, widening
 from prunus.calibration.data import Batch, Progress, real_positions, reporting_padding, silent
 from prunus.calibration.distances import Logits, compared
@@ -29,6 +30,18 @@ Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch as it
 
 class NoGradient(PrunusError):
     """The model runs, but cannot be differentiated."""
+
+
+@contextmanager
+def on_all_ranks(ranks: Ranks) -> Iterator[None]:
+    """If any rank has no gradient in this block, all raise."""
+    problem = None
+    try:
+        yield
+    except NoGradient as error:
+        problem = str(error)
+    for each in filter(None, ranks.gather(problem)):
+        raise NoGradient(each)
 
 
 def backpropagate(

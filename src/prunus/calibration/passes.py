@@ -21,7 +21,7 @@ from prunus.calibration.baseline import run
 from prunus.calibration.consumers import Consumers
 from prunus.calibration.data import Batch, Progress, silent
 from prunus.calibration.distances import Logits, logits_of
-from prunus.calibration.gradients import Loss, NoGradient, backpropagate
+from prunus.calibration.gradients import Loss, NoGradient, backpropagate, on_all_ranks
 from prunus.calibration.layers import Layer
 from prunus.calibration.lockstep import Visitor, lockstep
 from prunus.calibration.memory import (
@@ -190,16 +190,10 @@ class Calibration:
         return remembered([options, given, answer, dict(self.model.named_parameters())], work)
 
     def _backpropagate(self, batches: list[Batch], **options: Any) -> None:
-        """If any rank has no gradient, all raise."""
-        problem = None
         if self.loss is None:
             options["logits"] = self.logits
-        try:
+        with on_all_ranks(self.ranks):
             backpropagate(self.model, batches, loss=self.loss, progress=self.progress, **options)
-        except NoGradient as error:
-            problem = str(error)
-        for each in filter(None, self.ranks.gather(problem)):
-            raise NoGradient(each)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -18,7 +18,7 @@ from prunus.base.sampling import spread
 from prunus.base.state import point_at
 from prunus.calibration.baseline import Baseline, Seen, run
 from prunus.calibration.data import Batch
-from prunus.calibration.descent import descend, on_all_ranks, trainable_copies
+from prunus.calibration.descent import attempt, descend, trainable_copies
 from prunus.calibration.distances import Logits, compared, divergence
 from prunus.calibration.gradients import NoGradient, backpropagate
 from prunus.calibration.passes import Calibration
@@ -46,7 +46,7 @@ def polish(calibration: Calibration, dense: nn.Module, batches: list[Batch]) -> 
         for name, tensor in old.items():  # undone as the model is handed back
             point_at(tensor, new[name].detach().to(tensor.dtype, copy=True))
         work = partial(_gradients, calibration, dense, batch, new)
-        return on_all_ranks(ranks, "The norms and biases were not tuned", work)
+        return attempt(ranks, "The norms and biases were not tuned", work)
 
     try:
         with opened(model, Watcher()):

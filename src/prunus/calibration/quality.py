@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
 from prunus.base.nested import leaves, map_leaves
 from prunus.base.ranks import ALONE, Ranks
 from prunus.calibration.baseline import Baseline, Seen, run, running
-from prunus.calibration.data import Batch, Progress, real_positions, silent
-from prunus.calibration.distances import Logits, compared, real_rows
+from prunus.calibration.data import Batch, Progress, silent
+from prunus.calibration.distances import Logits, compared
+from prunus.calibration.tally import Tally, finite, real_tokens
 
 Measure = Literal["top-1 agreement", "perplexity", "rank correlation", "relative error"]
 
 STAGE = "Measuring quality"
-NARROWEST_EMBEDDING = 32  # for a plain tensor, which has no name to go by
-FEWEST_EMBEDDINGS, MOST_EMBEDDINGS = 4, 1024
 # Past these, a model is ruined. So is a classifier that is nearer to chance than to the dense one.
 PERPLEXITY_FACTOR, LEAST_CORRELATION, LARGEST_ERROR = 2.0, 0.7, 0.5
 
@@ -69,7 +65,7 @@ class DenseAnswers:
         self.progress, self.held_out = progress, held_out
         self._baselines: list[Baseline] = []
         self._tokens: list[Tensor | None] = []
-        self._dense = _Tally()
+        self._dense = Tally()
         is_causal = None
         for batch in self._announced():
             seen, ids = _run_noting_tokens(model, batch)
@@ -79,20 +75,20 @@ class DenseAnswers:
                 self.logits = logits | {next(iter(compared(seen.output)))}
             self._baselines.append(Baseline(seen, self.logits))
             self._tokens.append(ids if is_causal else None)
-            self._dense.add(seen, self._baselines[-1], self._tokens[-1])
+            _add(self._dense, seen, self._baselines[-1], self._tokens[-1])
         self._dense.merge(ranks)
 
     def measure(self, model: nn.Module) -> Quality | None:
         """None for a model without floating-point outputs. Every rank must call this."""
-        tally = _Tally()
+        tally = Tally()
         for index, batch in enumerate(self._announced()):
-            tally.add(run(model, batch), self._baselines[index], self._tokens[index])
+            _add(tally, run(model, batch), self._baselines[index], self._tokens[index])
         tally.merge(self.ranks)
         if not self._dense.sums["samples"]:
             return None
         measure, before, after, agreement, ruined = _verdict(self._dense, tally)
         samples = int(self._dense.sums["samples"])
-        distance = _finite(tally.sums["distance"] / tally.sums["batches"])
+        distance = finite(tally.sums["distance"] / tally.sums["batches"])
         return Quality(measure, before, after, samples, ruined, agreement, self.held_out, distance)
 
     def _announced(self) -> Iterator[Batch]:
@@ -103,127 +99,40 @@ class DenseAnswers:
             self.progress(STAGE, len(self.batches), len(self.batches))
 
 
-class _Tally:
-    """Sums over the batches, for all the measures that the outputs allow."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = defaultdict(float)
-        self.embeddings: list[Tensor] = []
-
-    def add(self, seen: Seen, baseline: Baseline, ids: Tensor | None) -> None:
-        sums, outputs = self.sums, compared(seen.output)
-        sums["batches"] += 1
-        sums["distance"] += float(baseline.distance(seen.output))
-        for shape in list(baseline.shapes.values())[:1]:
-            sums["samples"] += shape[0] if shape else 1
-        for key, want in baseline.values.items():
-            got = outputs.get(key)
-            if got is None or got.shape != baseline.shapes[key]:
-                got = torch.zeros(baseline.shapes[key], device="cpu")
-            got = real_rows(got, baseline.masks)
-            if key in baseline.classes:
-                sums["same"] += int((got.argmax(1).cpu() == baseline.answers[key]).sum())
-                sums["predictions"] += len(got)
-                sums["by chance"] += len(got) / got.shape[1]
-            else:
-                want = real_rows(want, baseline.masks).double().nan_to_num(0, 0, 0)
-                error = got.cpu().double().nan_to_num(math.nan, 0, 0) - want
-                sums["error"] += float(error.square().sum())
-                sums["energy"] += float(want.square().sum())
-        if ids is not None:
-            self._add_tokens(next(iter(outputs.values())), ids, baseline.masks)
-        elif not baseline.classes:
-            vectors = embeddings_of(seen.output, baseline.masks)
-            self.embeddings += [] if vectors is None else [vectors]
-
-    def _add_tokens(self, scores: Tensor, ids: Tensor, masks: list[Tensor]) -> None:
-        real = _real(ids, masks)
-        self.sums["tokens"] += int((real[:, 1:] & real[:, :-1]).sum())
-        for row, tokens, counts in zip(scores, ids, real, strict=True):
-            losses = F.cross_entropy(row[:-1].float(), tokens[1:].to(row.device), reduction="none")
-            self.sums["surprise"] += float(losses.cpu()[counts[1:] & counts[:-1]].sum())
-
-    def merge(self, ranks: Ranks) -> None:
-        everyones = ranks.gather((dict(self.sums), self.embeddings))
-        self.sums, self.embeddings = defaultdict(float), []
-        for sums, embeddings in everyones:
-            self.embeddings += embeddings
-            for key, value in sums.items():
-                self.sums[key] += value
-
-    def perplexity(self) -> float:
-        return math.exp(min(_finite(self.sums["surprise"] / self.sums["tokens"]), 700))
+def _add(tally: Tally, seen: Seen, baseline: Baseline, ids: Tensor | None) -> None:
+    """One batch, for all the measures that its outputs allow."""
+    outputs, masks = compared(seen.output), baseline.masks
+    tally.sums["batches"] += 1
+    tally.sums["distance"] += float(baseline.distance(seen.output))
+    for shape in list(baseline.shapes.values())[:1]:
+        tally.sums["samples"] += shape[0] if shape else 1
+    for key, want in baseline.values.items():
+        got = outputs.get(key)
+        if got is None or got.shape != baseline.shapes[key]:
+            got = torch.zeros(baseline.shapes[key], device="cpu")
+        if key in baseline.classes:
+            tally.add_answers(got, baseline.answers[key], masks)
+        else:
+            tally.add_error(got, want, masks)
+    if ids is not None:
+        tally.add_tokens(next(iter(outputs.values())), ids, masks)
+    elif not baseline.classes:
+        tally.add_embeddings(seen.output, masks)
 
 
-def _verdict(dense: _Tally, ours: _Tally) -> tuple[Measure, float, float, float, bool]:
+def _verdict(dense: Tally, ours: Tally) -> tuple[Measure, float, float, float, bool]:
     """The measure, its value before and after, the agreement, and whether the model is ruined."""
-    sums = ours.sums
-    if sums["predictions"]:
-        same, by_chance = (sums[key] / sums["predictions"] for key in ("same", "by chance"))
-        if not sums["tokens"]:
-            return "top-1 agreement", 1.0, same, same, same < (1 + by_chance) / 2
-        before, after = dense.perplexity(), ours.perplexity()
+    same, by_chance = ours.top1(), ours.top1_by_chance()
+    before, after = dense.perplexity(), ours.perplexity()
+    if same is not None and before and after:
         return "perplexity", before, after, same, after > PERPLEXITY_FACTOR * before
-    correlation = rank_correlation(dense.embeddings, ours.embeddings)
+    if same is not None and by_chance:
+        return "top-1 agreement", 1.0, same, same, same < (1 + by_chance) / 2
+    correlation = ours.rank_correlation(dense)
     if correlation is not None:
         return "rank correlation", 1.0, correlation, correlation, correlation < LEAST_CORRELATION
-    error = _finite(math.sqrt(sums["error"] / (sums["energy"] or 1)))
+    error = ours.relative_error()
     return "relative error", 0.0, error, max(1 - error, 0.0), error > LARGEST_ERROR
-
-
-def _finite(loss: float) -> float:
-    """JSON has no infinity, and NaN is as bad as it gets."""
-    return loss if math.isfinite(loss) else 1e300
-
-
-def embeddings_of(output: Any, masks: list[Tensor]) -> Tensor | None:
-    """A vector for each sample, if the output is one that people compare samples by."""
-    if isinstance(output, Tensor):
-        is_wide = output.dim() == 2 and output.shape[1] >= NARROWEST_EMBEDDING
-        return output.float().cpu() if is_wide and output.is_floating_point() else None
-    items = output.items() if isinstance(output, Mapping) else ()
-    named = {str(key): value for key, value in items if isinstance(value, Tensor)}
-    for key, tensor in named.items():
-        if tensor.dim() == 2 and key.endswith(("embedding", "embeddings", "embeds")):
-            return tensor.float().cpu()
-    states = named.get("last_hidden_state")
-    if states is not None and states.dim() == 3:
-        real = _real(states, masks)[..., None]
-        return states.float().cpu().masked_fill(~real, 0).sum(1) / real.sum(1).clamp(min=1)
-    return named["pooler_output"].flatten(1).float().cpu() if "pooler_output" in named else None
-
-
-def rank_correlation(dense: list[Tensor], ours: list[Tensor]) -> float | None:
-    """Spearman's, between the two models' cosine similarities of all pairs of samples."""
-    if [each.shape for each in dense] != [each.shape for each in ours]:
-        return None
-    if sum(map(len, dense)) < FEWEST_EMBEDDINGS or len({each.shape[1] for each in dense}) > 1:
-        return None
-    theirs, mine = _similarity_ranks(dense), _similarity_ranks(ours)
-    if not theirs.std() > 0:
-        return None
-    return float(torch.corrcoef(torch.stack([theirs, mine]))[0, 1].nan_to_num(0))
-
-
-def _similarity_ranks(embeddings: list[Tensor]) -> Tensor:
-    """Ties share their mean rank."""
-    vectors = F.normalize(torch.cat(embeddings)[:MOST_EMBEDDINGS].double().nan_to_num(0, 0, 0))
-    rows, columns = torch.triu_indices(len(vectors), len(vectors), 1, device="cpu")
-    similarities = (vectors @ vectors.T)[rows, columns].round(decimals=12)
-    _, places, counts = similarities.unique(return_inverse=True, return_counts=True)
-    ranks: Tensor = counts.cumsum(0) - counts.double() / 2
-    return ranks[places]
-
-
-def _real(tensor: Tensor, masks: list[Tensor]) -> Tensor:
-    """For a tensor that starts with (batch, tokens), where it holds no padding."""
-    shape = tuple(tensor.shape[:2])
-    real = real_positions(masks, shape)
-    return (
-        torch.ones(shape, dtype=torch.bool, device="cpu")
-        if real is None
-        else real.view(shape).cpu()
-    )
 
 
 def _token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -251,7 +160,7 @@ def _run_noting_tokens(model: nn.Module, batch: Batch) -> tuple[Seen, Tensor | N
 
 def _is_causal(model: nn.Module, batch: Batch, seen: Seen, ids: Tensor) -> bool:
     """Only then is there a perplexity: another last token leaves the earlier scores alone."""
-    real, before = _real(ids, seen.masks), next(iter(compared(seen.output).values()))
+    real, before = real_tokens(ids, seen.masks), next(iter(compared(seen.output).values()))
     row = int(real.sum(1).argmax())
     positions = real[row].nonzero()[:, 0].tolist()
     if len(positions) < 2:

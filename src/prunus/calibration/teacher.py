@@ -11,13 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.copies import shared_copy
+from prunus.base.errors import PrunusError
 from prunus.base.parking import can_park, parked
+from prunus.calibration.passes import Calibration
 from prunus.calibration.stages import find_stages
-from prunus.tracing.tape import Run
 
 
-def dense_copy(model: nn.Module, run: Run) -> nn.Module:
-    copy = shared_copy(model)
+def dense_copy(calibration: Calibration) -> nn.Module | None:
+    """None, with a note, if the model cannot be copied."""
+    try:
+        copy = shared_copy(calibration.model)
+    except PrunusError as error:
+        calibration.note(f"The cut model was not fitted to the dense one: {error}")
+        return None
+    run = calibration.findings.tape.runs[0]
     weights = {n: each for n, each in copy.named_parameters() if _is_matrix(each)}
     stages: list[_ParkedStage] = []
     for stage in find_stages(run, (), ()) if weights else ():

@@ -26,7 +26,7 @@ from prunus.base.state import join, named_tensors, point_at
 from prunus.base.stream.journal import Journal, Task
 from prunus.base.widening import Widening, widening
 from prunus.calibration.data import Batch, reporting_padding
-from prunus.calibration.descent import descend, on_all_ranks, trainable_copies
+from prunus.calibration.descent import attempt, descend, trainable_copies
 from prunus.calibration.distances import relative_error
 from prunus.calibration.gradients import NoGradient
 from prunus.calibration.passes import Calibration
@@ -231,14 +231,14 @@ class _Pupil:
 
     def _learn(self, lessons: list[_Lesson], steps: int, rate: float) -> None:
         def gradients(lesson: _Lesson | None) -> list[Tensor]:
-            return self._on_all_ranks(partial(self._gradients, lesson))
+            return self._attempt(partial(self._gradients, lesson))
 
         descend(list(self.new.values()), lessons, gradients, steps, rate, self.ranks)
 
-    def _on_all_ranks(self, work: Callable[[], T]) -> T:
+    def _attempt(self, work: Callable[[], T]) -> T:
         what = f"{next(iter(self.modules))} cannot be trained by itself"
         with widening(self.old.values()):
-            return on_all_ranks(self.ranks, what, work)
+            return attempt(self.ranks, what, work)
 
     def _gradients(self, lesson: _Lesson | None) -> list[Tensor]:
         parameters = list(self.new.values())
@@ -250,7 +250,7 @@ class _Pupil:
         return [gradient.to_dense() for gradient in found]
 
     def _mean_loss(self, lessons: list[_Lesson]) -> float:
-        own = self._on_all_ranks(lambda: [float(self._loss(lesson)) for lesson in lessons])
+        own = self._attempt(lambda: [float(self._loss(lesson)) for lesson in lessons])
         losses = [loss for each in self.ranks.gather(own) for loss in each]
         return math.fsum(losses) / max(len(losses), 1)
 

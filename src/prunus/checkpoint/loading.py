@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.state import named_tensors
+from prunus.base.state import misfit, named_tensors
 from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.manifest import MANIFEST, Manifest
@@ -103,10 +103,7 @@ def _fitting(path: Path, manifest: Manifest) -> Iterator[None]:
 
 def _require_match(model: nn.Module, values: Mapping[str, Tensor], manifest: Manifest) -> None:
     own, may_differ = named_tensors(model), transient_tensors(model).union(manifest.transient)
-    for name in own | dict(values):
-        here, there = (tuple(x[name].shape) if name in x else "absent" for x in (own, values))
-        unfilled = name in own and own[name].is_meta
-        if here != there and (name not in may_differ or unfilled):
-            raise PrunusError(
-                f"This was made for another model: {name} is {here} here and {there} in the folder"
-            )
+    may_differ -= {name for name, tensor in own.items() if tensor.is_meta}
+    names = [name for name in own | dict(values) if name not in may_differ]
+    if problem := misfit(names, own, values):
+        raise PrunusError(f"This was made for another model: {problem} in the folder")

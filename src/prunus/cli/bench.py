@@ -83,8 +83,8 @@ def _first_call(call: Callable[[], Any], wanted: Any) -> dict[str, float]:
     start = time.perf_counter()
     got = call()
     duration = time.perf_counter() - start
-    results = ([x.cpu().double() for x in tensors_in(each)] for each in (got, wanted))
-    error = min(difference(*results), sys.float_info.max)  # JSON has no infinity
+    ours, theirs = ([x.cpu().double() for x in tensors_in(each)] for each in (got, wanted))
+    error = min(difference(ours, theirs), sys.float_info.max)  # JSON has no infinity
     return {"first_call_s": duration, "error": error}
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
@@ -18,8 +15,8 @@ from prunus.base.memory import LiveBytes
 from prunus.base.nested import tensors_in
 from prunus.base.quantized import stored_bytes
 from prunus.base.timing import Timing
-from prunus.calibration.distances import find_logits
-from prunus.calibration.quality import embeddings_of, rank_correlation
+from prunus.calibration.distances import find_logits, real_rows
+from prunus.calibration.tally import Tally
 from prunus.cli import output
 from prunus.libraries.data.batches import FolderClass, LabelledBatch
 from prunus.libraries.opening import Opened
@@ -51,9 +48,8 @@ def quality(
     dense: Opened, pruned: Opened, batches: Sequence[LabelledBatch], progress: output.OnProgress
 ) -> dict[str, dict[str, float]]:
     """Figures under ``dense``, ``pruned`` and ``agreement``, as far as the data allows them."""
-    sums: dict[str, float] = defaultdict(float)
+    theirs, ours = Tally(), Tally()
     classes: list[Tensor] = []
-    embeddings: tuple[list[Tensor], list[Tensor]] = [], []
     for done, batch in enumerate(batches, 1):
         results = [_result(opened, batch.call) for opened in (dense, pruned)]
         want, are_scores = _main_output(dense, results[0])
@@ -64,40 +60,39 @@ def quality(
                 "Compare a model with one that was pruned from it."
             )
         arguments = getattr(batch.call, "kwargs", {})
-        if is_causal(dense.model) and "input_ids" in arguments:
-            _add_losses(sums, {"dense": want, "pruned": got}, arguments)
-        if want.dim() == 2 and batch.labels:
-            classes.append(torch.stack([want.argmax(1), got.argmax(1)]).cpu())
         mask = arguments.get("decoder_attention_mask", arguments.get("attention_mask"))
+        masks = [] if mask is None else [mask != 0]
         if done == 1:
             may_embed = not find_logits(results[0])
-        for found, each in zip(embeddings, results if may_embed else (), strict=False):
-            vectors = embeddings_of(each, [] if mask is None else [mask != 0])
-            found.extend([] if vectors is None else [vectors])
-        if mask is not None and want.dim() > 2 and mask.shape == want.shape[:2]:
-            want, got = want[mask.bool()], got[mask.bool()]
-        sums["error"] += float((got - want).square().sum())
-        sums["energy"] += float(want.square().sum())
+        for tally, result, scores in zip((theirs, ours), results, (want, got), strict=True):
+            if is_causal(dense.model) and "input_ids" in arguments:
+                tally.add_tokens(scores, arguments["input_ids"], masks)
+            if may_embed:
+                tally.add_embeddings(result, masks)
+        ours.add_error(got, want, masks)
         if are_scores and want.dim() in (2, 3) and want.shape[-1] > 1:
-            sums["same"] += int((got.argmax(-1) == want.argmax(-1)).sum())
-            sums["predictions"] += want[..., 0].numel()
+            ours.add_answers(got, real_rows(want, masks).argmax(1), masks)
+        if want.dim() == 2 and batch.labels:
+            classes.append(torch.stack([want.argmax(1), got.argmax(1)]).cpu())
         progress("Scoring", done, len(batches))
-    result: dict[str, dict[str, float]] = {"dense": {}, "pruned": {}, "agreement": {}}
-    if sums["energy"]:
-        result["agreement"]["relative_error"] = math.sqrt(sums["error"] / sums["energy"])
-    if sums["predictions"]:
-        result["agreement"]["top1"] = sums["same"] / sums["predictions"]
-    correlation = rank_correlation(*embeddings)
-    if correlation is not None:
-        result["agreement"]["rank_correlation"] = correlation
     labels = _class_indices(dense, batches, want.shape[-1]) if classes else None
-    for row, side in enumerate(("dense", "pruned")):
-        if sums["tokens"]:
-            result[side]["perplexity"] = math.exp(min(sums[side] / sums["tokens"], 700))
-        if labels is not None:
-            hits = torch.cat(classes, 1)[row] == labels
-            result[side]["accuracy"] = int(hits.sum()) / int((labels >= 0).sum())
-    return result
+    accuracies: list[float | None] = [None, None]
+    if labels is not None:
+        hits = (torch.cat(classes, 1) == labels).sum(1)
+        accuracies = (hits.double() / (labels >= 0).sum()).tolist()
+    return {
+        "dense": _known(perplexity=theirs.perplexity(), accuracy=accuracies[0]),
+        "pruned": _known(perplexity=ours.perplexity(), accuracy=accuracies[1]),
+        "agreement": _known(
+            relative_error=ours.relative_error() if ours.sums["energy"] else None,
+            top1=ours.top1(),
+            rank_correlation=ours.rank_correlation(theirs),
+        ),
+    }
+
+
+def _known(**figures: float | None) -> dict[str, float]:
+    return {name: figure for name, figure in figures.items() if figure is not None}
 
 
 def _result(opened: Opened, call: Call) -> Any:
@@ -116,17 +111,6 @@ def _main_output(opened: Opened, result: Any) -> tuple[Tensor, bool]:
     if not floats:
         raise PrunusError(f"{opened.name} returns no floating-point tensor to compare.")
     return floats[0].float(), isinstance(result, Tensor) and result.dim() == 2
-
-
-def _add_losses(sums: dict[str, float], logits: dict[str, Tensor], arguments: Any) -> None:
-    ids = arguments["input_ids"]
-    mask = arguments.get("attention_mask", torch.ones_like(ids)).bool()
-    scored = mask[:, 1:] & mask[:, :-1]
-    sums["tokens"] += int(scored.sum())
-    for side, scores in logits.items():
-        sums[side] += float(
-            cross_entropy(scores[:, :-1][scored], ids[:, 1:][scored], reduction="sum")
-        )
 
 
 def _class_indices(opened: Opened, batches: Sequence[LabelledBatch], count: int) -> Tensor | None:

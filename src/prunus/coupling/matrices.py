@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prunus.base.dims import Dims
 from prunus.tracing.algebra.axes import Axis, find
 from prunus.tracing.tape import Node, Role, Value
 
@@ -31,30 +31,6 @@ class Window:
         ):
             x = x.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]
         return x.movedim(1, len(self.kernel) + 1)
-
-
-@dataclass(frozen=True)
-class Dims:
-    """Where a tensor has its stack of separate matrices, and its features."""
-
-    stack: tuple[int, ...]
-    features: tuple[int, ...]
-
-    def arrange(self, tensor: Tensor) -> Tensor:
-        """A view with the stack first and the features last."""
-        front, back = range(len(self.stack)), range(-len(self.features), 0)
-        return tensor.movedim((*self.stack, *self.features), (*front, *back))
-
-    def as_matrix(self, weight: Tensor) -> Tensor:
-        """A row for each output and a column for each input."""
-        columns = math.prod(weight.shape[dim] for dim in self.features)
-        return self.arrange(weight).reshape(-1, columns)
-
-    def from_matrix(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
-        weight = torch.empty(shape, dtype=matrix.dtype, device=matrix.device)
-        arranged = self.arrange(weight)
-        arranged.copy_(matrix.reshape(arranged.shape))
-        return weight
 
 
 @dataclass(frozen=True, eq=False)

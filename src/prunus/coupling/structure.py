@@ -166,6 +166,12 @@ class Structure:
                 mask[member.positions[gone].flatten()] = False
         return {key: mask.nonzero().flatten() for key, mask in masks.items()}
 
+    def shapes_after(self, keep: Mapping[str, Any]) -> dict[str, list[int]]:
+        shapes = {tensor: list(shape) for tensor, shape in self.shapes.items()}
+        for (tensor, dim), kept in self.kept_positions(keep).items():
+            shapes[tensor][dim] = len(kept)
+        return shapes
+
     def to_json(self) -> dict[str, Any]:
         return {
             "groups": [

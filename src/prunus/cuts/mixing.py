@@ -14,7 +14,7 @@ from prunus.calibration.scores import Scores
 from prunus.coupling.selection import Ratio, Selectors, as_list, check_ratio
 from prunus.coupling.structure import KINDS, Counts, Kind
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.blocks.naming import resolve, touching
+from prunus.cuts.blocks.naming import selected, touching
 from prunus.cuts.blocks.stubbing import outermost
 from prunus.cuts.depth.choosing import Candidates
 from prunus.cuts.depth.ranking import Ranking
@@ -64,10 +64,10 @@ class Depth:
             capped = set(caps_of(analysis, max_ratio))
         elif max_ratio is not None:
             share = check_ratio(max_ratio, "max_ratio")
-        selected = _selected(analysis, whole_layers, only, ignore, capped)
-        self.candidates = Candidates(analysis, selected)
-        units = analysis.depth.layers if whole_layers else analysis.depth.by_name
-        self.most = min(len(self.candidates.stubs), math.floor(share * len(units) + 1e-9))
+        allowed = _allowed(analysis, only, ignore, capped)
+        self.candidates = Candidates(analysis, analysis.depth.units(whole_layers, allowed))
+        total = len(analysis.depth.units(whole_layers))
+        self.most = min(len(self.candidates.stubs), math.floor(share * total + 1e-9))
         self._ranking: Ranking | None = None
 
     def least(self, target: Target, choices: Choices) -> int:
@@ -155,26 +155,17 @@ class Depth:
         return cost.given({atom: atoms.sizes[atom] for atom in fixed})
 
     def _scores_without(self, units: Sequence[str], scores: Scores) -> Scores:
-        blocks = self.analysis.depth
-        gone = {group for name in blocks.within(units) for group in blocks.by_name[name].groups}
+        gone = self.analysis.depth.groups_within(units)
         return {name: torch.zeros_like(s) if name in gone else s for name, s in scores.items()}
 
 
-def _selected(
-    analysis: Analysis,
-    whole_layers: bool,
-    only: Selectors | None,
-    ignore: Selectors | None,
-    capped: set[str],
+def _allowed(
+    analysis: Analysis, only: Selectors | None, ignore: Selectors | None, capped: set[str]
 ) -> list[str]:
-    blocks = analysis.depth
-    chosen = set(blocks.within(resolve(blocks, "*")))
+    blocks, free = analysis.depth, analysis.structure.by_name.keys() - capped
+    chosen = selected(blocks, None, ignore)
     if only is not None:
         # A selector of groups admits a block if it selects all of the block's own.
-        groups = analysis.selection.resolve(only)
-        own = {name: blocks.by_name[name].groups for name in chosen}
-        chosen = {name for name in touching(blocks, only) if groups.issuperset(own[name])}
-    chosen -= touching(blocks, ignore)
-    chosen = {name for name in chosen if capped.isdisjoint(blocks.by_name[name].groups)}
-    units = blocks.layers if whole_layers else {name: [name] for name in blocks.by_name}
-    return [unit for unit, names in units.items() if chosen.issuperset(names)]
+        free &= analysis.selection.resolve(only)
+        chosen &= touching(blocks, only)
+    return [name for name in chosen if free.issuperset(blocks.by_name[name].groups)]

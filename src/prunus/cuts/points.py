@@ -78,6 +78,7 @@ class Explorer:
         self.pruning, self.session, self.score = pruning, pruning.session, score
         self._dense = shared_copy(self.session.served) if timed else None
         self._seconds: float | None = None  # the dense model's
+        self._sample = _sample(self.session.model)
 
     def dense(self) -> Point:
         return self._point(self._whole)
@@ -91,13 +92,13 @@ class Explorer:
 
     def _point(self, cut: Callable[[], Report]) -> Point:
         model, edits = self.session.model, self.session.surgery.edits
-        snapshot, count, sample = Snapshot(model), len(edits), _sample(model)
+        snapshot, count = Snapshot(model), len(edits)
         try:
             report = cut()
             values = _refitted(self.session, snapshot, count)
             size = sum(map(stored_bytes, (*model.parameters(), *model.buffers())))
             figures = report.params_after, report.macs_after, size, self._latency()
-            return Point(report, *figures, self._scored(), report.quality, values, sample)
+            return Point(report, *figures, self._scored(), report.quality, values, self._sample)
         finally:
             snapshot.restore()
             del edits[count:]

@@ -99,8 +99,7 @@ class Pruning:
         if repair:
             with without(analysis.depth, dropped):
                 repair.run(keep, dropped, self.method.effort)
-        blocks = self.analysis.depth
-        gone = {group for name in blocks.within(dropped) for group in blocks.by_name[name].groups}
+        gone = self.analysis.depth.groups_within(dropped)
         left_alone = {name: why for name, why in report.left_alone.items() if name not in gone}
         report = replace(report, left_alone=left_alone)
         return report.then(plan.apply_in(self.session.surgery, {}))

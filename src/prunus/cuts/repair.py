@@ -10,7 +10,6 @@ from typing import Literal, get_args
 from torch import Tensor, nn
 
 from prunus.base.arguments import choice
-from prunus.base.errors import PrunusError
 from prunus.base.parking import parked
 from prunus.base.stream.state import current_stream
 from prunus.calibration.passes import Calibration
@@ -48,12 +47,8 @@ class Repair:
 
     @staticmethod
     def before_cut(session: Session, analysis: Analysis, calibration: Calibration) -> Repair | None:
-        try:
-            dense = dense_copy(session.model, analysis.findings.tape.runs[0])
-        except PrunusError as error:
-            calibration.note(f"The cut model was not fitted to the dense one: {error}")
-            return None
-        return Repair(session, analysis, calibration, dense)
+        dense = dense_copy(calibration)
+        return None if dense is None else Repair(session, analysis, calibration, dense)
 
     def run(self, keep: Mapping[str, list[int]], dropped: Sequence[str], effort: str) -> None:
         """``dropped`` are blocks and layers for which stubs stand in by now."""

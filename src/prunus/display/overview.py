@@ -56,7 +56,7 @@ def describe_groups(
         "params_after": _costs(structure.params, counts),
         "macs_after": _costs(structure.macs, counts),
     }
-    shapes_after = _shapes_after(structure, keep)
+    shapes_after = structure.shapes_after(keep)
 
     def describe(member: Member) -> dict[str, Any]:
         shapes = {"shape": structure.shapes[member.tensor], "after": shapes_after[member.tensor]}
@@ -86,12 +86,3 @@ def _costs(total: Polynomial, counts: Counts) -> Counter[int]:
         for atom, _ in monomial:
             costs[atom] += value
     return costs
-
-
-def _shapes_after(
-    structure: Structure, keep: Mapping[str, Collection[int]]
-) -> dict[str, list[int]]:
-    shapes = {tensor: list(shape) for tensor, shape in structure.shapes.items()}
-    for (tensor, dim), positions in structure.kept_positions(keep).items():
-        shapes[tensor][dim] = len(positions)
-    return shapes

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from prunus.base.dims import Dims
 from prunus.base.errors import PrunusError
 from prunus.base.private import Convolution
 from prunus.base.state import join
-from prunus.coupling.matrices import Dims
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, Convolution)
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
@@ -40,7 +40,7 @@ class Weight:
         return Dims((), self.inputs).as_matrix(values)
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        return Dims((), self.inputs).from_matrix(matrix, self.tensor.shape)
+        return Dims((), self.inputs).from_matrix(matrix, self.tensor.shape).contiguous()
 
 
 def all_weights(model: nn.Module) -> list[Weight]:

@@ -20,7 +20,7 @@ from prunus.base.rounding import activation_grid
 from prunus.base.state import named_tensors
 from prunus.calibration.data import Batch
 from prunus.calibration.distances import Logits, compared
-from prunus.calibration.gradients import NoGradient, backpropagate
+from prunus.calibration.gradients import NoGradient, backpropagate, on_all_ranks
 from prunus.calibration.passes import Calibration
 from prunus.calibration.sensitivity import GradientRecorder
 from prunus.calibration.watching import Use
@@ -55,22 +55,20 @@ def measure_damage(calibration: Calibration, weights: Mapping[str, Precision]) -
         probe.add("weights", name, torch.linalg.vector_norm(groups, dim=-1).square() * noise[name])
 
     layers = calibration.consumers.layers
-    problem = None
     try:
-        backpropagate(
-            calibration.model,
-            [probe.watched(batch) for batch in calibration.batches],
-            schemes,
-            visit,
-            logits=calibration.logits,
-            layers={n: layers[n] for n, s in schemes.items() if s.activations != "float"},
-            recorder=probe,
-            progress=calibration.progress,
-        )
+        with on_all_ranks(ranks):
+            backpropagate(
+                calibration.model,
+                [probe.watched(batch) for batch in calibration.batches],
+                schemes,
+                visit,
+                logits=calibration.logits,
+                layers={n: layers[n] for n, s in schemes.items() if s.activations != "float"},
+                recorder=probe,
+                progress=calibration.progress,
+            )
     except NoGradient as error:
-        problem = str(error)
-    for each in filter(None, ranks.gather(problem)):
-        calibration.note(f"No layer could be measured as sensitive. {each}")
+        calibration.note(f"No layer could be measured as sensitive. {error}")
         return None
     totals = {key: float(total) for key, total in ranks.add_up(probe.totals).items()}
     unit = totals.pop(("unit", "")) or 1.0

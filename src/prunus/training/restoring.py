@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from prunus.base.errors import PrunusError
+from prunus.base.state import misfit
 from prunus.libraries.stock.guard import guard_saving
 from prunus.masks.formats import read_plain
 from prunus.surgery import History, history
@@ -46,15 +47,9 @@ def restore(model: nn.Module, edits: str | None, weights: Mapping[str, Any] | No
 def _require_fit(model: nn.Module, weights: Mapping[str, Any]) -> None:
     own = model.state_dict(keep_vars=True)
     covered = {id(own[name]) for name in weights if name in own}  # tied ones may be saved once
-    for name in [*weights, *(name for name in own if id(own[name]) not in covered)]:
-        here, there = (
-            tuple(getattr(each[name], "shape", ())) if name in each else "absent"
-            for each in (own, weights)
-        )
-        if here != there:
-            raise PrunusError(
-                f"The checkpoint is of another model: {name} is {here} here and {there} in it."
-            )
+    names = [*weights, *(name for name in own if id(own[name]) not in covered)]
+    if problem := misfit(names, own, weights):
+        raise PrunusError(f"The checkpoint is of another model: {problem} in it.")
 
 
 def remainder(saved: History, present: History) -> History:

@@ -193,9 +193,7 @@ class UnitPruning:
         self.scores.gathered = gathered
 
     def _has_shapes(self, structure: Structure, keep: Keep) -> bool:
-        shapes = {name: list(shape) for name, shape in structure.shapes.items()}
-        for (name, dim), kept in structure.kept_positions(keep).items():
-            shapes[name][dim] = len(kept)
+        shapes = structure.shapes_after(keep)
         copied = {id(p) for copy in self._copies.inside() for p in copy.parameters()}
         own = {name: p for name, p in self._parameters.items() if id(p) not in copied}
         return all(list(p.shape) == shapes.get(name) for name, p in own.items())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from prunus.base.comparing import difference
 from prunus.base.quantized import QuantizedParts, Scheme
 from prunus.compiler.kernels import native, sequences, tuning
 from prunus.compiler.kernels.backends import (
@@ -169,7 +170,7 @@ def sequences_work() -> bool:
 
 def is_near(got: Tensor, wanted: Tensor) -> bool:
     tolerance = TOLERANCE if got.dtype == torch.float32 else HALF_TOLERANCE
-    return bool((got.float() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(min=1))
+    return difference([got.float()], [wanted.float()], least=1) <= tolerance
 
 
 def _agree(got: Tensor, wanted: Tensor, kernel: str, case: str) -> bool:

@@ -26,8 +26,8 @@ ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "hardsigmoid": (aten.hardsigmoid.default, {}),
     "sigmoid": (aten.sigmoid.default, {}),
 }
-_CONVOLUTIONS = aten.conv1d.default, aten.conv2d.default, aten.conv3d.default
-_PRODUCTS = aten.mm.default, aten.matmul.default
+CONVOLUTIONS = aten.conv1d.default, aten.conv2d.default, aten.conv3d.default
+PRODUCTS = aten.linear.default, aten.mm.default, aten.matmul.default, aten.addmm.default
 _SCALES = aten.mul.Tensor, aten.div.Tensor
 _SHIFTS = aten.add.Tensor, aten.sub.Tensor
 
@@ -95,7 +95,7 @@ def _extend(layer: FusedLayer, take: Callable[[FusedLayer, fx.Node], bool]) -> b
 
 
 def bare_layer(node: fx.Node) -> FusedLayer | None:
-    if node.target not in (*_CONVOLUTIONS, *_PRODUCTS, aten.linear.default, aten.addmm.default):
+    if node.target not in (*CONVOLUTIONS, *PRODUCTS):
         return None
     given = graphs.arguments(node)
     transposed = "weight" not in given
@@ -113,7 +113,7 @@ def bare_layer(node: fx.Node) -> FusedLayer | None:
     shape = shape[::-1] if transposed else shape
     if bias is not None and not (identity(bias) and _fits(bias, shape[0])):
         return None
-    if node.target in _CONVOLUTIONS:
+    if node.target in CONVOLUTIONS:
         if value(x).ndim != len(shape):
             return None
         rank = len(shape) - 2

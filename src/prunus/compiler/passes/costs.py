@@ -14,6 +14,7 @@ from torch import fx
 
 from prunus.compiler import graphs, private
 from prunus.compiler.kernels import native, portable
+from prunus.compiler.kernels.layers import CONVOLUTIONS, PRODUCTS
 
 aten = torch.ops.aten
 
@@ -23,8 +24,7 @@ MIN_SHARE = 0.15
 """The least time in such operators that is worth it, as a share of the time in layers."""
 MIN_SECONDS = 1e-3
 
-_CONVOLUTIONS = aten.conv1d.default, aten.conv2d.default, aten.conv3d.default
-_PRODUCTS = aten.linear.default, aten.mm.default, aten.matmul.default, aten.bmm.default
+_LAYERS = *CONVOLUTIONS, *PRODUCTS, aten.bmm.default
 _FUSIBLE = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
@@ -32,14 +32,10 @@ def layer_seconds(graph: fx.Graph) -> float:
     """The time in products and convolutions. Ask before they are lowered."""
     macs = weight_bytes = 0
     for node in graph.nodes:
-        if graphs.identity(node) or node.target not in (
-            *_CONVOLUTIONS,
-            *_PRODUCTS,
-            aten.addmm.default,
-        ):
+        if graphs.identity(node) or node.target not in _LAYERS:
             continue
         x, weight = node.args[1:3] if node.target == aten.addmm.default else node.args[:2]
-        depth = math.prod(_shape(weight)[1:]) if node.target in _CONVOLUTIONS else _shape(x)[-1]
+        depth = math.prod(_shape(weight)[1:]) if node.target in CONVOLUTIONS else _shape(x)[-1]
         macs += math.prod(_shape(node)) * depth
         weight_bytes += _bytes(weight)
     return macs / MACS_A_SECOND + weight_bytes / BYTES_A_SECOND

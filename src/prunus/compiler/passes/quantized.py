@@ -30,8 +30,9 @@ from prunus.compiler.kernels.rounding import rounded
 
 aten = torch.ops.aten
 
-_CONVOLUTIONS = aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution
-_PRODUCTS = aten.linear, aten.matmul, aten.mm, aten.addmm
+# With all their overloads, since inputs are rounded also where no kernel takes the layer.
+_CONVOLUTIONS = *(each.overloadpacket for each in layers.CONVOLUTIONS), aten.convolution
+_PRODUCTS = tuple(each.overloadpacket for each in layers.PRODUCTS)
 _TRANSPOSES = aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunus.base.comparing import same_where_not_finite
+from prunus.base.comparing import HALF, difference
 from prunus.base.nested import tensors_in
 from prunus.base.quantized import quantized_parts
 from prunus.compiler.capture import trees
@@ -60,15 +60,12 @@ def _tensors(outcome: Any) -> list[Tensor]:
 
 
 def _is_precise(tensor: Tensor) -> bool:
-    is_narrow = tensor.dtype in (torch.bfloat16, torch.float16)
+    is_narrow = tensor.dtype in HALF
     return tensor.is_cpu and not is_narrow and quantized_parts(tensor) is None
 
 
 def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     if got is wanted:
         return True
-    if not same_where_not_finite(got, wanted):
-        return False
     precise = torch.complex128 if got.is_complex() else torch.float64
-    got, wanted = (x.cpu().to(precise).nan_to_num(0.0, 0.0, 0.0) for x in (got, wanted))
-    return bool((got - wanted).norm() <= tolerance * wanted.norm())
+    return difference([got.cpu().to(precise)], [wanted.cpu().to(precise)], order=2) <= tolerance

@@ -47,6 +47,16 @@ class Blocks:
         names = ([unit] if unit in self.by_name else self.layers[unit] for unit in units)
         return list(dict.fromkeys(name for each in names for name in each))
 
+    def groups_within(self, units: Iterable[str]) -> set[str]:
+        """The groups that go with these blocks and layers."""
+        return {group for name in self.within(units) for group in self.by_name[name].groups}
+
+    def units(self, whole_layers: bool, among: Iterable[str] | None = None) -> list[str]:
+        """The blocks or the layers. With ``among``, only those that consist of these blocks."""
+        allowed = set(self.by_name if among is None else among)
+        every = self.layers if whole_layers else {name: [name] for name in self.by_name}
+        return [unit for unit, names in every.items() if allowed.issuperset(names)]
+
     def _start(self, branch: Branch) -> int:
         return min(self.graph.position[node] for node in branch.core if is_heavy(node))
 

@@ -22,6 +22,12 @@ def resolve(blocks: Blocks, selectors: Selectors) -> list[str]:
     return list(dict.fromkeys(name for names in found for name in names))
 
 
+def selected(blocks: Blocks, only: Selectors | None, ignore: Selectors | None) -> set[str]:
+    """The names of blocks."""
+    chosen = blocks.within(resolve(blocks, "*" if only is None else only))
+    return set(chosen) - touching(blocks, ignore)
+
+
 def touching(blocks: Blocks, selectors: Selectors | None) -> set[str]:
     """The blocks that hold, or lie in, any of these blocks, groups, kinds or modules."""
     groups, modules, found = blocks.findings.structure.by_name, blocks.stubbing.modules, set()

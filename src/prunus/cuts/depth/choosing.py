@@ -12,7 +12,7 @@ from prunus.calibration.distances import logits_of
 from prunus.coupling.selection import Selectors, as_list
 from prunus.coupling.structure import BLOCK_KINDS
 from prunus.cuts.analysis import Analysis
-from prunus.cuts.blocks.naming import resolve, touching
+from prunus.cuts.blocks.naming import selected
 from prunus.cuts.blocks.stubbing import Refusal, Replacement
 from prunus.cuts.depth.ranking import Ranking
 from prunus.cuts.depth.stand_ins import stubs_for
@@ -26,17 +26,14 @@ def select_units(
     kinds: str | Iterable[str] | None,
     only: Selectors | None,
     ignore: Selectors | None,
-) -> dict[str, list[str]]:
-    """What the ratio counts, with the blocks in each."""
+) -> list[str]:
+    """What the ratio counts."""
     blocks = analysis.depth
     allowed = BLOCK_KINDS if kinds is None else as_list(kinds)
     for kind in (kind for kind in allowed if kind not in BLOCK_KINDS):
         raise PrunusError(f"No block has the kind {kind!r}. They are {', '.join(BLOCK_KINDS)}.")
-    chosen = set(blocks.within(resolve(blocks, "*" if only is None else only)))
-    chosen -= touching(blocks, ignore)
-    chosen = {name for name in chosen if blocks.by_name[name].kind in allowed}
-    units = blocks.layers if whole_layers else {name: [name] for name in blocks.by_name}
-    found = {unit: names for unit, names in units.items() if chosen.issuperset(names)}
+    chosen = selected(blocks, only, ignore)
+    found = blocks.units(whole_layers, (n for n in chosen if blocks.by_name[n].kind in allowed))
     if found:
         return found
     raise PrunusError(

@@ -130,12 +130,7 @@ class PruningStep:
         plan.scores = {name: scores for name, scores in self.scores.items() if name in keep}
         calibration, surgery, model = self.calibration, self.session.surgery, self.session.model
         is_inexact = self.method.refit is True and not all(group.exact for group in groups)
-        dense = None
-        if calibration and is_inexact:
-            try:
-                dense = dense_copy(model, self.analysis.findings.tape.runs[0])
-            except PrunusError as error:
-                calibration.note(f"The cut model was not fitted to the dense one: {error}")
+        dense = dense_copy(calibration) if calibration and is_inexact else None
         report = plan.apply_in(surgery, values)
         del values
         if not calibration:
