@@ -137,3 +137,15 @@ def test_a_model_agrees_with_itself_where_its_top_scores_are_tied():
 def test_a_held_out_piece_may_be_one_value():
     _, report = pruned(mlp(1, 16, 2), [torch.randn(8, 1)], ratio=0.5)
     assert report.quality.held_out
+
+
+def test_an_overflow_is_the_largest_error_and_padding_is_none():
+    dense, mask = torch.ones(2, 3, 4, 5), torch.tensor([[1, 1, 0], [1, 1, 1]]).bool()
+    ours, tally = dense.clone(), Tally()
+    ours[0, 2] = 9
+    ours[1, 0, 0, 0] = dense[1, 0, 0, 0] = -torch.inf
+    tally.add_error(ours, dense, [mask])
+    assert tally.relative_error() == 0
+    ours[1, 1, 0, 0] = torch.inf
+    tally.add_error(ours, dense, [mask])
+    assert tally.relative_error() == 1e300

@@ -40,6 +40,8 @@ FOLLOWED = [
 ]
 OTHERS = [
     by_hand(lambda q, k, d: q @ k / d),
+    by_hand(lambda q, k, d: torch.ones(5, 5).triu(1) * -1e4 + q @ k / d),
+    by_hand(lambda q, k, d: q @ k * (d**-0.5 * math.sqrt(d))),
     by_hand(lambda q, k, d: (q / math.sqrt(2.0 * d)) @ k),
     by_hand(lambda q, k, d: q @ k * torch.full([], 1 / d)),
     lambda q, k, v, d: F.scaled_dot_product_attention(q, k, v, scale=1 / d),
@@ -60,6 +62,32 @@ def test_the_output_stays_the_same(attend):
 def test_a_plan_that_would_change_the_scale_is_refused():
     model, x = Attention(OTHERS[0]), torch.randn(2, 5, 8)
     want = model(x)
-    with pytest.raises(prunus.PrunusError, match=r"by 0\.125 in place of 0\.0625"):
+    with pytest.raises(prunus.PrunusError, match=r"by 0\.0884 in place of 0\.0625"):
         prunus.analyze(model, x).plan(ratio=0.5, kinds="head_dim").apply(model)
     assert torch.equal(model(x), want)
+
+
+def test_each_attention_is_judged_by_its_own_weights():
+    model, x = nn.Sequential(Attention(FOLLOWED[0]), Attention(OTHERS[3])), torch.randn(2, 5, 8)
+    prunus.prune(model, x, ratio=0.5, kinds="head_dim")
+    assert [each.inputs[0].out_features for each in model] == [16, 32]
+
+
+def test_the_reason_is_given_where_nothing_else_can_be_cut():
+    model = Attention(lambda q, k, v, d: OTHERS[0](q, k, v + q, d))
+    with pytest.raises(prunus.PrunusError, match="scales attention's scores"):
+        prunus.prune(model, torch.randn(2, 5, 8), ratio=0.5, kinds="head_dim")
+
+
+class Standardised(nn.Module):
+    def forward(self, x):
+        for _ in range(12):
+            x = 0.5 * x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+        return (x / x.std()).softmax(-1)
+
+
+def test_fused_layers_and_other_softmaxes_raise_no_alarm():
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    model = nn.Sequential(layer, nn.Linear(16, 3), Standardised()).eval()
+    prunus.prune(model, torch.randn(2, 5, 16), ratio=0.5, kinds="head_dim")
+    assert layer.self_attn.head_dim == 4

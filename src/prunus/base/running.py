@@ -212,3 +212,14 @@ def _fixed_randomness(snapshot: Snapshot) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """torch's fused transformer kernels hide their steps, and add tests on sizes."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

@@ -34,10 +34,13 @@ class Tally:
         self.sums["by chance"] += len(rows) / rows.shape[1]
 
     def add_error(self, ours: Tensor, dense: Tensor, masks: list[Tensor]) -> None:
-        pieces = (real_rows(each, masks).split(ROWS) for each in (ours, dense))
+        folded = (each.flatten(2) if each.dim() > 3 else each for each in (ours, dense))
+        pieces = (real_rows(each, masks).split(ROWS) for each in folded)
         for got, want in zip(*pieces, strict=True):
-            want = want.cpu().double().nan_to_num(0, 0, 0)
-            error = got.cpu().double().nan_to_num(math.nan, 0, 0) - want
+            got, want = got.cpu().double(), want.cpu().double()
+            got = got.masked_fill(got.isinf() & want.isinf(), 0)  # as a class that is ruled out
+            want = want.nan_to_num(0, 0, 0)
+            error = got - want
             self.sums["error"] += float(error.square().sum())
             self.sums["energy"] += float(want.square().sum())
 

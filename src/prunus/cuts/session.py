@@ -27,7 +27,7 @@ from prunus.calibration.memory import MAX_MEMORY
 from prunus.calibration.passes import Calibration
 from prunus.calibration.quality import DenseAnswers
 from prunus.calibration.splitting import Splitter
-from prunus.cuts.analysis import Analysis
+from prunus.cuts.analysis import Analysis, NothingToCut
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.uniform.runtimes import Runtime
 from prunus.libraries.given import opened_as_given, understand
@@ -72,19 +72,19 @@ class Session:
 
     def sparing_broken_groups(self, work: Callable[[], Report]) -> Report:
         """If the cut of some groups breaks the model, start again with their widths frozen."""
-        failures: list[GroupsFailed] = []
+        notes: list[str] = []
         while True:
             try:
                 with Surgery(self.model):
-                    report = work()
-                break
+                    return work().noting(*notes)
+            except NothingToCut as error:
+                raise NothingToCut("\n".join([*notes, str(error)])) from None
             except GroupsFailed as failure:
                 if failure.broken.keys() <= self._broken.keys():
                     raise
                 self._broken |= failure.broken
-                failures.append(failure)
-        notes = (f"Froze {some(f.names, 4)}, since the cut model {f.problem}" for f in failures)
-        return report.noting(*notes)
+                names = some(failure.names, 4)
+                notes.append(f"Froze {names}, since the cut model {failure.problem}")
 
     def calibration(self, analysis: Analysis) -> Calibration | None:
         if self.batches is None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from prunus.base.nested import leaves
 from prunus.base.private import OpOverload
-from prunus.base.running import Watcher
+from prunus.base.running import Watcher, unfused
 from prunus.coupling.structure import Structure
 from prunus.surgery.checks import Check, CheckFailed
 from prunus.surgery.transaction import Surgery
 
 TOLERANCE = 0.01  # a scale may be rounded to half precision
-_PRODUCTS = "mul", "matmul", "bmm", "einsum"
+_PRODUCTS = "matmul", "bmm", "einsum"
 _LAYERS = "linear", "addmm", "conv", "layer_norm", "rms_norm"
+_POWERS = "pow", "sqrt", "rsqrt", "square"
 
 
 @contextmanager
@@ -35,19 +36,16 @@ def keeping_attention_scale(
     earlier: Mapping[str, list[int]],
     checks: Sequence[Check],
 ) -> Iterator[None]:
-    """Around the edits of a cut. Raises ``CheckFailed`` if the scale changes in another way."""
+    """Around the edits of a cut. Raises ``CheckFailed`` if ``checks`` show another scale."""
     is_narrowed = any(structure.by_name[name].kind == "head_dim" for name in keep)
     runs = [check for check in checks if is_narrowed and not check.training][:1]
-    before = [factor for check in runs for factor in _factors(surgery.model, check)]
-    made_up_for = {1.0, *_rescale(surgery, structure, keep, earlier)}
+    before = [scale for check in runs for scale in _scales(surgery, check, {})]
+    rescaled = _rescale(surgery, structure, keep, earlier)
     yield
-    after = [factor for check in runs for factor in _factors(surgery.model, check)]
-    for old, new in zip(before, after, strict=False):
-        if not any(math.isclose(old, new * each, rel_tol=TOLERANCE) for each in made_up_for):
-            raise CheckFailed(
-                f"scales attention's scores by {new:.3g} in place of {old:.3g}, and no weight "
-                "makes up for that."
-            )
+    after = [scale for check in runs for scale in _scales(surgery, check, rescaled)]
+    for old, new in zip(before, after, strict=True) if len(before) == len(after) else ():
+        if not math.isclose(old, new, rel_tol=TOLERANCE):
+            raise CheckFailed(f"scales attention's scores by {new:.3g} in place of {old:.3g}.")
 
 
 def _rescale(
@@ -55,10 +53,10 @@ def _rescale(
     structure: Structure,
     keep: Mapping[str, list[int]],
     earlier: Mapping[str, list[int]],
-) -> list[float]:
-    """Returns the factors that weights were multiplied with."""
+) -> dict[str, float]:
+    """Returns the factor for each tensor that was multiplied."""
     counts, before = structure.counts(keep), structure.counts(earlier)
-    present, factors = structure.kept_positions(earlier), []
+    present, factors = structure.kept_positions(earlier), {}
     for rescale in structure.rescales:
         factor = (rescale.width(counts) / rescale.width(before)) ** 0.5
         if factor != 1:
@@ -69,56 +67,82 @@ def _rescale(
             index = index.to(value.device)
             value.index_copy_(rescale.dim, index, value.index_select(rescale.dim, index) * factor)
             surgery.set_value(rescale.tensor, value)
-            factors.append(factor)
+            factors[rescale.tensor] = factor
     return factors
 
 
-def _factors(model: nn.Module, check: Check) -> list[float]:
-    watcher = _Factors()
-    Check.run(check, model, watcher)
+def _scales(surgery: Surgery, check: Check, rescaled: Mapping[str, float]) -> list[float]:
+    watcher = _Scales()
+    for name, factor in rescaled.items():
+        watcher.carried[surgery.tensor(name)] = _Carried(weights=factor)
+    with unfused():
+        Check.run(check, surgery.model, watcher)
     return watcher.found
 
 
-class _Factors(Watcher):
-    """For each softmax, the numbers that its input was multiplied with since the last layer."""
+class _Carried(NamedTuple):
+    """What a tensor was multiplied with since the last layer."""
+
+    numbers: float = 1.0
+    weights: float = 1.0  # counted once, since a fused layer makes the keys too
+    is_activation: bool = False  # as a mask or a constant is not
+
+
+class _Scales(Watcher):
+    """Finds the scale of each softmax's input."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: list[float] = []
-        self._carried: Any = WeakIdKeyDictionary()
+        self.carried: Any = WeakIdKeyDictionary()
 
     def operate(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, tensors = func.overloadpacket.__name__.strip("_"), leaves(args, Tensor)
-        factor = 1.0
-        if "softmax" in name:
-            self.found.append(self._of(args[0]))
-        elif name.startswith("scaled_dot_product"):
-            scale = kwargs.get("scale") or args[0].shape[-1] ** -0.5
-            self.found.append(self._of(args[0]) * self._of(args[1]) * scale)
-        elif not name.startswith(_LAYERS) and not _is_projection(name, tensors):
-            factor = self._passed_on(name, args, kwargs, tensors)
+        is_fused = name.startswith("scaled_dot_product")
+        own = [self._of(each) for each in (tensors[:2] if is_fused else tensors)]
+        is_layer = name.startswith(_LAYERS) or _is_projection(name, tensors)
+        passing = [each.weights for each in own if not (is_layer and each.is_activation)]
+        weights = next((factor for factor in passing if factor != 1), 1.0)
+        if is_fused or "softmax" in name:
+            scale = (kwargs.get("scale") or args[0].shape[-1] ** -0.5) if is_fused else 1
+            self.found.append(scale * weights * math.prod(each.numbers for each in own))
+            carried = _Carried(is_activation=True)
+        elif is_layer or any(each.is_activation for each in own):
+            numbers = 1.0 if is_layer else self._numbers(name, args, kwargs, own)
+            carried = _Carried(_usable(numbers), weights, is_activation=True)
+        else:
+            carried = _Carried(weights=weights)
         result = func(*args, **kwargs)
-        for tensor in leaves(result, Tensor):
-            self._carried[tensor] = factor
+        self.carried.update((tensor, carried) for tensor in leaves(result, Tensor))
         return result
 
-    def _passed_on(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    def _numbers(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], own: list[_Carried]
     ) -> float:
+        if name == "mul":
+            return self._factor(args[0]) * self._factor(args[1])
         if name == "div":
-            return self._of(args[0]) / self._of(args[1])
+            return self._factor(args[0]) / self._factor(args[1])
         if name == "baddbmm":
-            return self._of(args[1]) * self._of(args[2]) * float(kwargs.get("alpha", 1))
+            return own[1].numbers * own[2].numbers * float(kwargs.get("alpha", 1))
         if name in _PRODUCTS:
-            return math.prod(map(self._of, args if name == "mul" else tensors))
-        carried = (self._carried.get(tensor, 1.0) for tensor in tensors)
-        return next((factor for factor in carried if factor != 1), 1.0)
+            return math.prod(each.numbers for each in own)
+        return next((e.numbers for e in own if e.numbers != 1 and name not in _POWERS), 1.0)
 
-    def _of(self, operand: Any) -> float:
-        if isinstance(operand, Tensor) and (operand.dim() or operand.is_meta):
-            return float(self._carried.get(operand, 1.0))
-        size = abs(complex(operand))
-        return size if 0 < size < math.inf else 1.0
+    def _of(self, tensor: Tensor) -> _Carried:
+        found: _Carried = self.carried.get(tensor, _Carried())
+        return found
+
+    def _factor(self, operand: Any) -> float:
+        if isinstance(operand, Tensor):
+            carried = self._of(operand)
+            if carried.is_activation or operand.dim() or operand.is_meta:
+                return carried.numbers
+        return _usable(abs(complex(operand)))
+
+
+def _usable(factor: float) -> float:
+    return factor if 0 < factor < math.inf else 1.0
 
 
 def _is_projection(name: str, tensors: list[Tensor]) -> bool:

@@ -50,7 +50,9 @@ def cut(
 
     ``earlier`` is what a previous cut with this structure kept. It must include ``keep``.
     """
-    with keeping_attention_scale(surgery, structure, keep, earlier or {}, checks):
+    # A model that is cut in steps is being trained, and adapts to another scale.
+    strict = checks if earlier is None else ()
+    with keeping_attention_scale(surgery, structure, keep, earlier or {}, strict):
         stale = _edit(surgery, structure, keep, earlier or {}, checks)
     if not stale:
         return []

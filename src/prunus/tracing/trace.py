@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.backends import mha
 
 from prunus.base import attributes
 from prunus.base.attention import MultiheadAttention
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Call
 from prunus.base.nested import tensors_in
-from prunus.base.running import Watcher, all_finite, borrowed, map_states, watching
+from prunus.base.running import Watcher, all_finite, borrowed, map_states, unfused, watching
 from prunus.base.state import Snapshot, named_tensors
 from prunus.tracing.algebra.axes import Reason, freeze, unify
 from prunus.tracing.branches import BranchWatcher, OtherBranch, Site
@@ -130,15 +129,12 @@ def _record(model: nn.Module, tape: Tape, run: Run, branches: BranchWatcher) -> 
     with borrowed(model, recorder, run.training) as snapshot:
         recorder.names = {id(tensor): name for name, tensor in snapshot.tensors.items()}
         _instrument(model, recorder, snapshot)
-        fused = mha.get_fastpath_enabled()
         try:
-            mha.set_fastpath_enabled(False)  # its tests on sizes are no demands of the model's
-            with watching(recorder), CallWatcher(recorder), branches:
+            with unfused(), watching(recorder), CallWatcher(recorder), branches:
                 tape.shape_env.listening = True
                 result = _run_traced(model, run)
         finally:
             tape.shape_env.listening = False
-            mha.set_fastpath_enabled(fused)
             run.scopes[0].stop = len(run.nodes)
             follow_given_states(tape, run)
         tensors = outputs_of(result)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from prunus.base.comparing import difference, rounding
 from prunus.base.inputs import Inputs
 from prunus.base.private import OpOverload, schema
-from prunus.base.running import Watcher, dry_run
+from prunus.base.running import Watcher, dry_run, unfused
 from prunus.cuts.blocks.residuals import Edge
 from prunus.cuts.blocks.stubbing import Refusal, Replacement
 from prunus.surgery.stub import Stub
@@ -119,14 +118,3 @@ def _bypass(module: nn.Module, replacement: Replacement) -> None:
 
     module.register_forward_pre_hook(before, with_kwargs=True)
     module.register_forward_hook(lambda *_: kept.pop(), prepend=True)
-
-
-@contextmanager
-def unfused() -> Iterator[None]:
-    """torch's fused transformer kernels hide their additions."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)

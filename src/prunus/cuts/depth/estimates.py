@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.nested import leaves, map_leaves
+from prunus.base.running import unfused
 from prunus.calibration.data import Batch
 from prunus.calibration.distances import Logits
 from prunus.calibration.gradients import NoGradient, backpropagate
 from prunus.calibration.sensitivity import GradientRecorder
 from prunus.cuts.blocks.finding import Blocks
-from prunus.cuts.blocks.reference import unfused
 from prunus.cuts.blocks.stubbing import Replacement
 from prunus.surgery.stub import Stub
 

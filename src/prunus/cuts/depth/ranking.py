@@ -20,6 +20,7 @@ from torch import nn
 from prunus.base.errors import PrunusError
 from prunus.base.nested import map_tensors, tensors_in
 from prunus.base.ranks import Ranks
+from prunus.base.running import unfused
 from prunus.base.sampling import spread
 from prunus.base.stream.journal import fingerprint, remembered
 from prunus.calibration.baseline import Baseline, running
@@ -27,7 +28,6 @@ from prunus.calibration.data import Batch, Progress
 from prunus.calibration.distances import Logits
 from prunus.calibration.splitting import samples_in
 from prunus.cuts.blocks.finding import Blocks
-from prunus.cuts.blocks.reference import unfused
 from prunus.cuts.blocks.stubbing import Replacement
 from prunus.cuts.depth.estimates import estimate_harm
 from prunus.cuts.depth.stand_ins import standing_in

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import nn
 
+from prunus.base.running import unfused
 from prunus.cuts.blocks.finding import Blocks
-from prunus.cuts.blocks.reference import unfused
 from prunus.cuts.blocks.stubbing import Replacement, outermost
 from prunus.surgery.stub import Stub
 
