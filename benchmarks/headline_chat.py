@@ -13,6 +13,7 @@ import copy
 import math
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import tasks
@@ -24,9 +25,14 @@ import prunus
 from prunus.base.state import count_bytes
 from prunus.base.timing import time_once
 
-GGUF_TYPES = "Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0"
+GGUF_TYPES = "Q8_0", "Q5_K_M", "Q5_0", "Q4_K_M", "IQ4_NL", "Q4_0"
+WAYS = {
+    "8 bits": partial(prunus.quantize, bits=8),
+    "4 and 8 bits in 20% of the bytes": partial(prunus.prune, bits=4, keep_bytes=0.2),
+    "4 bits": partial(prunus.quantize, bits=4),
+    "4 bits, 95% of the parameters": partial(prunus.prune, bits=4, keep_params=0.95),
+}
 RISES = 0.02, 0.1  # of the perplexity
-BATCHES = 4
 
 
 def run(*command):
@@ -51,13 +57,13 @@ def by_llama_cpp(task, name, source, folder):
 
 
 def by_prunus(task, folder):
-    for bits in 8, 4:
-        model, saved = copy.deepcopy(task.model), folder / str(bits)
-        prunus.quantize(model, task.example["input_ids"][:1], bits=bits, data=task.calibration)
+    for index, (name, way) in enumerate(WAYS.items()):
+        model, saved = copy.deepcopy(task.model), folder / str(index)
+        way(model, task.example["input_ids"][:1], data=task.calibration)
         prunus.save(model, saved)
         size, fast = sum(file.stat().st_size for file in saved.iterdir()), prunus.compile(model)
         calls = generating(fast, 2, TOKENS + 1), generating(fast, 2, 1)
-        yield f"prunus, {bits} bits", size, task.score(fast), calls
+        yield f"prunus, {name}", size, task.score(fast), calls
 
 
 def show(task, models):
@@ -88,7 +94,6 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     task = tasks.language(options.model, options.data)
-    task.calibration = task.calibration[:: len(task.calibration) // BATCHES]
     with tempfile.TemporaryDirectory() as name:
         theirs = by_llama_cpp(task, options.model, options.source, Path(name))
         show(task, [*theirs, *by_prunus(task, Path(name))])

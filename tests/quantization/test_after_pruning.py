@@ -86,3 +86,17 @@ def test_a_lora_for_a_quantised_model_comes_with_a_warning():
     lora = {"0.lora_A.weight": torch.ones(2, 64), "0.lora_B.weight": torch.ones(128, 2)}
     with pytest.warns(UserWarning, match="moved outliers"):
         prunus.convert_lora(model, lora)
+
+
+def test_room_in_a_budget_raises_more_layers_from_four_bits():
+    dense, x, errors, raised = mlp(*[64] * 9), vectors(), [], []
+    for layer in dense[::2]:
+        torch.nn.init.kaiming_normal_(layer.weight)
+    for share in 0.17, 0.2, 0.23:
+        model = copy.deepcopy(dense)
+        report = prunus.prune(model, x, keep_bytes=share, bits=4, data=batches(vectors))
+        assert count_bytes(model) <= share * count_bytes(dense)
+        assert report.params_after == report.params_before
+        errors.append((output(model, x) - output(dense, x)).norm())
+        raised.append(sum(each["bits"] == 8 for each in report.to_dict()["quantized"]))
+    assert raised[:2] == [1, 3] and raised[2] > 3 and errors[2] < errors[0]

@@ -116,8 +116,10 @@ def spare_weights(
     macs = {name: found[name].macs for name in sizes if name in damage.activations}
     size, work = max(sum(sizes.values()), 1), max(sum(macs.values()), 1)
     costs = {name: sizes[name] / size + macs.get(name, 0) / work for name in sizes}
-    spared, room = {}, MOST_RAISED[asked.bits] * size
-    for name in _sensitive(damage.weights, costs):
+    # A budget of bytes is best spent in full, but at 8 bits the next step would cost much speed.
+    spends_all = asked.bits == 4 and asked.most_bytes < math.inf
+    spared, room = {}, math.inf if spends_all else MOST_RAISED[asked.bits] * size
+    for name in _sensitive(damage.weights, costs, 0 if spends_all else math.inf):
         raised = _raised(weights[name], _blame("it", damage.weights[name], damage))
         more = raised.nbytes - weights[name].nbytes
         if sizes[name] <= room and more <= spare_bytes:
