@@ -91,3 +91,28 @@ def test_fused_layers_and_other_softmaxes_raise_no_alarm():
     model = nn.Sequential(layer, nn.Linear(16, 3), Standardised()).eval()
     prunus.prune(model, torch.randn(2, 5, 16), ratio=0.5, kinds="head_dim")
     assert layer.self_attn.head_dim == 4
+
+
+class Tied(nn.Module):
+    """Its head size is the width over the heads, and that quotient gives the scale."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.qkv, self.last = nn.Linear(8, 32), nn.Linear(32, 96), nn.Linear(32, 8)
+        self.heads = 2
+
+    def forward(self, x):
+        x = self.first(x)
+        size = x.shape[-1] // self.heads
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, size)).permute(2, 0, 3, 1, 4)
+        return self.last(((q * size**-0.5 @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+@torch.no_grad()
+def test_a_scale_from_the_width_over_the_heads_is_followed():
+    model, x = Tied(), torch.randn(2, 5, 8) * 3
+    for tensor in (*model.first.parameters(), *model.qkv.parameters()):
+        tensor[::2] = 0
+    want = model(x)
+    prunus.prune(model, x, ratio=0.5, kinds=["head_dim", "hidden"])
+    assert model.qkv.out_features == 48 and torch.allclose(model(x), want, atol=1e-4)

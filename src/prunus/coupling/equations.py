@@ -67,11 +67,27 @@ def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equ
     for symbol, reason in shape_env.pinned.items():
         for atom in solver.resolve(meanings[symbol]).variables:
             solved.pinned.setdefault(atom, reason)
-    for symbol in shape_env.scales:
-        solved.scales.update(solver.resolve(meanings[symbol]).variables)
+    for scale in shape_env.scales:
+        for symbol in scale.variables:
+            solved.scales.update(solver.resolve(meanings[symbol]).variables)
+        fraction = scale * scale.denominator(), scale.denominator()
+        above, below = (solver.resolve(f.substitute(lambda s, _: meanings[s])) for f in fraction)
+        solved.scales.update(_equal_to(above, below, solved.conditions))
     for symbol in shape_env.counted:
         solved.counted.update(solver.resolve(meanings[symbol]).variables)
     return solved
+
+
+def _equal_to(above: Polynomial, below: Polynomial, conditions: list[Condition]) -> list[int]:
+    """The atoms that the code ties to this fraction, as the head size to ``width // heads``."""
+    involved = set(above.variables)
+    ties = [c.value for c in conditions if c.relation == "==" and involved & {*c.value.variables}]
+    return [
+        atom
+        for tie in ties
+        for atom in tie.variables
+        if above - below * Polynomial.variable(atom) in (tie, -tie)
+    ]
 
 
 class _Solver:

@@ -24,7 +24,7 @@ class ShapeEnv:
         self.read: set[int] = set()  # symbols that the code computed with or passed on
         self.conditions: list[Condition] = []
         self.pinned: dict[int, Reason] = {}
-        self.scales: dict[int, None] = {}  # symbols used as numbers, as in size ** -0.5
+        self.scales: dict[Polynomial, None] = {}  # used as numbers, as in size ** -0.5
         self.counted: dict[int, None] = {}  # those that leave no trace of their use, as len(x)
         self._numbers: dict[Axis | Attribute, int] = {}
 
@@ -77,7 +77,7 @@ class ShapeEnv:
         self.counted.update(dict.fromkeys(self.formula(number).variables))
 
     def scale(self, number: int) -> None:
-        self.scales.update(dict.fromkeys(self.formula(number).variables))
+        self.scales[self.formula(number)] = None
 
 
 def _arithmetic(name: str, combine: Callable[[ShapeEnv, int, int], Polynomial | None]) -> Any:
