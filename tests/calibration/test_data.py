@@ -77,10 +77,3 @@ def test_more_examples_may_be_a_generator():
     assert len(analysis.findings.tape.eval_runs) == 3
     with pytest.raises(prunus.PrunusError, match="even if there is only one"):
         prunus.analyze(mlp(), DATA[0], more_examples=DATA[1])
-
-
-def test_blank_images_are_refused_once_normalised_too():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 2, 1))
-    images = torch.tensor([-2.1, -2.0, -1.8])[:, None, None].expand(4, 3, 8, 8)
-    with pytest.raises(prunus.PrunusError, match="blank"):
-        pruned(model, torch.randn(1, 3, 8, 8), [images, images + 1])

@@ -306,3 +306,10 @@ def test_a_compiled_model_gives_the_quantised_result():
     model, x = mlp(), vectors()
     prunus.quantize(model, x, data=batches(vectors))
     assert error(prunus.compile(model, codegen=False), model, x) < 0.01
+
+
+def test_flat_images_are_refused_whatever_their_colours():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 1))
+    images = torch.tensor([-2.1, -2.0, -1.8])[:, None, None].expand(4, 3, 8, 8)
+    with pytest.raises(prunus.PrunusError, match="blank"):
+        prunus.quantize(model, torch.randn(1, 3, 8, 8), data=[images, images + 1])

@@ -90,8 +90,8 @@ def read_batches(
     batches = [batch for batch in batches if not _is_empty(batch.call)]
     if _is_blank([_tensors(as_given) for as_given in as_calls(raw, example)]):
         raise PrunusError(
-            "The data is blank: each input, or each channel of an image, holds one value. Check "
-            "how it was read, or leave data out."
+            "The data is blank: each input holds one value, the same in every batch. Check how it "
+            "was read, or leave data out."
         )
     return batches
 
@@ -104,19 +104,13 @@ def _copied(item: Any) -> Any:
 
 
 def _is_blank(batches: list[list[Tensor]]) -> bool:
-    """Whatever was fitted to such data would ruin the model."""
-    every = [tensor for tensors in batches for tensor in tensors]
-    is_opaque = any(x.is_meta or x.is_complex() or x.layout != torch.strided for x in every)
-    if is_opaque or not all(batches):  # a function of the model keeps its inputs out of sight
-        return False
-    # A blank image has another value in each channel once it is normalised.
-    planes = [x.flatten(-2) if x.dim() > 2 else x for x in every if x.dim() > 1]
-    has_images = any(x.dim() > 2 and math.prod(x.shape[-2:]) > 1 for x in every)
-    if has_images and all((x == x[..., :1]).all() for x in planes):
-        return True
     values: dict[int, set[float]] = defaultdict(set)
     for tensors in batches:
+        if not tensors:  # a function of the model, whose inputs are out of sight
+            return False
         for place, tensor in enumerate(tensors):
+            if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
+                return False
             values[place].update(tensor.unique()[:2].tolist())
             if len(values[place]) > 1:
                 return False

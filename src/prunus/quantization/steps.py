@@ -8,7 +8,10 @@ from torch import Tensor
 
 from prunus.base.comparing import is_same
 from prunus.base.errors import PrunusError
+from prunus.base.inputs import Inputs
+from prunus.base.nested import tensors_in
 from prunus.base.state import count_bytes
+from prunus.calibration.data import Batch
 from prunus.calibration.passes import Calibration
 from prunus.coupling.selection import Selectors
 from prunus.cuts.analysis import Analysis
@@ -54,6 +57,7 @@ def quantize_in(
     notes = []
     session.reference()
     if calibration := session.calibration(analysis):
+        _require_signal(calibration)
         if move and not candidates.has_adapters:
             exponents = _move_outliers(session, analysis, calibration, candidates)
             notes += [MOVED.format(len(exponents))] if exponents else []
@@ -102,6 +106,24 @@ def _calibrated(
     rounded = {name: parts for name, parts in corrected.parts.items() if name not in spared}
     biases = dict(bias for name, bias in corrected.biases.items() if name not in spared)
     return replace(cut, weights=weights | spared, rounded=rounded), biases
+
+
+def _require_signal(calibration: Calibration) -> None:
+    """Flat images of several colours can rank units, but their ranges would ruin the model."""
+    if all(calibration.ranks.gather(all(map(_is_featureless, calibration.batches)))):
+        raise PrunusError(
+            "The data is blank: each sample holds one value all over. Pass real samples, or "
+            "leave data out. Nothing was changed."
+        )
+
+
+def _is_featureless(batch: Batch) -> bool:
+    call = batch.call
+    tensors = tensors_in((call.args, call.kwargs) if isinstance(call, Inputs) else batch.raw)
+    # A blank image has another value in each channel once it is normalised.
+    planes = [x.flatten(-2) if x.dim() > 2 else x for x in tensors if x.dim() and not x.is_sparse]
+    planes = [x for x in planes if x.shape[-1] > 1 and x.numel()]
+    return bool(planes) and all((x == x[..., :1]).all() for x in planes)
 
 
 class _Inexact(Exception):
