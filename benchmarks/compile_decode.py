@@ -39,8 +39,14 @@ def load(name, bits):
 
 
 def generating(model, length, count):
+    """With no end token, since min_new_tokens would search the vocabulary twice at each step."""
     ids = torch.arange(100, 100 + length)[None]
-    return lambda: model.generate(ids, min_new_tokens=count, max_new_tokens=count)
+
+    def generate():
+        text = model.generate(ids, max_new_tokens=count, eos_token_id=None, pad_token_id=0)
+        assert text.shape[1] == length + count
+
+    return generate
 
 
 def llama_bench(path, prompt, tokens, repeats):
