@@ -1,7 +1,7 @@
 """The fastest and the smallest model that each tool gives near the dense model's score.
 
     pip install -e ".[benchmarks]"
-    python benchmarks/headline.py DATA sst2 minilm resnet50 vit
+    python benchmarks/headline.py DATA sst2 minilm resnet18 resnet50 vit
 
 ``tasks.py`` describes the data. Each tool that prunes makes the same sizes, which are fixed
 beforehand, and every tool sees only the calibration data. Each model is scored as it is served.
