@@ -171,7 +171,7 @@ COMMANDS = {
         "--target --vocabulary --min-agreement --effort=normal "
         "--max-ratio --drop-blocks --whole-layers --no-calibration --refit --steps=1 "
         "--reestimate-bn --max-memory=8 --uniform --distill-steps --distill-lr=0.0001 --report "
-        "--bits --group-size --stream"
+        "--bits --group-size --stream --keep-bytes"
     ),
     "quantize": (
         f"model {LOADING} {DATA} --out --bits=8 --group-size --activations=auto --only --ignore "

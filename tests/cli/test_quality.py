@@ -131,3 +131,11 @@ def test_data_that_is_not_needed_is_pointed_out(run, capsys):
     with pytest.raises(SystemExit):
         main(line.split())
     assert "is not read" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_budget_of_bytes(run):
+    pytest.importorskip("torchao")
+    assert "needs --bits" in run("prune MINE --keep-bytes 0.3 --out small", status=1)
+    found = run("prune MINE --keep-bytes 30% --bits 8 --out small")
+    assert 0.2 < found["bytes_after"] / found["bytes_before"] <= 0.3
+    assert found["params_after"] < found["params_before"]

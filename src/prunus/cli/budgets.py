@@ -31,6 +31,9 @@ KeepParams = Annotated[
     str | None, Option(metavar="SHARE", help="Keep this share of the parameters, such as 0.5.")
 ]
 KeepMacs = Annotated[str | None, Option(metavar="SHARE", help="Keep this share of the MACs.")]
+KeepBytes = Annotated[
+    str | None, Option(metavar="SHARE", help="With --bits, keep this share of the bytes.")
+]
 Speedup = Annotated[
     str | None, Option(metavar="FACTOR", help="Make it this much faster here, such as 1.5.")
 ]
@@ -96,15 +99,12 @@ def parse_shares(texts: list[str], flag: str) -> float | dict[Any, float]:
 
 def parse_goal(
     ratio: Any,
-    keep_params: str | None,
-    keep_macs: str | None,
     speedup: str | None,
-    min_agreement: str | None,
     global_ranking: bool,
+    **shares: str | None,
 ) -> dict[str, Any]:
     """The arguments of ``prune`` that say how much goes. Empty if none was given."""
     goal = {"ratio": ratio} if ratio is not None else {}
-    shares = {"keep_params": keep_params, "keep_macs": keep_macs, "min_agreement": min_agreement}
     for name, text in shares.items():
         if text is not None:
             goal[name] = parse_number(text, f"--{name.replace('_', '-')}")

@@ -46,6 +46,7 @@ def prune(
     ] = None,
     keep_params: budgets.KeepParams = None,
     keep_macs: budgets.KeepMacs = None,
+    keep_bytes: budgets.KeepBytes = None,
     speedup: budgets.Speedup = None,
     min_agreement: budgets.MinAgreement = None,
     effort: budgets.Effort = budgets.EffortChoice.normal,
@@ -94,7 +95,13 @@ def prune(
     precision = parse_bits(bits, group_size)
     shares = budgets.parse_shares(ratio, "--ratio") if ratio else None
     goal = budgets.parse_goal(
-        shares, keep_params, keep_macs, speedup, min_agreement, global_ranking
+        shares,
+        speedup,
+        global_ranking,
+        keep_params=keep_params,
+        keep_macs=keep_macs,
+        keep_bytes=keep_bytes,
+        min_agreement=min_agreement,
     )
     if not goal and not depth and not vocabulary:
         raise PrunusError("Say how much to remove, such as --ratio 0.3 or --keep-params 0.5.")
@@ -110,6 +117,11 @@ def prune(
         goal["bits"], precision = bits, {}  # in one call, a floor is met by the quantised model
     elif goal and bits == 4 and round_to is None and not needs_config:
         round_to = group_size or GROUP_SIZE
+    if keep_bytes is not None and "bits" not in goal:
+        raise PrunusError(
+            "--keep-bytes needs --bits, and does not go with --group-size, --drop-blocks or "
+            "--distill-steps."
+        )
     if min_agreement is not None and (depth or precision):
         raise PrunusError(
             "--min-agreement would not hold after a later step. For --drop-blocks add blocks to "
