@@ -18,6 +18,8 @@ from prunus.base.quantized import Quantized, stored_bytes
 
 _MUTABLE = (dict, set, list, deque)
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 def join(*names: str) -> str:
     return ".".join(name for name in names if name)
@@ -46,13 +48,15 @@ def count_bytes(model: nn.Module) -> int:
     return sum(map(stored_bytes, model.parameters()))
 
 
-def misfit(names: Iterable[str], own: Mapping[str, Any], stored: Mapping[str, Any]) -> str | None:
+def shapes_of(values: Mapping[str, Any]) -> Shapes:
+    """A module's extra state, which is no tensor, has the empty shape."""
+    return {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
+
+
+def misfit(names: Iterable[str], own: Shapes, stored: Shapes) -> str | None:
     """The first of these tensors whose shape is not the stored one, as part of a sentence."""
     for name in names:
-        here, there = (
-            tuple(getattr(each[name], "shape", ())) if name in each else "absent"
-            for each in (own, stored)
-        )
+        here, there = own.get(name, "absent"), stored.get(name, "absent")
         if here != there:
             return f"{name} is {here} here and {there}"
     return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.state import misfit, named_tensors
+from prunus.base.state import misfit, named_tensors, shapes_of
 from prunus.base.support import require_supported, unwrap
 from prunus.checkpoint import tensors
 from prunus.checkpoint.manifest import MANIFEST, Manifest
@@ -105,5 +105,5 @@ def _require_match(model: nn.Module, values: Mapping[str, Tensor], manifest: Man
     own, may_differ = named_tensors(model), transient_tensors(model).union(manifest.transient)
     may_differ -= {name for name, tensor in own.items() if tensor.is_meta}
     names = [name for name in own | dict(values) if name not in may_differ]
-    if problem := misfit(names, own, values):
+    if problem := misfit(names, shapes_of(own), shapes_of(values)):
         raise PrunusError(f"This was made for another model: {problem} in the folder")

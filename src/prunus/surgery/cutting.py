@@ -13,7 +13,7 @@ from prunus.base.attention import fits_stock
 from prunus.base.attributes import RECORD, Attribute, read
 from prunus.base.comparing import difference
 from prunus.base.errors import PrunusError
-from prunus.base.state import named_tensors
+from prunus.base.state import misfit, named_tensors, shapes_of
 from prunus.coupling.structure import Counts, Structure
 from prunus.surgery.attention_scale import keeping_attention_scale
 from prunus.surgery.checks import Check, CheckFailed
@@ -29,14 +29,13 @@ _FUSED = {
 
 
 def require_same_model(model: nn.Module, structure: Structure) -> None:
-    found = {name: tuple(tensor.shape) for name, tensor in named_tensors(model).items()}
-    for name in (*structure.shapes, *dict(model.named_parameters())):
-        want, got = structure.shapes.get(name, "absent"), found.get(name, "absent")
-        if want != got and name not in structure.optional:
-            raise PrunusError(
-                f"The plan is for another model: {name} is {got} here and {want} in the plan. "
-                "A model that was pruned since needs a new analysis."
-            )
+    names = (*structure.shapes, *dict(model.named_parameters()))
+    needed = [name for name in names if name not in structure.optional]
+    if problem := misfit(needed, shapes_of(named_tensors(model)), structure.shapes):
+        raise PrunusError(
+            f"The plan is for another model: {problem} in the plan. "
+            "A model that was pruned since needs a new analysis."
+        )
 
 
 def cut(
@@ -53,7 +52,15 @@ def cut(
     # A model that is cut in steps is being trained, and adapts to another scale.
     strict = checks if earlier is None else ()
     with keeping_attention_scale(surgery, structure, keep, earlier or {}, strict):
-        stale = _edit(surgery, structure, keep, earlier or {}, checks)
+        surgery.apply(_slices(surgery.model, structure, keep, earlier or {}))
+        counts = structure.counts(keep)
+        rewrites, guesses, stale = _attribute_edits(surgery, structure, counts, bool(earlier))
+        surgery.apply(rewrites)
+        surgery.apply(_free_heads(surgery.model))
+        if any(structure.by_name[name].kind not in ("hidden", "experts") for name in keep):
+            surgery.apply(_lazy_caches(surgery.model))
+        if not _try_guesses(surgery, guesses, checks):
+            stale += [f"{edit.attribute} = {edit.old}" for edit in guesses]
     if not stale:
         return []
     note = (
@@ -64,33 +71,24 @@ def cut(
     return [note]
 
 
-def _edit(
-    surgery: Surgery,
+def _slices(
+    model: nn.Module,
     structure: Structure,
     keep: Mapping[str, list[int]],
     earlier: Mapping[str, list[int]],
-    checks: Sequence[Check],
-) -> list[str]:
-    """Returns the attributes that may be stale."""
-    counts, present = structure.counts(keep), structure.kept_positions(earlier)
-    missing = set(structure.optional).difference(named_tensors(surgery.model))
+) -> Iterator[Slice]:
+    present = structure.kept_positions(earlier)
+    missing = set(structure.optional).difference(named_tensors(model))
     for (name, dim), kept in structure.kept_positions(keep).items():
         there = present.get((name, dim), torch.arange(structure.shapes[name][dim], device="cpu"))
         if name not in missing and len(kept) < len(there):
-            indices = tuple(torch.searchsorted(there, kept).tolist())
-            surgery.apply([Slice(name, dim, len(there), indices)])
-    rewrites, guesses, stale = _attribute_edits(surgery, structure, counts, bool(earlier))
-    surgery.apply(rewrites)
-    surgery.apply(_free_heads(surgery.model))
-    if any(structure.by_name[name].kind not in ("hidden", "experts") for name in keep):
-        surgery.apply(
-            Restructure(name, "size_cache_lazily")
-            for name, module in surgery.model.named_modules()
-            if hasattr(type(module), CACHE_SHAPE) and CACHE_SHAPE not in vars(module)
-        )
-    if not _try_guesses(surgery, guesses, checks):
-        stale += [f"{edit.attribute} = {edit.old}" for edit in guesses]
-    return stale
+            yield Slice(name, dim, len(there), tuple(torch.searchsorted(there, kept).tolist()))
+
+
+def _lazy_caches(model: nn.Module) -> Iterator[Edit]:
+    for name, module in model.named_modules():
+        if hasattr(type(module), CACHE_SHAPE) and CACHE_SHAPE not in vars(module):
+            yield Restructure(name, "size_cache_lazily")
 
 
 def _try_guesses(surgery: Surgery, guesses: list[SetAttribute], checks: Sequence[Check]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from prunus.base.errors import PrunusError
-from prunus.base.state import misfit
+from prunus.base.state import misfit, shapes_of
 from prunus.libraries.stock.guard import guard_saving
 from prunus.masks.formats import read_plain
 from prunus.surgery import History, history
@@ -48,7 +48,7 @@ def _require_fit(model: nn.Module, weights: Mapping[str, Any]) -> None:
     own = model.state_dict(keep_vars=True)
     covered = {id(own[name]) for name in weights if name in own}  # tied ones may be saved once
     names = [*weights, *(name for name in own if id(own[name]) not in covered)]
-    if problem := misfit(names, own, weights):
+    if problem := misfit(names, shapes_of(own), shapes_of(weights)):
         raise PrunusError(f"The checkpoint is of another model: {problem} in it.")
 
 
