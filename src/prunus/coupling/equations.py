@@ -14,6 +14,8 @@ from prunus.tracing.sizes import ShapeEnv
 
 _TIED = "the code ties it"
 
+Uses = dict[int, list[Polynomial]]
+
 
 @dataclass
 class Equations:
@@ -67,24 +69,32 @@ def solve(shape_env: ShapeEnv, atoms: Atoms, in_weights: Collection[int]) -> Equ
     for symbol, reason in shape_env.pinned.items():
         for atom in solver.resolve(meanings[symbol]).variables:
             solved.pinned.setdefault(atom, reason)
+    ties = _by_variable([each.value for each in solved.conditions if each.relation == "=="])
     for scale in shape_env.scales:
         for symbol in scale.variables:
             solved.scales.update(solver.resolve(meanings[symbol]).variables)
         fraction = scale * scale.denominator(), scale.denominator()
         above, below = (solver.resolve(f.substitute(lambda s, _: meanings[s])) for f in fraction)
-        solved.scales.update(_equal_to(above, below, solved.conditions))
+        solved.scales.update(_equal_to(above, below, ties))
     for symbol in shape_env.counted:
         solved.counted.update(solver.resolve(meanings[symbol]).variables)
     return solved
 
 
-def _equal_to(above: Polynomial, below: Polynomial, conditions: list[Condition]) -> list[int]:
+def _by_variable(equations: list[Polynomial]) -> Uses:
+    uses: Uses = defaultdict(list)
+    for equation in equations:
+        for variable in equation.variables:
+            uses[variable].append(equation)
+    return uses
+
+
+def _equal_to(above: Polynomial, below: Polynomial, ties: Uses) -> list[int]:
     """The atoms that the code ties to this fraction, as the head size to ``width // heads``."""
-    involved = set(above.variables)
-    ties = [c.value for c in conditions if c.relation == "==" and involved & {*c.value.variables}]
     return [
         atom
-        for tie in ties
+        for variable in above.variables
+        for tie in ties[variable]
         for atom in tie.variables
         if above - below * Polynomial.variable(atom) in (tie, -tie)
     ]
@@ -101,10 +111,7 @@ class _Solver:
         return formula.substitute(lambda v, _: self.known.get(v) or Polynomial.variable(v))
 
     def bind(self, equations: list[Polynomial]) -> None:
-        uses: dict[int, list[Polynomial]] = defaultdict(list)
-        for equation in equations:
-            for variable in equation.variables:
-                uses[variable].append(equation)
+        uses = _by_variable(equations)
         pending, order = deque(equations), iter(self.values)
         while len(self.known) < len(self.values):
             if pending:
