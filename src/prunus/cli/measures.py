@@ -69,11 +69,13 @@ def quality(
                 tally.add_tokens(scores, arguments["input_ids"], masks)
             if may_embed:
                 tally.add_embeddings(result, masks)
-        ours.add_error(got, want, masks)
-        if are_scores and want.dim() in (2, 3) and want.shape[-1] > 1:
-            ours.add_answers(got, real_rows(want, masks).argmax(1), masks)
         if want.dim() == 2 and batch.labels:
             classes.append(torch.stack([want.argmax(1), got.argmax(1)]).cpu())
+        if want.dim() == 3:
+            got, want = real_rows(got, masks), real_rows(want, masks)
+        ours.add_error(got, want, masks)
+        if are_scores and want.dim() == 2 and want.shape[-1] > 1:
+            ours.add_answers(got, want.argmax(1), masks)
         progress("Scoring", done, len(batches))
     labels = _class_indices(dense, batches, want.shape[-1]) if classes else None
     accuracies: list[float | None] = [None, None]
