@@ -65,13 +65,13 @@ class OpenVino:
     def __init__(self, model, inputs, data=(), **settings):
         import openvino
 
-        settings |= {
+        defaults = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "INFERENCE_PRECISION_HINT": "f32",
         }
         self.path, self.inputs = self.source(model, inputs, data), inputs
-        compiled = openvino.Core().compile_model(self.path, "CPU", settings)
+        compiled = openvino.Core().compile_model(self.path, "CPU", defaults | settings)
         self.request = compiled.create_infer_request()
 
     def __call__(self, *inputs):
@@ -98,9 +98,12 @@ class OnnxRuntimeInt8(OnnxRuntime):
         path = dense.with_suffix(".int8.onnx")
         if path.exists():
             return path
-        graph = onnx.load(dense)
+        prepared = dense.with_suffix(".prepared.onnx")
+        quantization.quant_pre_process(dense, prepared, auto_merge=True)
+        graph = onnx.load(prepared)
         del graph.graph.value_info[:]  # the quantiser transposes weights, and leaves their shapes
-        settings = {"per_channel": True, "reduce_range": True}  # lest products saturate
+        may_saturate = not any(map(torch.cpu.get_capabilities().get, ["avx512_vnni", "avx_vnni"]))
+        settings = {"per_channel": True, "reduce_range": may_saturate}
         if is_convolutional(model):
             names = [slot.name for slot in graph.graph.input]
             feeds = (dict(zip(names, arrays(each), strict=True)) for each in data or [inputs])

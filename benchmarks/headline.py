@@ -4,13 +4,13 @@
     python benchmarks/headline.py DATA sst2 minilm resnet18 resnet50 vit
 
 ``tasks.py`` describes the data. Each tool that prunes makes the same sizes, which are fixed
-beforehand, and every tool sees only the calibration data. Each model is scored as it is served.
+beforehand, and every tool sees only the calibration data. Each model is scored as it is served,
+and ``picking.py`` picks among them. With an empty ``--keep-macs``, the models are only quantised.
 Times are processor time on one thread, for 8 sentences or one photo, from one interleaved run.
 """
 
 import argparse
 import copy
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import picking
 import quality_peer
 import tasks
 import torch
@@ -29,7 +30,7 @@ from prunus.base.inputs import as_call
 from prunus.base.state import count_bytes
 from prunus.base.timing import compare
 
-TASKS = "sst2", "minilm", "resnet18", "resnet50", "vit"
+TASKS = "sst2", "resnet18", "resnet50", "vit", *tasks.SERVED
 POINTS = 1, 3
 
 
@@ -39,8 +40,6 @@ class Served:
     macs: float  # as a share of the dense model's
     bytes: int
     model: Callable
-    score: float = 0.0
-    time: float = 0.0  # as a share of the dense model's in eager mode
 
 
 class Positional(nn.Module):
@@ -71,7 +70,7 @@ def by_prunus(task, example, sizes):
         with tempfile.TemporaryDirectory() as folder:
             prunus.save(model, folder)
             size = sum(file.stat().st_size for file in Path(folder).iterdir())
-        yield Served("prunus", point.macs / dense.macs, size, prunus.compile(model))
+        yield Served(picking.OURS, point.macs / dense.macs, size, prunus.compile(model))
 
 
 def on_runtime(tool, runtime, model, macs, task, example):
@@ -86,6 +85,9 @@ def on_runtime(tool, runtime, model, macs, task, example):
 def by_rivals(task, example, sizes):
     yield on_runtime("ONNX Runtime", OnnxRuntimeInt8, task.model, 1, task, example)
     yield on_runtime("OpenVINO with NNCF", OpenVinoInt8, task.model, 1, task, example)
+    if torch.cpu.get_capabilities().get("avx512_bf16"):  # then its default for the other layers
+        runtime = partial(OpenVinoInt8, INFERENCE_PRECISION_HINT="bf16")
+        yield on_runtime("OpenVINO with NNCF, bfloat16", runtime, task.model, 1, task, example)
     dense = prunus.analyze(task.model, example).macs
     for size in sizes:
         model, _ = quality_peer.best(task, example, 1 - size, int(size * dense))
@@ -94,7 +96,7 @@ def by_rivals(task, example, sizes):
 
 
 def measure(task, sizes):
-    """The dense model first."""
+    """The dense model first, of whose time and bytes the others' are shares."""
     example = request(task)
     models = [Served("Dense, eager", 1, count_bytes(task.model), task.model)]
     models += [*by_rivals(task, example, sizes), *by_prunus(task, example, sizes)]
@@ -102,24 +104,8 @@ def measure(task, sizes):
     with torch.no_grad():
         timings = compare(calls, rounds=15, clock=time.process_time)
     for each, timing in zip(models, timings.values(), strict=True):
-        each.time, each.score = timing.ratio, task.score(each.model)
-        print(each.tool, each.macs, each.time, each.score, file=sys.stderr, flush=True)
-    return models
-
-
-def show(name, models):
-    dense = models[0]
-    print(f"\n| {name} | MACs | Time | Bytes | Score |\n|---|---|---|---|---|")
-    for each in models:
-        shares = f"{each.macs:.2f} | {each.time:.3f} | {each.bytes / dense.bytes:.3f}"
-        print(f"| {each.tool} | {shares} | {each.score:.1f} |")
-    for points in POINTS:
-        near = [each for each in models if each.score >= dense.score - points]
-        ours = [each for each in near if each.tool == "prunus"] or [dense]
-        theirs = [each for each in near if each.tool != "prunus"]
-        speed = min(each.time for each in theirs) / min(each.time for each in ours)
-        size = min(each.bytes for each in ours) / min(each.bytes for each in theirs)
-        print(f"Within {points}: {speed:.2f} times the best rival's speed, {size:.2f} of its bytes")
+        share, scores = each.bytes / models[0].bytes, picking.scores(task, each.model)
+        yield picking.Row(each.tool, f"{each.macs:.2f}", timing.ratio, share, scores)
 
 
 def main():
@@ -130,7 +116,8 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in options.tasks:
-        show(name, measure(tasks.load(name, options.data), options.keep_macs))
+        task = tasks.load(name, options.data)
+        picking.show(task, name, list(measure(task, options.keep_macs)), POINTS)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@
 
 llama-imatrix, llama-quantize and llama-bench must be on the PATH, built for this processor. Both
 tools calibrate on the same text. llama.cpp's files are scored by their weights in transformers, so
-its rounding of activations costs it nothing. Decoding is timed as in ``compile_decode.py``.
+its rounding of activations costs it nothing. Decoding is timed as in ``compile_decode.py``, and
+``picking.py`` picks among the models.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import picking
 import tasks
 import torch
 from compile_decode import ROUNDS, TOKENS, clock, generating, llama_bench
@@ -29,10 +31,11 @@ GGUF_TYPES = "Q8_0", "Q5_K_M", "Q5_0", "Q4_K_M", "IQ4_NL", "Q4_0"
 WAYS = {
     "8 bits": partial(prunus.quantize, bits=8),
     "4 and 8 bits in 20% of the bytes": partial(prunus.prune, bits=4, keep_bytes=0.2),
+    "4 and 8 bits in 18% of the bytes": partial(prunus.prune, bits=4, keep_bytes=0.18),
     "4 bits": partial(prunus.quantize, bits=4),
     "4 bits, 95% of the parameters": partial(prunus.prune, bits=4, keep_params=0.95),
 }
-RISES = 0.02, 0.1  # of the perplexity
+RISES = 2, 10  # percent of the perplexity
 
 
 def run(*command):
@@ -40,7 +43,7 @@ def run(*command):
 
 
 def by_llama_cpp(task, name, source, folder):
-    """Each gives its name, bytes, perplexity, and two calls that differ by TOKENS tokens."""
+    """Each gives its tool, size, bytes, perplexities, and two calls, TOKENS tokens apart."""
     dense, text, matrix = folder / "dense.gguf", folder / "text.txt", folder / "imatrix.gguf"
     prunus.export(prunus.load(name), dense, converter=source)
     ids = torch.cat([batch["input_ids"].flatten() for batch in task.calibration])
@@ -53,7 +56,16 @@ def by_llama_cpp(task, name, source, folder):
             folder, gguf_file=path.name, dtype=torch.float32
         )
         calls = llama_bench(path, 0, TOKENS, 2), llama_bench(path, 0, TOKENS, 1)
-        yield f"llama.cpp, {kind}", path.stat().st_size, task.score(weights.eval()), calls
+        yield "llama.cpp", kind, path.stat().st_size, picking.scores(task, weights.eval()), calls
+
+
+def decoding(model):
+    return generating(model, 2, TOKENS + 1), generating(model, 2, 1)
+
+
+def as_it_is(task):
+    scores = picking.scores(task, task.model)
+    return "Dense, eager", "float32", count_bytes(task.model), scores, decoding(task.model)
 
 
 def by_prunus(task, folder):
@@ -62,28 +74,18 @@ def by_prunus(task, folder):
         way(model, task.example["input_ids"][:1], data=task.calibration)
         prunus.save(model, saved)
         size, fast = sum(file.stat().st_size for file in saved.iterdir()), prunus.compile(model)
-        calls = generating(fast, 2, TOKENS + 1), generating(fast, 2, 1)
-        yield f"prunus, {name}", size, task.score(fast), calls
+        yield picking.OURS, name, size, picking.scores(task, fast), decoding(fast)
 
 
-def show(task, models):
+def timed(models):
+    """Times and bytes are shares of the first model's."""
     best = {call: math.inf for *_, calls in models for call in calls}
     for call in list(best) * (2 * ROUNDS):
         best[call] = min(best[call], time_once(call, clock))
-    dense, rows = task.score(task.model), []
-    print(f"| Tool | Tokens a second | Bytes | Perplexity (dense: {dense:.2f}) |")
-    print("|---" * 4 + "|")
-    for tool, size, score, (longer, shorter) in models:
-        speed, share = TOKENS / (best[longer] - best[shorter]), size / count_bytes(task.model)
-        rows.append((tool.startswith("prunus"), speed, share, score))
-        print(f"| {tool} | {speed:.0f} | {share:.3f} | {score:.2f} |")
-    for rise in RISES:
-        near = [row for row in rows if row[3] <= (1 + rise) * dense]
-        ours, theirs = ([row for row in near if row[0] == side] for side in (True, False))
-        if ours and theirs:
-            speed = max(row[1] for row in ours) / max(row[1] for row in theirs)
-            size = min(row[2] for row in ours) / min(row[2] for row in theirs)
-            print(f"Within {rise:.0%}: {speed:.2f} times its speed, {size:.2f} of its bytes")
+    times = [best[longer] - best[shorter] for *_, (longer, shorter) in models]
+    print(f"The dense model decodes {TOKENS / times[0]:.1f} tokens a second.")
+    for (tool, kind, size, scores, _), seconds in zip(models, times, strict=True):
+        yield picking.Row(tool, kind, seconds / times[0], size / models[0][2], scores)
 
 
 def main():
@@ -96,7 +98,8 @@ def main():
     task = tasks.language(options.model, options.data)
     with tempfile.TemporaryDirectory() as name:
         theirs = by_llama_cpp(task, options.model, options.source, Path(name))
-        show(task, [*theirs, *by_prunus(task, Path(name))])
+        models = [as_it_is(task), *theirs, *by_prunus(task, Path(name))]
+        picking.show(task, options.model, list(timed(models)), RISES)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from __future__ import annotations
 import csv
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class Task:
     @property
     def lower_is_better(self) -> bool:
         return self.metric == "perplexity"
+
+    def halves(self) -> list[Task]:
+        """The same task twice, with every other held-out batch."""
+        return [replace(self, held_out=self.held_out[start::2]) for start in (0, 1)]
 
     @torch.no_grad()
     def per_sample(self, model: nn.Module) -> Tensor:
@@ -179,10 +183,15 @@ TASKS: dict[str, tuple[Callable[[str, Path], Task], str]] = {
 }
 
 
-ENCODERS = {"minilm": (similarity, "sentence-transformers/all-MiniLM-L6-v2")}
-"""Apart from the others, since they have no score for each sample."""
+SERVED = {
+    "minilm": (similarity, "sentence-transformers/all-MiniLM-L6-v2"),
+    "bert": (similarity, "google-bert/bert-base-uncased"),
+    "mobilenet": (timm_photos, "mobilenetv3_large_100.ra_in1k"),
+    "convnext": (timm_photos, "convnext_tiny.fb_in1k"),
+}
+"""Only for ``headline.py``."""
 
 
 def load(name: str, data: Path | str) -> Task:
-    build, model = (TASKS | ENCODERS)[name]
+    build, model = (TASKS | SERVED)[name]
     return build(model, Path(data))
