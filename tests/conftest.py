@@ -3,10 +3,16 @@
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from prunus.base.extras import EXTRA_OF, EXTRAS
 
 OPTIONAL = {*EXTRAS, *EXTRA_OF, "onnx", "onnxruntime", "peft", "scipy", "tokenizers", "torchao"}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
 
 
 def pytest_addoption(parser):

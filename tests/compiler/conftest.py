@@ -7,7 +7,6 @@ from prunus.compiler.runtime import cache
 
 @pytest.fixture(autouse=True)
 def inference():
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

@@ -18,11 +18,6 @@ VECTORS, IMAGES = (
 )
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def mlp(*widths, bias=True):
     layers = [nn.Linear(a, b, bias) for a, b in zip((4, *widths), (*widths, 2), strict=True)]
     return nn.Sequential(*(each for layer in layers for each in (layer, nn.Sigmoid())))[:-1]

@@ -18,11 +18,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 METHODS = ["magnitude", "random", "taylor", "fisher", "wanda", "sparsegpt"]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def linear(rows):
     layer = nn.Linear(len(rows[0]), len(rows), bias=False)
     layer.weight.data = torch.tensor(rows, dtype=torch.float32)

@@ -111,7 +111,8 @@ class Tied(nn.Module):
 @torch.no_grad()
 def test_a_scale_from_the_width_over_the_heads_is_followed():
     model, x = Tied(), torch.randn(2, 5, 8) * 3
-    for tensor in (*model.first.parameters(), *model.qkv.parameters()):
+    readers = model.qkv.weight.T, model.last.weight.T
+    for tensor in (*model.first.parameters(), *model.qkv.parameters(), *readers):
         tensor[::2] = 0
     want = model(x)
     prunus.prune(model, x, ratio=0.5, kinds=["head_dim", "hidden"])
