@@ -168,16 +168,27 @@ def test_sums_in_16_bits_hold_for_the_worst_input_of_each_weight(kernels, size):
     assert_matches_reference(parts, FusedLayer(Geometry((40, 1000), *CPU), x, None))
 
 
+@pytest.mark.parametrize("rows", [4, 40])
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_float_inputs_keep_16_bits_beside_an_outlier(kernels, rows, size):
+    x = size * tuning.noise(rows, 70)
+    x[:, 3] = 100 * size
+    parts = round_weight(torch.eye(70), LINEAR_SCHEMES[0])
+    got = checking.quantized_result(parts, FusedLayer(Geometry((70, 70), *CPU), x, None))
+    torch.testing.assert_close(got, x @ parts.dequantize().T, rtol=0, atol=2e-5 * 100 * size)
+
+
+@pytest.mark.parametrize("rows", [9, 40])
 @pytest.mark.parametrize("scheme", [*LINEAR_SCHEMES, STATIC])
-def test_nan_stays_nan_and_spoils_no_other_sample(kernels, scheme):
-    geometry, shape, span = Geometry((5, 20), *CPU), (9, 20), None
+def test_nan_stays_nan_and_spoils_no_other_sample(kernels, scheme, rows):
+    geometry, shape, span = Geometry((5, 20), *CPU), (rows, 20), None
     if scheme is STATIC:
-        geometry, shape = Geometry((5, 20, 1, 1), *CPU, (1, 1), (0, 0), (1, 1)), (9, 20, 1, 1)
+        geometry, shape = Geometry((5, 20, 1, 1), *CPU, (1, 1), (0, 0), (1, 1)), (rows, 20, 1, 1)
         span = -2.0, 2.0
     layer = tuning.example(geometry, shape, "relu", False)
     layer.x[1, 17] = torch.nan
     got = checking.quantized_result(with_span(round_weight(layer.weight, scheme), span), layer)
-    assert got.flatten(1).isnan().sum(1).tolist() == [0, 5] + [0] * 7
+    assert got.flatten(1).isnan().sum(1).tolist() == [0, 5] + [0] * (rows - 2)
 
 
 def quantized(model, example, **options):

@@ -7,6 +7,12 @@
 #define HAS_BFLOAT16_DOTS 0
 #endif
 
+#if (defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)) || (defined(CPU_CAPABILITY_AVX2) && defined(__AVXVNNI__))
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
 namespace {
 
 constexpr Int DOT_BYTES = 4, DOT_UNIT = PANEL * DOT_BYTES;

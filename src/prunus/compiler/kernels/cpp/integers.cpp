@@ -60,17 +60,27 @@ class Rounder {
 };
 
 // As round_activation in base/quantized.py does with no stored scale. Returns the row's scale.
-float round_row(const float* from, Int count, char* to) {
+float round_row(const float* from, Int count, char* to, float least_scale = std::numeric_limits<float>::epsilon()) {
   Vec top(0.f);
   by_vectors(count, [&](Int at, Int left) __attribute__((always_inline)) {
     top = at::vec::clamp_min(load(from + at, left).abs(), top);
   });
   const float peak = highest(top);
-  float scale = std::max(peak / 127.5f, std::numeric_limits<float>::epsilon());
+  float scale = std::max(peak / 127.5f, least_scale);
   Rounder rounder(scale, 128);
   rounder.write(from, count, to);
   rounder.pass_on_nan(scale);
   return scale;
+}
+
+// Rounds a row, and then what that left of it. Returns both scales.
+std::pair<float, float> round_row_twice(const float* from, Int count, char* coarse, char* fine) {
+  constexpr float LEAST = std::numeric_limits<float>::min();
+  const float scale = round_row(from, count, coarse, LEAST);
+  float* rest = scratch<0>(count);
+  _Pragma("omp simd")
+  for (Int at = 0; at < count; ++at) rest[at] = from[at] - scale * (uint8_t(coarse[at]) - 128);
+  return {scale, round_row(rest, count, fine, LEAST)};
 }
 
 // A static rounding: a value is scale * (byte - zero).

@@ -134,14 +134,16 @@ void convert_and_multiply(const Product& product) {
   }
 }
 
+// A format that prepares its input is so quick that converting pays only for more rows.
+constexpr Int MOST_PREPARED_ROWS = 32;
+
 template <class Format>
 void multiply(const Product& product) {
   static constexpr std::array by_rows = {stream_rows<Format, 1>, stream_rows<Format, 2>,
                                          stream_rows<Format, 3>, stream_rows<Format, 4>};
   constexpr Int most = by_rows.size();
   if constexpr (requires { Format::prepared; }) {
-    // Such a format is so quick that converting pays only for more rows.
-    if (product.rows > 8 * most) return convert_and_multiply<Format>(product);
+    if (product.rows > MOST_PREPARED_ROWS) return convert_and_multiply<Format>(product);
     for (Int first = 0; first < product.rows; first += most) {
       Product part = product.part(first, std::min(most, product.rows - first));
       part.x = Format::prepared(part);

@@ -26,6 +26,10 @@ void round_each_row(const Tensor& x, Int depth, char* to, float* scales) {
   });
 }
 
+void multiply_byte_rows(const Product& product, const char* rows, Int columns, const float* scales) {
+  multiply_integers({product, {rows, {{0, whole_dots(columns)}}, product.depth}, scales, 1, 128});
+}
+
 // Gives the bytes, and scales that broadcast to them.
 std::tuple<Tensor, Tensor> round_rows(const Tensor& x) {
   at::DimVector shape(x.sizes());
@@ -33,6 +37,30 @@ std::tuple<Tensor, Tensor> round_rows(const Tensor& x) {
   Tensor bytes = new_bytes(x.sizes()), scales = new_result(shape);
   round_each_row(widened(x), x.size(-1), writable_bytes(bytes), scales.mutable_data_ptr<float>());
   return {bytes, scales};
+}
+
+// With VNNI, two integer products take half the time of one in float32, and keep 16 bits of a row.
+// Without it, weights beyond 63 would saturate.
+bool takes_two_bytes(const Product& product) {
+  constexpr Int DEEPEST = 1 << 16;  // of sums that fit in 32 bits
+  return HAS_VNNI && product.rows > MOST_PREPARED_ROWS && product.depth <= DEEPEST;
+}
+
+void multiply_two_bytes(Product product, const Tensor& x) {
+  const Int rows = product.rows, columns = x.size(-1), depth = product.depth;
+  const Tensor bytes = new_bytes({2 * rows, depth});
+  std::vector<float> scales(2 * rows);
+  const float* from = x.const_data_ptr<float>();
+  char *coarse = writable_bytes(bytes), *fine = coarse + rows * depth;
+  at::parallel_for(0, rows, ceil_div(GRAIN, columns), [&](Int begin, Int end) {
+    for (Int row = begin; row < end; ++row)
+      std::tie(scales[row], scales[rows + row]) =
+          round_row_twice(from + row * columns, columns, coarse + row * depth, fine + row * depth);
+  });
+  const Activation activation = std::exchange(product.out.activation, NONE);
+  multiply_byte_rows(product, fine, columns, scales.data() + rows);
+  product.out = {product.out.data, nullptr, product.out.data, product.out.channels, activation};
+  multiply_byte_rows(product, coarse, columns, scales.data());
 }
 
 Tensor linear_quantized(const Tensor& given, const Tensor& packed, const std::optional<Tensor>& bias,
@@ -47,7 +75,9 @@ Tensor linear_quantized(const Tensor& given, const Tensor& packed, const std::op
     std::vector<float> scales(call.rows);
     char* to = writable_bytes(rounded);
     round_each_row(x, depth, to, scales.data());
-    multiply_integers({product, {to, {{0, whole_dots(columns)}}, depth}, scales.data(), 1, 128});
+    multiply_byte_rows(product, to, columns, scales.data());
+  } else if (bits == 8 && takes_two_bytes(product)) {
+    multiply_two_bytes(product, x);
   } else if (call.rows > 0) {
     const Tensor rows = rows_of(x, depth);
     product.x = rows.const_data_ptr<float>();
