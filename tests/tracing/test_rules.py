@@ -224,11 +224,12 @@ def test_the_scale_of_attention_is_kept_where_queries_are_not_linear(change):
         q, k, v = (each(x).unflatten(-1, (2, -1)).transpose(1, 2) for each in (q, k, v))
         return out(F.scaled_dot_product_attention(change(q), k, v).transpose(1, 2).flatten(2))
 
-    layers = [nn.Linear(8, 32) for _ in range(3)]
-    model, x = Between(middle, *layers, nn.Linear(32, 8)), torch.randn(2, 5, 8) * 3
+    layers, last = [nn.Linear(8, 32) for _ in range(3)], nn.Linear(32, 8)
+    model, x = Between(middle, *layers, last), torch.randn(2, 5, 8) * 3
     with torch.no_grad():
         for tensor in (tensor for layer in layers for tensor in layer.parameters()):
             tensor[::2] = 0
+        last.weight[:, ::2] = 0
     want = model(x)
     prunus.prune(model, x, ratio=0.5, kinds="head_dim")
     assert layers[0].out_features == 16 and torch.allclose(model(x), want, atol=1e-4)
