@@ -95,14 +95,16 @@ class OnnxRuntimeInt8(OnnxRuntime):
         from onnxruntime import quantization
 
         dense = onnx_file(model, inputs, data)
-        path = dense.with_suffix(".int8.onnx")
+        may_saturate = not any(map(torch.cpu.get_capabilities().get, ["avx512_vnni", "avx_vnni"]))
+        path = dense.with_suffix(".7bit.onnx" if may_saturate else ".8bit.onnx")
         if path.exists():
             return path
-        prepared = dense.with_suffix(".prepared.onnx")
-        quantization.quant_pre_process(dense, prepared, auto_merge=True)
+        prepared = dense
+        if data:  # the exporter of free axes leaves shapes unknown, and does not simplify
+            prepared = dense.with_suffix(".prepared.onnx")
+            quantization.quant_pre_process(dense, prepared, auto_merge=True)
         graph = onnx.load(prepared)
         del graph.graph.value_info[:]  # the quantiser transposes weights, and leaves their shapes
-        may_saturate = not any(map(torch.cpu.get_capabilities().get, ["avx512_vnni", "avx_vnni"]))
         settings = {"per_channel": True, "reduce_range": may_saturate}
         if is_convolutional(model):
             names = [slot.name for slot in graph.graph.input]

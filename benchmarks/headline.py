@@ -22,7 +22,7 @@ import picking
 import quality_peer
 import tasks
 import torch
-from compile_runtimes import OnnxRuntimeInt8, OpenVinoInt8
+from compile_runtimes import OnnxRuntime, OnnxRuntimeInt8, OpenVino, OpenVinoInt8
 from torch import nn
 
 import prunus
@@ -82,12 +82,20 @@ def on_runtime(tool, runtime, model, macs, task, example):
     return Served(tool, macs, size, lambda *given, **named: loaded(*given, *named.values()))
 
 
+def runtimes():
+    """Those in floating point serve where int8 loses too much."""
+    yield "ONNX Runtime", OnnxRuntimeInt8
+    yield "ONNX Runtime, no int8", OnnxRuntime
+    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    for floats in ("f32", "bf16") if has_bfloat16 else ("f32",):
+        hint = {"INFERENCE_PRECISION_HINT": floats}
+        yield f"OpenVINO with NNCF, {floats}", partial(OpenVinoInt8, **hint)
+        yield f"OpenVINO, no int8, {floats}", partial(OpenVino, **hint)
+
+
 def by_rivals(task, example, sizes):
-    yield on_runtime("ONNX Runtime", OnnxRuntimeInt8, task.model, 1, task, example)
-    yield on_runtime("OpenVINO with NNCF", OpenVinoInt8, task.model, 1, task, example)
-    if torch.cpu.get_capabilities().get("avx512_bf16"):  # then its default for the other layers
-        runtime = partial(OpenVinoInt8, INFERENCE_PRECISION_HINT="bf16")
-        yield on_runtime("OpenVINO with NNCF, bfloat16", runtime, task.model, 1, task, example)
+    for tool, runtime in runtimes():
+        yield on_runtime(tool, runtime, task.model, 1, task, example)
     dense = prunus.analyze(task.model, example).macs
     for size in sizes:
         model, _ = quality_peer.best(task, example, 1 - size, int(size * dense))
