@@ -249,6 +249,16 @@ def test_group_norm(batch, grouping, size, offset, affine, activation, count):
     assert_near(got.permute(0, 3, 1, 2), activate(activation, want), want.abs().max())
 
 
+@pytest.mark.parametrize("dtype", native.DTYPES)
+@pytest.mark.parametrize("length", [1, 3, 4, 5, 8, 43])
+def test_attention_of_one_query_reads_only_the_filled_part_of_a_cache(length, dtype):
+    q = torch.randn(2, 6, 1, 20).to(dtype)
+    k, v = torch.full((2, 2, 2, 50, 20), torch.nan, dtype=dtype)[..., :length, :].normal_()
+    want = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), enable_gqa=True)
+    got = native.attend(q, k, v, None, False, 20**-0.5)
+    torch.testing.assert_close(got.transpose(1, 2), want.to(dtype))
+
+
 @pytest.mark.parametrize("activation", native.ACTIVATIONS)
 def test_activations_keep_nan_and_survive_extremes(activation):
     x = torch.tensor([[torch.nan], [-1e30], [-200.0], [-1e-3], [0.0], [200.0], [1e30]])

@@ -19,9 +19,8 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16
 """What linear layers, attention and norms take. Convolutions take float32."""
 
 _PANELS = "dtypes", "panels", "spans", "dots", "tiles"
-CORE = NativeLibrary(
-    "core", (*_PANELS, "convolution", "linear", "rows", "attention", "executor", "fingerprint")
-)
+_RUNNING = "shortcuts", "executor", "fingerprint"
+CORE = NativeLibrary("core", (*_PANELS, "convolution", "linear", "rows", "attention", *_RUNNING))
 IMAGES = NativeLibrary(
     "images", ("convolution", "depthwise", "winograd", "layers", "group_norm", "sequence")
 )

@@ -121,6 +121,46 @@ Tensor attend_in_blocks(const Tensor& q, const Tensor& k, const Tensor& v, const
   return narrowed(result, q.scalar_type());
 }
 
+constexpr int RUN = 4;  // positions that share one pass over a query, or over its sums
+
+// Calls `step(position, rows)` for each RUN of one head's positions, and singly for the rest.
+template <class Step>
+INLINE void by_positions(const Reader& from, Int start, Int stride, Int length, Int width, float* buffer,
+                         const Step& step) {
+  constexpr Int AHEAD = 2 * RUN;  // a short cache ends before the processor would prefetch it
+  const auto visit = [&](Int at, auto rows) __attribute__((always_inline)) {
+    UNROLL for (size_t p = 0; p < rows.size(); ++p) {
+      from.prefetch(start + (at + p + AHEAD) * stride, width);
+      rows[p] = from.read(start + (at + p) * stride, width, buffer + p * width);
+    }
+    step(at, rows);
+  };
+  Int at = 0;
+  for (; at + RUN <= length; at += RUN) visit(at, std::array<const float*, RUN>());
+  for (; at < length; ++at) visit(at, std::array<const float*, 1>());
+}
+
+template <size_t Count>
+INLINE void score_keys(const float* query, const std::array<const float*, Count>& keys, Int depth, float* to) {
+  Register sums[Count] = {};
+  by_vectors(depth, [&](Int c, Int left) __attribute__((always_inline)) {
+    const Vec part = load(query + c, left);
+    UNROLL for (size_t p = 0; p < Count; ++p) sums[p] = at::vec::fmadd(part, load(keys[p] + c, left), Vec(sums[p]));
+  });
+  UNROLL for (size_t p = 0; p < Count; ++p) to[p] = total(Vec(sums[p]));
+}
+
+template <size_t Count>
+INLINE void add_values(const float* weights, const std::array<const float*, Count>& values, Int width, float* sums) {
+  Register factors[Count];
+  UNROLL for (size_t p = 0; p < Count; ++p) factors[p] = Vec(weights[p]);
+  by_vectors(width, [&](Int c, Int left) __attribute__((always_inline)) {
+    Vec sum = Vec::loadu(sums + c);
+    UNROLL for (size_t p = 0; p < Count; ++p) sum = at::vec::fmadd(Vec(factors[p]), load(values[p] + c, left), sum);
+    sum.store(sums + c);
+  });
+}
+
 // For decoding, where packing the keys would cost more than using them. Each key and value is read
 // once, for all the queries of all the heads that share it.
 Tensor attend_directly(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
@@ -135,23 +175,18 @@ Tensor attend_directly(const Tensor& q, const Tensor& k, const Tensor& v, const 
   const RowOffsets in_keys(key), in_values(value);
   const Int grain = ceil_div(GRAIN, count * length * depth);
   at::parallel_for(0, batch * groups, grain, [&](Int begin, Int end) {
-    float* scores = scratch<0>(count * (line + span + 1) + std::max(depth, width));
+    float* scores = scratch<0>(count * (line + span + 1) + RUN * std::max(depth, width));
     float *sums = scores + count * line, *inverse = sums + count * span, *buffer = inverse + count;
     std::vector<const float*> rows(count);
     for (Int task = begin; task < end; ++task) {
       const Int n = task / groups, group = task % groups;
       const auto head_of = [&](Int row) { return group * shared + row / queries; };
       for (Int row = 0; row < count; ++row) rows[row] = Head(query, n, head_of(row))[row % queries];
-      for (Int at = 0; at < length; ++at) {
-        const float* own = keys.read(in_keys(n, group, at), depth, buffer);
-        for (Int row = 0; row < count; ++row) {
-          Vec sum(0.f);
-          by_vectors(depth, [&](Int c, Int left) __attribute__((always_inline)) {
-            sum = at::vec::fmadd(load(rows[row] + c, left), load(own + c, left), sum);
-          });
-          scores[row * line + at] = total(sum);
-        }
-      }
+      const Int first_key = in_keys(n, group, 0), first_value = in_values(n, group, 0);
+      for (Int at = 0; at < 2 * RUN; ++at) values.prefetch(in_values(n, group, at), width);
+      by_positions(keys, first_key, key.stride(2), length, depth, buffer, [&](Int at, const auto& own) {
+        for (Int row = 0; row < count; ++row) score_keys(rows[row], own, depth, scores + row * line + at);
+      });
       for (Int row = 0; row < count; ++row) {
         const Int seen = causal ? std::min(length, row % queries + 1) : length;
         const float* offsets = mask.defined() ? Head(mask, n, head_of(row))[row % queries] : nullptr;
@@ -159,16 +194,9 @@ Tensor attend_directly(const Tensor& q, const Tensor& k, const Tensor& v, const 
         inverse[row] = softmax(scores + row * line, seen, line, scale, offsets);
       }
       std::fill_n(sums, count * span, 0.f);
-      for (Int at = 0; at < length; ++at) {
-        const float* own = values.read(in_values(n, group, at), width, buffer);
-        for (Int row = 0; row < count; ++row) {
-          const Vec weight(scores[row * line + at]);
-          float* sum = sums + row * span;
-          by_vectors(width, [&](Int c, Int left) __attribute__((always_inline)) {
-            at::vec::fmadd(weight, load(own + c, left), Vec::loadu(sum + c)).store(sum + c);
-          });
-        }
-      }
+      by_positions(values, first_value, value.stride(2), length, width, buffer, [&](Int at, const auto& own) {
+        for (Int row = 0; row < count; ++row) add_values(scores + row * line + at, own, width, sums + row * span);
+      });
       for (Int row = 0; row < count; ++row) {
         float* to = out + ((n * queries + row % queries) * heads + head_of(row)) * width;
         by_vectors(width, [&](Int c, Int left) {

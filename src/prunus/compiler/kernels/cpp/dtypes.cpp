@@ -28,6 +28,12 @@ class Reader {
     return buffer;
   }
 
+  INLINE void prefetch(Int offset, Int count) const {
+    const Int size = dtype == at::kFloat ? 4 : 2;
+    for (Int at = offset * size; at < (offset + count) * size; at += LINE)
+      __builtin_prefetch(static_cast<const char*>(data) + at);
+  }
+
  private:
   const void* data;
   at::ScalarType dtype;

@@ -18,7 +18,9 @@ INLINE Vec to_float(Bits integers) { return Vec(__builtin_convertvector(integers
 
 // Adds, in each lane, the products of two pairs of 16-bit numbers.
 INLINE void add_pairs(Bits& sum, Bits left, Bits right) {
-#ifdef CPU_CAPABILITY_AVX512
+#if defined(CPU_CAPABILITY_AVX512) && HAS_VNNI
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#elif defined(CPU_CAPABILITY_AVX512)
   sum += (Bits)_mm512_madd_epi16((__m512i)left, (__m512i)right);
 #else
   sum += (Bits)_mm256_madd_epi16((__m256i)left, (__m256i)right);

@@ -4,7 +4,7 @@
 namespace prunus {
 
 constexpr size_t HUGE_PAGE = 2 << 20;
-constexpr size_t LEAST_POOLED = 64 << 10;
+constexpr size_t LEAST_POOLED = 512;
 constexpr size_t MOST_IDLE = 256 << 20;
 
 // Streaming through small pages spends much of its time on translating addresses.

@@ -15,15 +15,17 @@ INLINE Bits load_bits(const char* from) {
 }
 
 // Intel's memory delivers several streams from one panel a third faster than one, and AMD's a quarter
-// slower. Before Zen 4, prefetching costs a quarter too, and two panels far apart gain as much.
+// slower. Prefetching each line costs Zen 4 a third. Before that, any prefetching costs a quarter, and
+// two panels far apart gain as much.
 #if !defined(__SSE4A__)
-constexpr int STREAMS = 4, DISTANT_PANELS = 1, PREFETCHES = true;
+constexpr int STREAMS = 4, DISTANT_PANELS = 1, PREFETCH_STEP = LINE;
+#elif defined(__AVX512VP2INTERSECT__)  // from Zen 5 on
+constexpr int STREAMS = 1, DISTANT_PANELS = 1, PREFETCH_STEP = LINE;
 #elif defined(__AVX512F__)
-constexpr int STREAMS = 1, DISTANT_PANELS = 1, PREFETCHES = true;
+constexpr int STREAMS = 1, DISTANT_PANELS = 1, PREFETCH_STEP = 2 * LINE;
 #else
-constexpr int STREAMS = 1, DISTANT_PANELS = 2, PREFETCHES = false;
+constexpr int STREAMS = 1, DISTANT_PANELS = 2, PREFETCH_STEP = 0;
 #endif
-constexpr Int LINE = 64;
 constexpr Int MOST_AHEAD = 128 << 10;
 constexpr Int BLOCK_ROWS = 32 * ROWS;
 
@@ -33,7 +35,7 @@ INLINE void stream(const char* panel, Int units, const Visit& visit) {
   const Int run = units / STREAMS;
   const Int ahead = STREAMS == 1 ? 4096 : units * UnitBytes <= 2 * MOST_AHEAD ? units * UnitBytes : 2048;
   const auto fetch_and_visit = [&](Int unit) __attribute__((always_inline)) {
-    UNROLL for (Int at = 0; PREFETCHES && at < UnitBytes; at += LINE)
+    UNROLL for (Int at = 0; PREFETCH_STEP && at < UnitBytes; at += PREFETCH_STEP)
       __builtin_prefetch(panel + unit * UnitBytes + ahead + at, 0, 2);
     visit(unit);
   };

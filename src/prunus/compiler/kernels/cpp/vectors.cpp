@@ -35,6 +35,7 @@ constexpr Int LANES = Vec::size();
 constexpr int ROWS = 6;
 constexpr int VECS = LANES == 16 ? 4 : 2;
 constexpr Int PANEL = VECS * LANES;
+constexpr Int LINE = 64;          // bytes in a line of the cache
 constexpr Int DEPTH = 768;        // the most products summed in one visit to a tile
 constexpr Int L2_FLOATS = 65536;  // how much of the input is kept hot while the weights pass by
 constexpr float LOG2_E = 1.442695041f;
