@@ -31,7 +31,7 @@ INLINE void add_pairs(Bits& sum, Bits left, Bits right) {
 constexpr Int BLOCK = 32;
 
 // A block of floats in 16 bits, good to 2e-5 of the largest. Products with these take under half the
-// instructions, so a few rows keep up with memory.
+// instructions of unpacking weights to floats, and fewer than float32 products even for many rows.
 struct ShortBlock {
   int16_t numbers[BLOCK];
   float scale;
@@ -60,8 +60,9 @@ struct ShortBlock {
   }
 };
 
-// Weights in blocks. For a vector of outputs, `Format::get` gives one input feature's weights,
-// `pairs` gives two in 16 bits and plus OFFSET, and `scale` gives the block's own factors.
+// Weights in blocks. For a vector of outputs, `Format::pairs` gives two input features' weights in 16
+// bits and plus OFFSET, and `scale` gives the block's own factors. Pairs are taken in the order of
+// `pair_at`. Each comes `spare_bits` too high, which the sum so far sheds when they get fewer.
 template <class Format>
 struct Blocks {
   static constexpr Int COLUMNS = BLOCK;
@@ -70,19 +71,25 @@ struct Blocks {
   static const float* prepared(const Product& product) {
     const Int blocks = product.rows * product.depth / BLOCK;
     float* room = scratch<2>(blocks * sizeof(ShortBlock) / sizeof(float));
-    for (Int index = 0; index < blocks; ++index)
-      new (reinterpret_cast<ShortBlock*>(room) + index) ShortBlock(product.x + index * BLOCK);
+    at::parallel_for(0, blocks, GRAIN / BLOCK, [&](Int begin, Int end) {
+      for (Int index = begin; index < end; ++index)
+        new (reinterpret_cast<ShortBlock*>(room) + index) ShortBlock(product.x + index * BLOCK);
+    });
     return room;
   }
+
+  static Int prepared_floats(Int depth) { return depth / BLOCK * sizeof(ShortBlock) / sizeof(float); }
 
   template <int Rows>
   static INLINE void add(const char* block, Int index, const float* inputs, Int depth, Register (&sum)[Rows][VECS]) {
     const Int blocks = size_t(depth) / BLOCK;
     const ShortBlock* x = reinterpret_cast<const ShortBlock*>(inputs) + index;
-    Bits part[Rows][VECS];
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < VECS; ++v) part[r][v] = Bits{} - Format::OFFSET * x[r * blocks].sum;
-    UNROLL for (int pair = 0; pair < BLOCK / 2; ++pair) {
+    Bits part[Rows][VECS] = {};
+    UNROLL for (int step = 0; step < BLOCK / 2; ++step) {
+      const int pair = Format::pair_at(step);
+      const int shed = step ? Format::spare_bits(Format::pair_at(step - 1)) - Format::spare_bits(pair) : 0;
+      UNROLL for (int r = 0; r < Rows; ++r)
+        UNROLL for (int v = 0; v < VECS; ++v) part[r][v] >>= shed;
       Bits weights[VECS];
       UNROLL for (int v = 0; v < VECS; ++v) weights[v] = Format::pairs(block, v, pair);
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -93,7 +100,8 @@ struct Blocks {
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < VECS; ++v) {
         const Vec factor = Format::scale(block, v) * Vec(x[r * blocks].scale);
-        sum[r][v] = at::vec::fmadd(to_float(part[r][v]), factor, Vec(sum[r][v]));
+        const Bits centred = part[r][v] - Format::OFFSET * x[r * blocks].sum;
+        sum[r][v] = at::vec::fmadd(to_float(centred), factor, Vec(sum[r][v]));
       }
     asm("" ::: "memory");  // or GCC keeps the inputs for the next panel, and spills them
   }
@@ -103,16 +111,6 @@ struct Blocks {
     const float* scales = trailer_of(product, panel).scales;
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < VECS; ++v) sum[r][v] = Vec(sum[r][v]) * Vec::loadu(scales + v * LANES);
-  }
-
-  static void convert(const Product& product, const char* block, float* to) {
-    const float* scales = trailer_of(product, block).scales;
-    for (Int at = 0; at < product.depth; at += BLOCK, block += Format::BYTES)
-      for (int v = 0; v < VECS; ++v) {
-        const Vec factor = Format::scale(block, v) * Vec::loadu(scales + v * LANES);
-        UNROLL for (int k = 0; k < BLOCK; ++k)
-          (Format::get(block, v, k) * factor).store(to + (at + k) * PANEL + v * LANES);
-      }
   }
 };
 
@@ -124,9 +122,8 @@ INLINE Bits unit_of(const char* block, int unit, int v) {
 struct Int8 : Blocks<Int8> {
   static constexpr int BYTES = PANEL * BLOCK, OFFSET = 0;
 
-  static INLINE Vec get(const char* block, int v, int k) {
-    return to_float(unit_of(block, k / 4, v) << (24 - k % 4 * 8) >> 24);
-  }
+  static constexpr int pair_at(int step) { return step; }
+  static constexpr int spare_bits(int) { return 0; }
 
   static INLINE Bits pairs(const char* block, int v, int pair) {
     return (Bits)((Shorts)unit_of(block, pair / 2, v) << (8 - pair % 2 * 8) >> 8);
@@ -142,18 +139,14 @@ struct Int4 : Blocks<Int4> {
   // A pair's numbers lie 16 bits apart, so that one mask gives both.
   static constexpr int first_bit(int k) { return ShortBlock::place(k) % 2 * 16 + ShortBlock::place(k) % 8 / 2 * 4; }
 
-  static INLINE Vec get(const char* block, int v, int k) {
-    const Bits numbers = unit_of(block, k / 8, v);
-#ifdef CPU_CAPABILITY_AVX512
-    const Register table = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-    return _mm512_permutexvar_ps((__m512i)(numbers >> first_bit(k)), table);
-#else
-    return to_float((numbers ^ int32_t(0x88888888)) << (28 - first_bit(k)) >> 28);
-#endif
-  }
+  // Three of four pairs are masked where they lie, which saves shifting each. Their sums fit in 31 bits.
+  static constexpr int pair_at(int step) { return step % 4 * 4 + (6 - step / 4) % 4; }
+  static constexpr int spare_bits(int pair) { return pair % 4 == 3 ? 0 : pair % 4 * 4; }
 
   static INLINE Bits pairs(const char* block, int v, int pair) {
-    return unit_of(block, pair / 4, v) >> pair % 4 * 4 & 0x000f000f;
+    using Halves = uint16_t __attribute__((vector_size(sizeof(Bits))));
+    const Bits numbers = unit_of(block, pair / 4, v);
+    return pair % 4 == 3 ? (Bits)((Halves)numbers >> 12) : numbers & 0x000f000f << spare_bits(pair);
   }
 
   static INLINE Vec scale(const char* block, int v) {

@@ -136,24 +136,47 @@ void convert_and_multiply(const Product& product) {
   }
 }
 
-// A format that prepares its input is so quick that converting pays only for more rows.
-constexpr Int MOST_PREPARED_ROWS = 32;
+constexpr Int FEW_ROWS = 4;  // whose sums fit in registers
+
+template <class Format, int Rows>
+void multiply_panel(const Product& product, Int index) {
+  Register sum[Rows][VECS] = {};
+  const char* panel = product.panel(index);
+  for (Int unit = 0; unit < product.depth / Format::COLUMNS; ++unit)
+    Format::add(panel + unit * Format::BYTES, unit, product.x, product.depth, sum);
+  Format::rescale(product, panel, sum);
+  finish_panel(product, index, sum);
+}
+
+// A format that prepares its input is quicker than float32. A panel stays in the cache for all rows.
+template <class Format>
+void prepare_and_multiply(const Product& product) {
+  static constexpr std::array by_rows = {multiply_panel<Format, 1>, multiply_panel<Format, 2>,
+                                         multiply_panel<Format, 3>, multiply_panel<Format, 4>};
+  for (Int first = 0; first < product.rows; first += BLOCK_ROWS) {
+    const Product block = product.part(first, std::min(BLOCK_ROWS, product.rows - first));
+    const float* prepared = Format::prepared(block);
+    block.each_panel([&](Int index) {
+      for (Int row = 0; row < block.rows; row += FEW_ROWS) {
+        Product few = block.part(row, std::min(FEW_ROWS, block.rows - row));
+        few.x = prepared + row * Format::prepared_floats(block.depth);
+        by_rows[few.rows - 1](few, index);
+      }
+    });
+  }
+}
 
 template <class Format>
-void multiply(const Product& product) {
+void multiply(Product product) {
   static constexpr std::array by_rows = {stream_rows<Format, 1>, stream_rows<Format, 2>,
                                          stream_rows<Format, 3>, stream_rows<Format, 4>};
-  constexpr Int most = by_rows.size();
   if constexpr (requires { Format::prepared; }) {
-    if (product.rows > MOST_PREPARED_ROWS) return convert_and_multiply<Format>(product);
-    for (Int first = 0; first < product.rows; first += most) {
-      Product part = product.part(first, std::min(most, product.rows - first));
-      part.x = Format::prepared(part);
-      by_rows[part.rows - 1](part);
-    }
-  } else {
-    product.rows > most ? convert_and_multiply<Format>(product) : by_rows[product.rows - 1](product);
+    if (product.rows > FEW_ROWS) return prepare_and_multiply<Format>(product);
+    product.x = Format::prepared(product);
+  } else if (product.rows > FEW_ROWS) {
+    return convert_and_multiply<Format>(product);
   }
+  by_rows[product.rows - 1](product);
 }
 
 // A format whose panels are nothing but units. `get` gives one input feature's weights for a vector

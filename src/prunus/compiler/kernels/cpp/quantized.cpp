@@ -43,7 +43,8 @@ std::tuple<Tensor, Tensor> round_rows(const Tensor& x) {
 // Without it, weights beyond 63 would saturate.
 bool takes_two_bytes(const Product& product) {
   constexpr Int DEEPEST = 1 << 16;  // of sums that fit in 32 bits
-  return HAS_VNNI && product.rows > MOST_PREPARED_ROWS && product.depth <= DEEPEST;
+  constexpr Int FEWEST_ROWS = 33;
+  return HAS_VNNI && product.rows >= FEWEST_ROWS && product.depth <= DEEPEST;
 }
 
 void multiply_two_bytes(Product product, const Tensor& x) {
