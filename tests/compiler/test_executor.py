@@ -67,6 +67,17 @@ def test_any_program_gives_torchs_results_and_leaves_inputs_and_weights(moves, w
     torch.testing.assert_close(inputs, values[:2], rtol=0, atol=0, check_stride=True)
 
 
+def test_a_product_with_zeros_that_have_no_memory():
+    steps = [
+        Step(aten.sin.default, (StepInput(0),), {}),
+        Step(aten._efficientzerotensor.default, ([2, 3],), {}),
+        Step(aten.mul.Tensor, (StepInput(1), StepInput(2)), {}),
+    ]
+    executor = Executor(Listing([], 1, steps, [StepInput(3)]))
+    (got,) = executor([], [torch.ones(2, 3)], WeightList())
+    assert torch.equal(got.clone(), torch.zeros(2, 3))
+
+
 def test_a_reshape_that_does_not_fit_raises():
     steps = [
         Step(aten.sin.default, (StepInput(0),), {}),

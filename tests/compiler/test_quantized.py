@@ -149,6 +149,13 @@ def test_the_largest_integers_of_a_convolution_do_not_saturate(kernels, sign):
 
 
 @pytest.mark.parametrize("scheme", LINEAR_SCHEMES)
+@pytest.mark.parametrize("rows", [192, 193, 389])
+def test_more_rows_than_one_block_holds(kernels, scheme, rows):
+    layer = tuning.example(Geometry((70, 100), *CPU), [rows, 100], "relu", True)
+    assert_matches_reference(round_weight(layer.weight, scheme), layer)
+
+
+@pytest.mark.parametrize("scheme", LINEAR_SCHEMES)
 @pytest.mark.parametrize("rows", [1, 4, 40])
 def test_the_largest_integers_do_not_saturate(kernels, scheme, rows):
     integers = torch.tensor(scheme.limits)[:, None].expand(2, 8192)

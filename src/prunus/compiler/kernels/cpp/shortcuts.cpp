@@ -8,12 +8,17 @@ namespace {
 // Takes an operator's operands, and leaves its result in the first.
 using Shortcut = bool (*)(std::vector<c10::IValue>&);
 
+bool is_plain(const Tensor& tensor) {
+  const bool is_strided = tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested();
+  const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
+  return is_strided && !is_lazy && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 c10::TensorImpl* own_header(const c10::IValue& operand) {
   const Tensor& tensor = operand.toTensor();
   c10::TensorImpl* header = tensor.unsafeGetTensorImpl();
-  const bool is_plain = tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-                        !header->is_python_dispatch() && header->allow_tensor_metadata_change();
-  return tensor.use_count() == 1 && is_plain && tensor.dim() > 0 ? header : nullptr;
+  const bool is_own = tensor.use_count() == 1 && header->allow_tensor_metadata_change();
+  return is_own && is_plain(tensor) && tensor.dim() > 0 ? header : nullptr;
 }
 
 bool transpose_in_place(std::vector<c10::IValue>& operands) {
@@ -38,8 +43,8 @@ bool reshape_in_place(std::vector<c10::IValue>& operands) {
 }
 
 bool is_few_floats(const Tensor& tensor) {
-  const bool is_dense = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous();
-  return is_dense && tensor.scalar_type() == at::kFloat && !tensor.is_neg() && tensor.numel() <= GRAIN;
+  const bool is_dense = is_plain(tensor) && tensor.is_contiguous();
+  return is_dense && tensor.scalar_type() == at::kFloat && tensor.numel() <= GRAIN;
 }
 
 bool multiply_in_place(std::vector<c10::IValue>& operands) {
