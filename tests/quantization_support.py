@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import prunus
 from prunus.base.quantized import quantized_parts
 
 TINY = dict(vocab_size=100, hidden_size=64, intermediate_size=112, num_hidden_layers=2)
@@ -98,3 +99,30 @@ def schemes(model):
 
 def reasons(report):
     return {w["name"]: w["reason"] for w in report.to_dict()["quantized"] if w["reason"]}
+
+
+class Residuals(nn.Module):
+    """Three loud channels also pass the layers by, so they cannot move into a layer before."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 96), nn.Linear(96, 64)
+        self.matrix = nn.Parameter(torch.randn(64, 32) / 8)
+        self.first.weight.data[:, :3] /= 60
+        self.matrix.data[:3] /= 60
+
+    def forward(self, x):
+        return (x + self.second(nn.functional.gelu(self.first(x)))) @ self.matrix
+
+
+def loud(*shape):
+    x = torch.randn(*shape or (32,), 64)
+    x[..., :3] *= 60
+    return x
+
+
+def balanced():
+    model = Residuals().eval()
+    prunus.quantize(model, loud(), data=batches(loud))
+    assert schemes(model)["first.weight"].is_balanced and schemes(model)["matrix"].is_balanced
+    return model

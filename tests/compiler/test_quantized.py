@@ -17,6 +17,7 @@ from compiler_support import (
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from quantization_support import balanced, error, loud
 from torch import nn
 
 import prunus
@@ -271,6 +272,33 @@ def test_the_graph_of_a_gpu_keeps_the_weights_in_integers(options, monkeypatch):
         model.load_state_dict(build().state_dict())
     assert ("aten._int_mm.default" in operators(fast)) == ("activations" in options)
     assert max(each.numel() for each in derived_weights(fast) if each.is_floating_point()) < 500
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("machine", ["kernels", "other cpu", "floats", "gpu"])
+def test_balanced_layers_follow_new_factors_and_loras(machine, dtype, request, monkeypatch):
+    pytest.importorskip("torchao")
+    pytest.importorskip("peft")
+    if machine == "gpu":
+        monkeypatch.setattr(building, "GPU", "cpu")
+        monkeypatch.setattr(building, "_can_build_cpp", lambda: False)
+        monkeypatch.setattr(building.ProgramBuilder, "_generate", lambda *_: (None, None))
+    elif machine == "kernels":
+        request.getfixturevalue("kernels")
+    else:
+        request.getfixturevalue("other_cpu")(1 if machine == "other cpu" else 0)
+    model, other, x = balanced().to(dtype), balanced().to(dtype), loud(3, 5).to(dtype)
+    other.first.weight.act_pre_scale[5:9] /= 4
+    fast = prunus.compile(model, cache=False)
+    with strictly():
+        assert error(fast, model, x) < 0.03
+        model.load_state_dict(other.state_dict())
+        assert error(fast, model, x) < 0.03 and fast.compilations == 1
+        add_lora(model, "a", ["first"])
+        assert error(model, other, x) > 0.3
+        if machine == "gpu":  # only a weight on a real GPU makes its first LoRA compile again
+            fast = prunus.compile(model, cache=False)
+        assert error(fast, model, x) < 0.03
 
 
 @pytest.mark.parametrize("options", OPTIONS)

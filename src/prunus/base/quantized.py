@@ -3,6 +3,9 @@
 A weight is a matrix with a column for each combination of its ``inputs`` dimensions and a row for
 each combination of the others. Its value is ``integers() * scales()``, with one scale for each run
 of ``group_size`` columns. Weights are symmetric, so their zero point is always 0.
+
+A balanced weight also has a factor for each column. Activations are multiplied by it before they
+are rounded, so it is part of the weight's value.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ class Scheme:
     inputs: tuple[int, ...]  # the dimensions that are summed over, ascending
     group_size: int | None = None  # at 4 bits. At 8 bits a row is one group.
     activations: Activations = "float"
+    is_balanced: bool = False  # only for a matrix with dynamic activations
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -70,6 +74,8 @@ class Scheme:
         if self.activations == "static":
             found["act_quant_scale"] = ((), torch.float32)
             found["act_quant_zero_point"] = ((), torch.int8)
+        if self.is_balanced:
+            found["act_pre_scale"] = ((shape[self.inputs[0]],), torch.bfloat16)
         return found
 
     def nbytes(self, shape: Sequence[int]) -> int:
@@ -84,9 +90,12 @@ class Scheme:
             fits = is_group_size(size) and activations == "float"
         else:
             fits = bits == 8 and size is None and activations in get_args(Activations)
+        is_balanced = data.get("is_balanced", False)
+        if is_balanced:
+            fits = fits and activations == "dynamic" and (len(shape), len(inputs)) == (2, 1)
         if not fits or not inputs or list(inputs) != list(data["inputs"]):
             raise ValueError(f"{data} is no way to quantise a weight of the shape {shape}")
-        return Scheme(int(bits), inputs, size, activations)
+        return Scheme(int(bits), inputs, size, activations, bool(is_balanced))
 
 
 def is_group_size(size: object) -> bool:
@@ -109,9 +118,16 @@ class QuantizedParts:
     scale: Tensor
     act_quant_scale: Tensor | None = None  # these two only for static activations
     act_quant_zero_point: Tensor | None = None
+    act_pre_scale: Tensor | None = None  # a balanced weight's factors, which are powers of two
 
     @staticmethod
-    def of(like: Tensor, scheme: Scheme, integers: Tensor, scales: Tensor) -> QuantizedParts:
+    def of(
+        like: Tensor,
+        scheme: Scheme,
+        integers: Tensor,
+        scales: Tensor,
+        factors: Tensor | None = None,
+    ) -> QuantizedParts:
         """Pack what ``integers`` and ``scales`` give back, for a weight like this one."""
         layout = scheme.layout(like.shape)
         if scheme.bits == 4:
@@ -120,7 +136,10 @@ class QuantizedParts:
         else:
             qdata = scheme.unfolded(integers.to(torch.int8), like.shape).contiguous()
         scale = scales.reshape(layout["scale"][0]).to(layout["scale"][1])
-        return QuantizedParts(scheme, tuple(like.shape), like.dtype, qdata, scale)
+        if factors is not None:
+            factors = factors.to(scale.device, layout["act_pre_scale"][1])
+        shape = tuple(like.shape)
+        return QuantizedParts(scheme, shape, like.dtype, qdata, scale, act_pre_scale=factors)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
@@ -145,7 +164,8 @@ class QuantizedParts:
         """The weight's value as (rows, columns), in float32."""
         integers = self.integers()
         values = self.scheme.grouped(integers).float().mul_(self.scales()[..., None])
-        return values.flatten(1)[:, : integers.shape[1]]
+        values = values.flatten(1)[:, : integers.shape[1]]
+        return values if self.act_pre_scale is None else values.mul_(self.act_pre_scale)
 
     def dequantize(self) -> Tensor:
         return self.scheme.unfolded(self.matrix(), self.shape).to(self.dtype).contiguous()
@@ -154,13 +174,19 @@ class QuantizedParts:
         """The values that stand for the activation ``x`` in a product with this weight."""
         if self.scheme.activations == "float":
             return x
-        return round_activation(x, self.act_quant_scale, self.act_quant_zero_point)
+        grid = self.act_quant_scale, self.act_quant_zero_point
+        return round_activation(x, *grid, factors=self.act_pre_scale)
 
 
 def round_activation(
-    x: Tensor, scale: Tensor | None = None, zero_point: Tensor | None = None
+    x: Tensor,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """Round to int8 and back: statically, or else symmetrically with a scale for each last row."""
+    if factors is not None:
+        return round_activation(x.float() * factors, scale, zero_point).div_(factors).to(x.dtype)
     values = x.float()
     if scale is None or zero_point is None:
         peaks = values.abs().amax(-1, keepdim=True)

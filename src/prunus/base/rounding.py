@@ -16,9 +16,14 @@ PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0, -9.5, 7.0, 7.5)
 Span = tuple[float, float]  # the least and the largest activation
 
 
-def round_weight(weight: Tensor, scheme: Scheme) -> QuantizedParts:
-    integers, scales = round_matrix(scheme.matrix(weight.detach()), scheme)
-    return QuantizedParts.of(weight, scheme, integers, scales)
+def round_weight(weight: Tensor, scheme: Scheme, factors: Tensor | None = None) -> QuantizedParts:
+    integers, scales = round_matrix(divided(scheme.matrix(weight.detach()), factors), scheme)
+    return QuantizedParts.of(weight, scheme, integers, scales, factors)
+
+
+def divided(matrix: Tensor, factors: Tensor | None) -> Tensor:
+    """What the integers and scales of a weight with these factors stand for."""
+    return matrix if factors is None else matrix / factors.to(matrix.device, torch.float32)
 
 
 def round_matrix(matrix: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

@@ -149,10 +149,10 @@ def _sensitive(
 def _raised(weight: Precision, reason: str) -> Precision:
     assert weight.scheme
     scheme = Scheme(8, weight.scheme.inputs) if weight.scheme.bits == 4 else None
-    return replace(weight, scheme=scheme, reason=reason, span=None)
+    return replace(weight, scheme=scheme, reason=reason, span=None, exponents=None)
 
 
 def _with_float_activations(weight: Precision, reason: str) -> Precision:
     assert weight.scheme
-    scheme = replace(weight.scheme, activations="float")
-    return replace(weight, scheme=scheme, reason=reason, span=None)
+    scheme = replace(weight.scheme, activations="float", is_balanced=False)
+    return replace(weight, scheme=scheme, reason=reason, span=None, exponents=None)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.quantized import Scheme, round_activation
-from prunus.base.rounding import activation_grid
+from prunus.base.rounding import activation_grid, divided
 from prunus.base.state import named_tensors
 from prunus.calibration.data import Batch
 from prunus.calibration.distances import Logits, compared
@@ -47,11 +47,16 @@ def measure_damage(calibration: Calibration, weights: Mapping[str, Precision]) -
     """Of rounding to the nearest integers. None, with a note, if the model has no gradient."""
     ranks, tensors = calibration.ranks, named_tensors(calibration.model)
     schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
-    noise = {name: rounding_noise(s.matrix(tensors[name]), s) for name, s in schemes.items()}
+    factors = {name: weight.factors for name, weight in weights.items()}
+    noise = {
+        name: rounding_noise(divided(scheme.matrix(tensors[name]), factors[name]), scheme)
+        for name, scheme in schemes.items()
+    }
     probe = _Probe(weights, calibration.logits)
 
     def visit(name: str, gradient: Tensor) -> None:
-        groups = schemes[name].grouped(schemes[name].matrix(upcast(gradient)))
+        matrix, own = schemes[name].matrix(upcast(gradient)), factors[name]
+        groups = schemes[name].grouped(matrix if own is None else matrix * own.to(matrix))
         probe.add("weights", name, torch.linalg.vector_norm(groups, dim=-1).square() * noise[name])
 
     layers = calibration.consumers.layers
@@ -116,7 +121,10 @@ class _Probe(GradientRecorder):
         return run(x)
 
     def _add_input(self, name: str, x: Tensor, gradient: Tensor) -> None:
-        span = self.weights[name].span
-        grid = activation_grid(span, x.device) if span else ()
+        span, factors = self.weights[name].span, self.weights[name].factors
+        scale, zero = activation_grid(span, x.device) if span else (None, None)
         x = upcast(x)
-        self.add("activations", name, round_activation(x, *grid).sub_(x).mul_(gradient).square_())
+        rounded = round_activation(
+            x, scale, zero, None if factors is None else factors.to(x.device)
+        )
+        self.add("activations", name, rounded.sub_(x).mul_(gradient).square_())

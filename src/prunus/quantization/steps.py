@@ -20,6 +20,7 @@ from prunus.cuts.plan.cut import Totals
 from prunus.cuts.plan.plan import Report
 from prunus.cuts.session import Session
 from prunus.quantization.activations import measure_sizes
+from prunus.quantization.balancing import balance
 from prunus.quantization.channels import find_channels
 from prunus.quantization.choosing import Bits, as_asked, spare_activations, spare_weights
 from prunus.quantization.damage import measure_damage
@@ -95,10 +96,13 @@ def _calibrated(
     static = [name for name in found if asked.activations_of(found[name], True) == "static"]
     weights = as_asked(asked, candidates, tensors, measure_sizes(calibration, static).spans)
     damage = calibration.ranks.agree(measure_damage(calibration.few(SAMPLED), weights))
+    if damage:
+        spare_bytes = asked.most_bytes - replace(cut, weights=weights).nbytes
+        balanced, damage = balance(calibration.few(SAMPLED), weights, damage, spare_bytes)
+        weights |= balanced
     if damage and asked.activations == "auto":
         weights |= spare_activations(weights, damage, found)
-    schemes = {name: weight.scheme for name, weight in weights.items() if weight.scheme}
-    corrected, spared = round_with_data(calibration, schemes), {}
+    corrected, spared = round_with_data(calibration, weights), {}
     if damage:
         left = {name: each * corrected.errors.get(name, 1) for name, each in damage.weights.items()}
         spare_bytes = asked.most_bytes - replace(cut, weights=weights).nbytes

@@ -83,8 +83,9 @@ class Int8Weight(_Operators, Int8Tensor):  # type: ignore[misc]
         activations: Activations = "float"
         if self.act_quant_kwargs is not None:
             activations = "dynamic" if self.act_quant_scale is None else "static"
-        scheme = Scheme(8, self.inputs, None, activations)
-        stored = (self.qdata, self.scale, self.act_quant_scale, self.act_quant_zero_point)
+        scheme = Scheme(8, self.inputs, None, activations, self.act_pre_scale is not None)
+        grid = self.act_quant_scale, self.act_quant_zero_point
+        stored = self.qdata, self.scale, *grid, self.act_pre_scale
         return QuantizedParts(scheme, tuple(self.qdata.shape), self.dtype, *stored)
 
 
@@ -164,7 +165,7 @@ def _assign(weight: Any, source: Tensor) -> Any:
             "their ranges. prunus.quantize on the floating-point model does better.",
             stacklevel=1,
         )
-        rounded = round_weight(values, own.scheme)
+        rounded = round_weight(values, own.scheme, own.act_pre_scale)
         new = replace(own, qdata=rounded.qdata, scale=rounded.scale)
     if new.scheme == own.scheme:
         for name, tensor in own.tensors().items():

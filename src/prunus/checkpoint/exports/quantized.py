@@ -45,7 +45,7 @@ def store_integers(graph: Any, weights: Mapping[str, QuantizedParts]) -> None:
                 node.replace_input_with(0, builder.rounded(node.inputs[0]))
             node.replace_input_with(index, builder.weight())
         if len(parts.shape) == 2:
-            builder.fold_transposes()
+            builder.finish_matrix()
     graph.sort()
 
 
@@ -62,14 +62,27 @@ class _OnnxBuilder:
             self._weight = self._dequantized()
         return self._weight
 
-    def fold_transposes(self) -> None:
+    def finish_matrix(self) -> None:
         """A runtime has integer kernels only for a product that reads DequantizeLinear itself."""
-        readers = [node for node, _ in self.weight().uses()]
+        matrix, summed = self.weight(), self.parts.scheme.inputs[0]
+        readers = [node for node, _ in matrix.uses()]
         # A tied weight is stored once, as it is.
         if readers and all(_swaps_two(node) for node in readers):
-            transposed = self._matrix(is_transposed=self.parts.scheme.inputs == (1,))
+            matrix, summed = self._matrix(is_transposed=summed == 1), 1 - summed
             for node in readers:
-                node.outputs[0].replace_all_uses_with(transposed)
+                node.outputs[0].replace_all_uses_with(matrix)
+        if self.parts.act_pre_scale is not None:
+            self._apply_factors(matrix, summed, self.parts.act_pre_scale.to(self.parts.dtype))
+
+    def _apply_factors(self, matrix: Any, summed: int, factors: Tensor) -> None:
+        """To the input of a product, and for any other reader to the weight."""
+        for node, index in list(matrix.uses()):
+            if index == 1 and _summed_axis(node) == summed:
+                place, shaped = 0, factors
+            else:
+                place, shaped = index, factors.unsqueeze(1 - summed)
+            product = self._node("Mul", [node.inputs[place], self._constant(shaped)])
+            node.replace_input_with(place, product)
 
     def rounded(self, value: Any) -> Any:
         """Unsigned, which x86 has its fast kernels for. The values are the same."""
@@ -126,6 +139,13 @@ class _OnnxBuilder:
     def _new_name(self) -> str:
         self._count += 1
         return f"{self.name}/{self._count}"
+
+
+def _summed_axis(node: Any) -> int | None:
+    """Of a matrix that this node multiplies the rows of its first input by."""
+    if node.op_type == "Gemm" and not node.attributes.get_int("transA", 0):
+        return int(node.attributes.get_int("transB", 0))
+    return 0 if node.op_type == "MatMul" else None
 
 
 def _swaps_two(node: Any) -> bool:

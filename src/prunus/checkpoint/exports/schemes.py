@@ -22,7 +22,7 @@ GROUP_SIZES = (32, 64, 128)
 
 def schemes_of(model: Any, example: Inputs) -> tuple[dict[str, Scheme], list[str]]:
     """By the name of each linear layer that stays in integers, and notes on the others."""
-    schemes, floats = {}, []
+    schemes, floats, balanced = {}, [], []
     for name, weight in model.named_parameters():
         if (parts := quantized_parts(weight)) is None:
             continue
@@ -31,6 +31,8 @@ def schemes_of(model: Any, example: Inputs) -> tuple[dict[str, Scheme], list[str
         # vLLM ties only floats, and reads a quantised embedding in few architectures.
         if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
             floats.append(layer)
+        elif parts.scheme.is_balanced:
+            balanced.append(layer)
         else:
             _require_stated(name, module, parts)
             schemes[layer] = parts.scheme
@@ -47,6 +49,11 @@ def schemes_of(model: Any, example: Inputs) -> tuple[dict[str, Scheme], list[str
             "those that read one input only together. Quantise more of the model."
         )
     notes = [f"Stored in floating point, for {RUNTIME}: {some(floats, 3)}."] if floats else []
+    if balanced:
+        notes.append(
+            f"{RUNTIME} has no factors for a layer's inputs, so these are in floating point: "
+            f"{some(balanced, 3)}. With activations='float' or 4 bits, no layer gets such factors."
+        )
     if raised:
         notes.append(
             f"{RUNTIME} joins layers that read one input, so these have the higher precision of "

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from prunus.base.quantized import quantized_parts
 
-Part = Literal["integers", "packed", "scales", "grid", "down", "up"]
+Part = Literal["integers", "packed", "scales", "grid", "factors", "down", "up"]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -54,7 +54,13 @@ class AdaptedWeight:
         if name == "grid":
             grid: Any = parts.act_quant_scale, parts.act_quant_zero_point
             return torch.stack([number.float().reshape(()) for number in grid])
+        factors = parts.act_pre_scale
+        if name == "factors":
+            assert factors is not None
+            return factors.float()
         down, up = self._low_rank(parts.scheme.inputs[0], scale)
+        if factors is not None:
+            down = down / factors[:, None]  # a kernel's input has been multiplied by them
         return down if name == "down" else up
 
     def _low_rank(self, input_dim: int, scale: float) -> tuple[Tensor, Tensor]:

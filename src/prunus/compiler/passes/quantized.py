@@ -8,7 +8,7 @@ layer stays in floating point, and its input is rounded as the eager model round
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -41,8 +41,9 @@ class WeightUse:
     """A quantised weight that a product or a convolution sums over in the scheme's dimensions."""
 
     path: str
-    scheme: Scheme
+    scheme: Scheme  # as kernels see it, which know nothing of balancing
     has_lora: bool
+    is_balanced: bool
 
     @staticmethod
     def of(source: fx.Node, weights: Mapping[str, AdaptedWeight]) -> WeightUse | None:
@@ -50,11 +51,13 @@ class WeightUse:
         parts = None if weight is None else quantized_parts(weight.tensor)
         if weight is None or parts is None:
             return None
-        return WeightUse(source.meta["weight"], parts.scheme, has_lora=bool(weight.updates))
+        scheme = replace(parts.scheme, is_balanced=False)
+        path, is_balanced = source.meta["weight"], parts.scheme.is_balanced
+        return WeightUse(path, scheme, has_lora=bool(weight.updates), is_balanced=is_balanced)
 
 
 def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
-    """Note in each such node's meta which weight it uses."""
+    """Note in each such node's meta which weight it uses, and multiply a balanced one's input."""
     for node in graph.nodes:
         kind = _kind(node)
         if kind not in _CONVOLUTIONS + _PRODUCTS:
@@ -70,6 +73,21 @@ def mark_layers(graph: fx.Graph, weights: Mapping[str, AdaptedWeight]) -> None:
             fits = value(source).ndim == 2 and use.scheme.inputs == (summed,)
         if fits:
             node.meta["quantized"] = use
+        if fits and use.is_balanced:
+            _apply_factors(node, use, aten.mul.Tensor)
+
+
+def _apply_factors(node: fx.Node, use: WeightUse, operator: Any) -> None:
+    place = _input_place(node)
+    x: Any = node.args[place]
+    with graphs.emitting_before(node) as emit:
+        factors = emit(
+            aten._to_copy.default, part(node.graph, use, "factors"), dtype=value(x).dtype
+        )
+        result = emit(operator, x, factors)
+    factors.meta["val"] = value(x).new_empty(value(x).shape[-1])
+    result.meta["val"] = value(x)
+    node.update_arg(place, result)
 
 
 def lower(graph: fx.Graph, *, use_native: bool) -> None:
@@ -138,6 +156,8 @@ def round_inputs(graph: fx.Graph) -> None:
             result = rounded(emit, x, grid, value(x).dtype)
         result.meta["val"] = value(x)
         node.update_arg(place, result)
+        if use.is_balanced:
+            _apply_factors(node, use, aten.div.Tensor)  # the weight's value has them too
 
 
 def _kind(node: fx.Node) -> Any:

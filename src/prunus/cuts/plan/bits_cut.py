@@ -37,6 +37,13 @@ class Precision:
     scheme: Scheme | None
     reason: str = ""  # why it, or its activation, has a higher precision than was asked for
     span: Span | None = None  # of a static activation
+    exponents: tuple[int, ...] | None = None  # of the factors of a balanced weight
+
+    @property
+    def factors(self) -> Tensor | None:
+        if self.exponents is None:
+            return None
+        return torch.tensor(self.exponents, dtype=torch.float32, device="cpu").exp2()
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +62,13 @@ class Precision:
             low, high = span = float(data["span"][0]), float(data["span"][1])
             if not -math.inf < low < high < math.inf:
                 raise ValueError(f"{span} is no range of activations")
-        return Precision(shape, int(data["itemsize"]), scheme, str(data["reason"]), span)
+        exponents = None
+        if scheme and scheme.is_balanced:
+            found = _exponents(data["exponents"])
+            if found.shape != (shape[scheme.inputs[0]],):
+                raise ValueError(f"a weight of the shape {shape} has other inputs")
+            exponents = tuple(found.tolist())
+        return Precision(shape, int(data["itemsize"]), scheme, str(data["reason"]), span, exponents)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +109,7 @@ class BitsCut(Cut):
         for name, weight in self.weights.items():
             if weight.scheme is not None:
                 parts = (self.rounded or {}).get(name)
-                parts = parts or round_weight(surgery.tensor(name), weight.scheme)
+                parts = parts or round_weight(surgery.tensor(name), weight.scheme, weight.factors)
                 yield Quantize(name, with_span(parts, weight.span))
 
     def _require_fit(self, tensors: Mapping[str, Tensor]) -> None:

@@ -39,13 +39,18 @@ def write_quantized(model: Any, library: Library, folder: Path) -> dict[str, Ten
     stock = type(model).from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
     loaded = stock.state_dict()
     for name, tensor in model.state_dict().items():
-        theirs = loaded[name].dequantize() if quantized_parts(tensor) else loaded[name]
+        theirs = _value(loaded[name]) if quantized_parts(tensor) else loaded[name]
         if not torch.allclose(theirs, tensor.to(theirs)):
             raise ValueError(f"it would give {name} other values")
     # torchao's tensors serve few operators, and the model's code may use others.
     if example := library.example(stock):
         outputs(stock, example)
     return dict(flat)
+
+
+def _value(weight: Any) -> Any:
+    """torchao's ``dequantize`` leaves out the factors that its product applies."""
+    return weight.dequantize() * (1 if weight.act_pre_scale is None else weight.act_pre_scale)
 
 
 def _is_expressed(module: nn.Module) -> bool:
