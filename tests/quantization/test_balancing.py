@@ -10,16 +10,14 @@ import torch
 from quantization_support import Residuals, balanced, batches, error, loud, output, schemes, tokens
 
 import prunus
-from prunus.quantization import steps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_inputs_stay_in_integers_at_a_fraction_of_the_error(dtype, monkeypatch):
+def test_inputs_stay_in_integers_at_a_fraction_of_the_error(dtype):
     dense, x = Residuals().eval().to(dtype), loud().to(dtype)
     data = [batch.to(dtype) for batch in batches(loud)]
     model, plain = copy.deepcopy(dense), copy.deepcopy(dense)
-    prunus.quantize(model, x, data=data)
-    monkeypatch.setattr(steps, "balance", lambda _, __, damage, ___: ({}, damage))
+    assert "factors for loud inputs" in str(prunus.quantize(model, x, data=data))
     prunus.quantize(plain, x, data=data, activations="dynamic")
     assert {scheme.activations for scheme in schemes(model).values()} == {"dynamic"}
     assert not schemes(model)["second.weight"].is_balanced
@@ -57,6 +55,13 @@ def test_other_weights_load(tmp_path):
         assert torch.equal(output(model, x), output(source, x))
     prunus.save(model, tmp_path)
     assert torch.equal(output(prunus.load(tmp_path, Residuals().eval()), x), output(other, x))
+
+
+def test_a_copy_into_an_alias_of_another_scheme_is_refused():
+    model, x = Residuals().eval(), loud()
+    prunus.quantize(model, x, activations="dynamic")
+    with pytest.raises(prunus.PrunusError, match="Use load_state_dict"):
+        model.state_dict()["matrix"].copy_(balanced().matrix)
 
 
 def test_a_plan_holds_the_factors():
@@ -100,11 +105,26 @@ def llama():
 
 
 @pytest.mark.filterwarnings("error:Only prunus.load")
-def test_stock_transformers_applies_the_factors(llama, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_stock_transformers_applies_the_factors(llama, dtype, tmp_path):
     x = tokens()
-    prunus.save(llama, tmp_path)
-    assert error(type(llama).from_pretrained(tmp_path), llama, x) < 0.04
+    prunus.save(llama.to(dtype), tmp_path)
+    assert error(type(llama).from_pretrained(tmp_path), llama, x) < 0.1
     assert torch.equal(output(prunus.load(tmp_path), x), output(llama, x))
+
+
+def test_a_balanced_embedding_loads_only_in_prunus(tmp_path):
+    model = support.llama(tie_word_embeddings=True, initializer_range=0.12)
+    model.model.norm.weight.data[:3] *= 200
+    model.lm_head.weight.data[:, :3] /= 200
+    data = [{"inputs_embeds": support.sequences()} for _ in range(4)]
+    prunus.quantize(model, data[0], data=data, move_outliers=False)
+    assert schemes(model)["model.embed_tokens.weight"].is_balanced
+    prunus.save(model, tmp_path)
+    x = tokens()
+    assert torch.equal(output(prunus.load(tmp_path), x), output(model, x))
+    with pytest.raises(OSError, match="no file named"):
+        type(model).from_pretrained(tmp_path)
 
 
 def test_vllm_gets_such_layers_in_floating_point(llama, tmp_path):

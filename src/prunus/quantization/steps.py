@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from prunus.base.arguments import some
 from prunus.base.comparing import is_same
 from prunus.base.errors import PrunusError
 from prunus.base.inputs import Inputs
@@ -41,6 +42,10 @@ MOVED = (
     "model does not fit those: add it before quantising, or use quantize with "
     "move_outliers=False."
 )
+BALANCED = (
+    "These have factors for loud inputs: {}. If transformers loads them, do not merge a LoRA into "
+    "them, since torchao's dequantize leaves the factors out."
+)
 
 
 def quantize_in(
@@ -63,6 +68,8 @@ def quantize_in(
             exponents = _move_outliers(session, analysis, calibration, candidates)
             notes += [MOVED.format(len(exponents))] if exponents else []
         cut, values = _calibrated(cut, asked, calibration, candidates)
+        if balanced := [name for name, weight in cut.weights.items() if weight.exponents]:
+            notes.append(BALANCED.format(some(balanced, 3)))
     else:
         has_inputs = asked.bits == 8 and asked.activations == "auto"
         notes.append(NO_DATA + ", and activations are quantised too" * has_inputs + ".")
@@ -96,11 +103,10 @@ def _calibrated(
     static = [name for name in found if asked.activations_of(found[name], True) == "static"]
     weights = as_asked(asked, candidates, tensors, measure_sizes(calibration, static).spans)
     damage = calibration.ranks.agree(measure_damage(calibration.few(SAMPLED), weights))
-    if damage:
+    if damage and asked.activations == "auto":
         spare_bytes = asked.most_bytes - replace(cut, weights=weights).nbytes
         balanced, damage = balance(calibration.few(SAMPLED), weights, damage, spare_bytes)
         weights |= balanced
-    if damage and asked.activations == "auto":
         weights |= spare_activations(weights, damage, found)
     corrected, spared = round_with_data(calibration, weights), {}
     if damage:

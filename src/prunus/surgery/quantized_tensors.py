@@ -170,6 +170,10 @@ def _assign(weight: Any, source: Tensor) -> Any:
     if new.scheme == own.scheme:
         for name, tensor in own.tensors().items():
             tensor.copy_(new.tensors()[name])
+    elif not isinstance(weight, torch.nn.Parameter):
+        raise PrunusError(  # it would change this alias, and not the model's weight
+            "These weights are quantised in different ways. Use load_state_dict to copy one."
+        )
     else:
         copied = new.map(lambda tensor: tensor.to(weight.device, copy=True))
         vars(weight).update(vars(as_tensor(copied)))

@@ -18,6 +18,7 @@ from prunus.surgery.checks import outputs
 
 RUNTIME = "vllm"
 GROUP_SIZES = (32, 64, 128)
+NO_FACTORS = "Quantise with activations='dynamic' or 'float' to get no factors for inputs."
 
 
 def schemes_of(model: Any, example: Inputs) -> tuple[dict[str, Scheme], list[str]]:
@@ -44,15 +45,16 @@ def schemes_of(model: Any, example: Inputs) -> tuple[dict[str, Scheme], list[str
             del schemes[name]
             schemes |= {name: shared} if shared else {}
     if not schemes:
+        advice = NO_FACTORS if balanced else "Quantise more of the model."
         raise PrunusError(
             f"{RUNTIME} would get no layer of this model in integers. It takes linear layers, and "
-            "those that read one input only together. Quantise more of the model."
+            f"those that read one input only together. {advice}"
         )
     notes = [f"Stored in floating point, for {RUNTIME}: {some(floats, 3)}."] if floats else []
     if balanced:
         notes.append(
             f"{RUNTIME} has no factors for a layer's inputs, so these are in floating point: "
-            f"{some(balanced, 3)}. With activations='float' or 4 bits, no layer gets such factors."
+            f"{some(balanced, 3)}. {NO_FACTORS}"
         )
     if raised:
         notes.append(

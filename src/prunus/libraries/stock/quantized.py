@@ -50,13 +50,16 @@ def write_quantized(model: Any, library: Library, folder: Path) -> dict[str, Ten
 
 def _value(weight: Any) -> Any:
     """torchao's ``dequantize`` leaves out the factors that its product applies."""
-    return weight.dequantize() * (1 if weight.act_pre_scale is None else weight.act_pre_scale)
+    factors = 1 if weight.act_pre_scale is None else weight.act_pre_scale
+    return (weight.dequantize(torch.float32) * factors).to(weight.dtype)
 
 
 def _is_expressed(module: nn.Module) -> bool:
-    found = (quantized_parts(tensor) for _, tensor in own_tensors(module))
-    is_known = isinstance(module, nn.Linear | nn.Embedding)
-    return all(is_known and (p.scheme.bits, p.scheme.inputs) == (8, (1,)) for p in found if p)
+    schemes = [parts.scheme for _, each in own_tensors(module) if (parts := quantized_parts(each))]
+    # torchao's lookup would leave out a balanced weight's factors.
+    is_table = isinstance(module, nn.Embedding) and not any(each.is_balanced for each in schemes)
+    is_known = is_table or isinstance(module, nn.Linear)
+    return all(is_known and (each.bits, each.inputs) == (8, (1,)) for each in schemes)
 
 
 def _config(model: Any) -> Any:
