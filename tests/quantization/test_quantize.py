@@ -119,13 +119,13 @@ def test_masked_weights_stay_zero():
 
 
 class Branches(nn.Module):
-    """A sum of like layers. Huge values that the second ignores drown its input, or its weight."""
+    """A sum of like layers. Values too huge to balance drown the input or the weight of one."""
 
     def __init__(self, in_weight):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
         self.register_buffer("gain", torch.ones(64))
-        self.gain[0], self.layers[1].weight.data[:, 0] = (0, 10) if in_weight else (1000, 0)
+        self.gain[0], self.layers[1].weight.data[:, 0] = (0, 10) if in_weight else (1e5, 0)
 
     def forward(self, x):
         return sum(layer(x * self.gain if at == 1 else x) for at, layer in enumerate(self.layers))
