@@ -26,6 +26,11 @@ def divided(matrix: Tensor, factors: Tensor | None) -> Tensor:
     return matrix if factors is None else matrix / factors.to(matrix.device, torch.float32)
 
 
+def multiplied(matrix: Tensor, factors: Tensor | None) -> Tensor:
+    """The inverse of ``divided``."""
+    return matrix if factors is None else matrix * factors.to(matrix)
+
+
 def round_matrix(matrix: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The integers and the scales."""
     scales = choose_scales(matrix, scheme)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from prunus.base.comparing import upcast
 from prunus.base.quantized import Scheme, round_activation
-from prunus.base.rounding import activation_grid, divided
+from prunus.base.rounding import activation_grid, divided, multiplied
 from prunus.base.state import named_tensors
 from prunus.calibration.data import Batch
 from prunus.calibration.distances import Logits, compared
@@ -55,8 +55,8 @@ def measure_damage(calibration: Calibration, weights: Mapping[str, Precision]) -
     probe = _Probe(weights, calibration.logits)
 
     def visit(name: str, gradient: Tensor) -> None:
-        matrix, own = schemes[name].matrix(upcast(gradient)), factors[name]
-        groups = schemes[name].grouped(matrix if own is None else matrix * own.to(matrix))
+        matrix = multiplied(schemes[name].matrix(upcast(gradient)), factors[name])
+        groups = schemes[name].grouped(matrix)
         probe.add("weights", name, torch.linalg.vector_norm(groups, dim=-1).square() * noise[name])
 
     layers = calibration.consumers.layers

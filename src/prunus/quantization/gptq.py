@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prunus.base.quantized import QuantizedParts, Scheme
-from prunus.base.rounding import choose_scales, divided, nearest, round_matrix
+from prunus.base.rounding import choose_scales, divided, multiplied, nearest, round_matrix
 from prunus.base.state import named_tensors
 from prunus.base.stream.journal import Task
 from prunus.calibration import solver
@@ -52,7 +52,7 @@ def round_with_data(calibration: Calibration, weights: Mapping[str, Precision]) 
         integers, scales = gptq(at.weight, moments, scheme, factors)
         rounded[name] = [*rounded.get(name, ()), (rows, integers.to(torch.int8), scales)]
         weight = (scheme.grouped(integers) * scales[..., None]).flatten(1)[:, : at.layer.width]
-        weight = weight if factors is None else weight * factors.to(weight)
+        weight = multiplied(weight, factors)
         share = _share_left(at, at.weight - weight, moments, scheme, factors)
         shares[name] = [*shares.get(name, ()), share]
         return Update(weight, (at.weight - weight) @ at.statistics.mean)
